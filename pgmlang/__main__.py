@@ -1,0 +1,3 @@
+from pgmlang.ui.cli import main
+
+main(prog_name="pgmlang")

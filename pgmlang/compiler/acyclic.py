@@ -1,0 +1,42 @@
+"""Refuses a model whose directed edges, declared or implied by tables, form a cycle."""
+
+from pgmlang.errors import Error, Span
+from pgmlang.ir.model import Kind, Model
+
+
+def require_acyclic(model: Model) -> None:
+    families = [(p.scopes, p.span) for p in model.plates if p.kind is Kind.TABLE and p.scopes.shape[1] > 1]
+    families += model.arcs
+    if all((scopes[:, :-1] < scopes[:, -1:]).all() for scopes, _ in families):
+        return  # every edge runs from an earlier variable to a later one
+    parents: dict[int, dict[int, Span]] = {}
+    for scopes, span in families:
+        for *above, child in scopes.tolist():
+            for parent in above:
+                parents.setdefault(child, {}).setdefault(parent, span)
+
+    is_done: dict[int, bool] = {}
+    for start in parents:
+        if start in is_done:
+            continue
+        path, is_done[start] = [(start, iter(parents[start]))], False
+        while path:
+            parent = next(path[-1][1], None)
+            if parent is None:
+                is_done[path.pop()[0]] = True
+            elif parent in parents and parent not in is_done:
+                is_done[parent] = False
+                path.append((parent, iter(parents[parent])))
+            elif not is_done.get(parent, True):
+                walked = [variable for variable, _ in path]
+                raise _cycle(model, walked[walked.index(parent) :][::-1], parents)
+
+
+def _cycle(model: Model, cycle: list[int], parents: dict[int, dict[int, Span]]) -> Error:
+    """Blame the edge that was written last, and print the cycle so that it ends there."""
+    spans = [parents[child][cycle[at - 1]] for at, child in enumerate(cycle)]
+    last = max(range(len(spans)), key=lambda at: (spans[at].source.number, spans[at].start))
+    names = [model.variables.name(variable) for variable in (*cycle[last:], *cycle[: last + 1])]
+    shown = names if len(names) <= 20 else [*names[:10], "...", *names[-10:]]
+    hint = "remove an edge; for variables that influence each other, use -- and a factor"
+    return Error(f"the edges form a cycle: {' -> '.join(shown)}", spans[last], hint)

@@ -1,0 +1,167 @@
+"""Adds one declaration to a draft."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from math import prod
+
+import numpy as np
+
+from pgmlang import limits
+from pgmlang.compiler import loops, templates, weights
+from pgmlang.compiler.draft import template_key
+from pgmlang.compiler.evaluator import Context, Evaluator
+from pgmlang.compiler.scope import TOP, Scope, each_group
+from pgmlang.compiler.values import UNKNOWN, Deferred, Namespace, Value
+from pgmlang.errors import Error, Span
+from pgmlang.ir.arrays import Ints
+from pgmlang.ir.model import Edges, Model, Plate
+from pgmlang.syntax import tree
+
+_USE_AS = "give this use a name of its own: use ...(...) as other"
+
+
+@dataclass
+class Declarer:
+    """`settings` override the values of consts."""
+
+    context: Context
+    settings: Mapping[str, Value]
+    uses: int = 0
+
+    def declare(self, node: tree.Declaration, scope: Scope = TOP) -> None:
+        draft, evaluator = self.context.draft, Evaluator(self.context, scope)
+        match node:
+            case tree.Repeated():
+                for rounds in loops.expand(evaluator, node.clauses):
+                    self.declare(node.declaration, rounds)
+            case tree.Const():
+                if self._is_new(node.name, scope):
+                    self._const(evaluator, node)
+            case tree.Variable():
+                if self._is_new(node.name, scope):
+                    self._variable(evaluator, node)
+            case tree.MarkLatent():
+                for _, ids in each_group(scope, lambda inner: _ids(evaluator.within(inner), node.items)):
+                    self._mark_latent(set(ids.ravel().tolist()), node.span)
+            case tree.Edges():
+                for _, edges in each_group(scope, lambda inner: _edges(evaluator.within(inner), node)):
+                    draft.add_arcs(edges) if node.directed else draft.links.append(edges)
+            case tree.Table() | tree.Function() | tree.Factor() | tree.Energy():
+                for _, plates in each_group(scope, lambda inner: _plates(evaluator.within(inner), node)):
+                    for plate in plates:
+                        draft.add_plate(plate)
+            case tree.Template():
+                templates.check(node)
+                if draft.is_new(template_key(node.name.text), node.name.span):
+                    draft.define(template_key(node.name.text), node, node.name.span)
+            case tree.Use():
+                self._use(evaluator, node)
+            case tree.Unreadable() | tree.Import():  # an import that could be read never comes here
+                raise Deferred
+
+    def _is_new(self, name: tree.Name, scope: Scope) -> bool:
+        key = scope.prefix + name.text
+        if scope.lanes > 1:
+            hint = "declare an array outside the loop, and pass its elements in"
+            raise Error(f"the loop would define {key} more than once", name.span, hint)
+        if key in self.context.lets or name.text in scope.names:
+            sort = "an argument" if name.text in scope.names else "a value, by `let`"
+            raise Error(f"{key} is already defined as {sort}", name.span, "choose another name")
+        return self.context.draft.is_new(key, name.span, _USE_AS if scope.templates else None)
+
+    def _const(self, evaluator: Evaluator, node: tree.Const) -> None:
+        key = evaluator.scope.prefix + node.name.text
+        value = self.settings[key] if key in self.settings else evaluator.value(node.value)
+        if value is UNKNOWN:
+            raise Deferred
+        self.context.draft.define(key, value, node.name.span)
+
+    def _variable(self, evaluator: Evaluator, node: tree.Variable) -> None:
+        shape = tuple(evaluator.integer(length, "a length") for length in node.shape)
+        limits.require(len(shape), limits.AXES, "axes", node.span)
+        for length, written in zip(shape, node.shape, strict=True):
+            if length < 1:
+                raise Error(f"an array cannot have length {length}", written.span, "x[N] declares x[1..N]")
+        limits.require(
+            prod(shape), limits.VARIABLES, "variables", node.name.span.to((node.name, *node.shape)[-1].span)
+        )
+        name, domain = evaluator.scope.prefix + node.name.text, evaluator.domain(node.domain)
+        self.context.draft.add_variable(name, shape, domain, node.name.span, node.latent)
+
+    def _mark_latent(self, ids: set[int], span: Span) -> None:
+        blocks = self.context.draft.blocks
+        for name, block in blocks.items():
+            if block.first in ids and ids.issuperset(own := range(block.first, block.first + block.size)):
+                blocks[name] = block._replace(latent=True)
+                ids.difference_update(own)
+        if ids:
+            raise Error("only a whole array can be latent", span, "declare the latent part as its own array")
+
+    def _use(self, evaluator: Evaluator, node: tree.Use) -> None:
+        draft, scope = self.context.draft, evaluator.scope
+        template = templates.find(draft, node.call, scope)
+        self.uses += 1
+        limits.require(self.uses, limits.TEMPLATE_USES, "uses of templates", node.span)
+        prefix = scope.prefix
+        if node.alias is not None:
+            if not self._is_new(node.alias, scope):
+                return
+            prefix += f"{node.alias.text}."
+            draft.define(prefix[:-1], Namespace(prefix), node.alias.span)
+        for _, inner in each_group(scope, partial(templates.bind, evaluator, template, node.call, prefix)):
+            try:
+                for statement in template.body:
+                    self.declare(statement, inner)
+            except Error as error:
+                raise templates.blame(error, node) from None
+
+    def include(self, model: Model, span: Span) -> None:
+        draft = self.context.draft
+        for block in model.variables.blocks:
+            if block.name in draft.names or block.name in self.context.lets:
+                hint = "an imported variable cannot be declared again; rename the other"
+                raise Error(f"{block.name}, which this file declares, is already defined", span, hint)
+        added = [
+            draft.add_variable(block.name, block.shape, block.domain, block.span, block.latent)
+            for block in model.variables.blocks
+        ]
+        shift = added[0].first
+        for plate in model.plates:
+            draft.add_plate(plate._replace(scopes=plate.scopes + shift) if shift else plate)
+
+
+def _ids(evaluator: Evaluator, nodes: tuple[tree.Expr, ...]) -> Ints:
+    return evaluator.ids(evaluator.variables(nodes))
+
+
+def _edges(evaluator: Evaluator, node: tree.Edges) -> Edges:
+    pairs = []
+    for tails, heads in pairwise(_ids(evaluator, group) for group in node.groups):
+        limits.require(tails.size * heads.shape[1], limits.ELEMENTS, "edges", node.span)
+        pairs.append(
+            np.stack(np.broadcast_arrays(tails[:, :, None], heads[:, None, :]), axis=-1).reshape(-1, 2)
+        )
+    edges = np.concatenate(pairs)
+    if (loop := edges[edges[:, 0] == edges[:, 1]]).size:
+        name = evaluator.context.draft.variables().name(int(loop[0, 0]))
+        hint = "remove it; in a loop over pairs, add: where i < j"
+        raise Error(f"an edge from {name} to itself is a cycle", node.span, hint)
+    return Edges(edges, node.span)
+
+
+def _plates(
+    evaluator: Evaluator, node: tree.Table | tree.Function | tree.Factor | tree.Energy
+) -> list[Plate]:
+    match node:
+        case tree.Table():
+            return weights.table(evaluator, node)
+        case tree.Function():
+            return weights.function(evaluator, node)
+        case tree.Factor():
+            return weights.factor(evaluator, node)
+        case tree.Energy():
+            return weights.energy(evaluator, node)

@@ -1,0 +1,209 @@
+"""A model while its declarations are being read. A session edits only a copy."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from copy import copy
+from dataclasses import dataclass, field
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from pgmlang import limits
+from pgmlang.compiler.values import Array, Namespace, Value
+from pgmlang.errors import Error, Span, listing
+from pgmlang.ir import expr as ex
+from pgmlang.ir.arrays import Ints
+from pgmlang.ir.domain import Domain
+from pgmlang.ir.model import Block, Edges, Formula, Kind, Model, Plate, Variables
+from pgmlang.syntax import tree
+
+
+class Definition(NamedTuple):
+    """`turn` counts the session's inputs: a name defined twice in one is an error, in two a replacement."""
+
+    value: Value | Block | tree.Template
+    span: Span
+    turn: int
+    statement: tree.Statement | None
+
+
+class Replacing(Exception):
+    """This turn defines what an earlier one did, so the model must be read again with the new one first."""
+
+    def __init__(self, key: str) -> None:
+        self.key = key
+
+
+def template_key(name: str) -> str:
+    """Templates have their own namespace."""
+    return f"template `{name}`"
+
+
+@dataclass(eq=False)
+class Draft:
+    names: dict[str, Definition] = field(default_factory=dict)
+    blocks: dict[str, Block] = field(default_factory=dict)
+    cards: list[int] = field(default_factory=list)
+    plates: list[Plate] = field(default_factory=list)
+    plate_turns: list[int] = field(default_factory=list)
+    table_of: dict[int, int] = field(default_factory=dict)  # a variable's place in `plates`
+    arcs: list[Edges] = field(default_factory=list)
+    links: list[Edges] = field(default_factory=list)
+    parents: dict[int, set[int]] = field(default_factory=dict)  # by declared edges
+    former_blocks: dict[str, Block] = field(default_factory=dict)  # whose ids a second reading reuses
+    doubtful: set[str] = field(default_factory=set)  # names whose declarations a check could not read
+    is_open: bool = False  # any name at all may be doubtful
+    is_partial: bool = False  # a check has skipped a declaration
+    has_replaced_tables: bool = False
+    turn: int = 0
+    statement: tree.Statement | None = None  # the top-level one being read
+    state_count: int = 0
+    _arrays: dict[str, Array] = field(default_factory=dict)
+
+    def copy(self) -> Draft:
+        twin = Draft(
+            **{
+                name: copy(part) if isinstance(part, list | dict | set) else part
+                for name, part in vars(self).items()
+            }
+        )
+        twin.parents = {child: set(parents) for child, parents in self.parents.items()}
+        return twin
+
+    def emptied(self) -> Draft:
+        """A fresh draft in which a variable declared as before gets its old id, so evidence still holds."""
+        return Draft(cards=list(self.cards), former_blocks=dict(self.blocks))
+
+    def variables(self) -> Variables:
+        return Variables(self.blocks.values(), np.array(self.cards, np.int64))
+
+    def const_names(self) -> list[str]:
+        return [
+            name
+            for name, d in self.names.items()
+            if not isinstance(d.value, Block | tree.Template | Namespace)
+        ]
+
+    def value_of(self, name: str) -> Value:
+        value = self.names[name].value
+        assert not isinstance(value, tree.Template)
+        if not isinstance(value, Block):
+            return value
+        if name not in self._arrays:
+            ids = np.arange(value.first, value.first + value.size)
+            self._arrays[name] = Array(ex.Var(ids), 1, value.shape, value.domain)
+        return self._arrays[name]
+
+    def is_new(self, key: str, span: Span, clash_hint: str | None = None) -> bool:
+        """Whether to go on and define this. With a `clash_hint`, it may not replace an earlier turn's."""
+        earlier = self.names.get(key)
+        if earlier is None or earlier.turn > self.turn:
+            return earlier is None
+        if isinstance(earlier.statement, tree.Import):
+            clash_hint = "an imported variable cannot be declared again; choose another name"
+        if earlier.turn < self.turn and clash_hint is None:
+            raise Replacing(key)
+        error = Error(f"{key} is already defined", span, clash_hint or "remove one, or choose another name")
+        raise error.note("it was first defined here", earlier.span)
+
+    def define(self, key: str, value: Value | Block | tree.Template, span: Span) -> None:
+        self.names[key] = Definition(value, span, self.turn, self.statement)
+
+    def add_variable(
+        self, name: str, shape: tuple[int, ...], domain: Domain, span: Span, latent: bool
+    ) -> Block:
+        size, former = prod(shape), self.former_blocks.get(name)
+        if former is not None and (former.shape, former.domain) == (shape, domain):
+            first = former.first
+        else:
+            first = self.add_helpers(size, len(domain), span)
+        self.blocks[name] = Block(name, shape, domain, first, span, latent)
+        self.define(name, self.blocks[name], span)
+        return self.blocks[name]
+
+    def add_helpers(self, count: int, card: int, span: Span) -> int:
+        """Reserve ids, and give the first."""
+        limits.require(len(self.cards) + count, limits.VARIABLES, "variables", span)
+        self.state_count += count * card
+        limits.require(self.state_count, limits.ALL_STATES, "states in all", span)
+        self.cards += [card] * count
+        return len(self.cards) - count
+
+    def add_plate(self, plate: Plate) -> None:
+        if plate.kind is Kind.TABLE:
+            self._claim_children(plate)
+        self.plates.append(plate)
+        self.plate_turns.append(self.turn)
+
+    def _claim_children(self, plate: Plate) -> None:
+        claimed: dict[int, int] = {}
+        for at, child in enumerate(plate.scopes[:, -1].tolist()):
+            earlier = self.table_of.get(child)
+            if child in claimed or (earlier is not None and self.plate_turns[earlier] == self.turn):
+                error = Error(f"{self.variables().name(child)} already has a table", plate.span)
+                if earlier is None or self.plates[earlier].span == plate.span:
+                    error.hint = "this statement reaches it twice"
+                    raise error
+                error.hint = "keep one of the two; to ask rather than to define, leave out `= ...`"
+                raise error.note("its first table is here", self.plates[earlier].span)
+            if child in self.parents and self.parents[child] != set(
+                parents := plate.scopes[at, :-1].tolist()
+            ):
+                raise self._disagreement(child, parents, self.parents[child], plate.span)
+            self.has_replaced_tables |= earlier is not None
+            claimed[child] = len(self.plates)
+        self.table_of.update(claimed)
+
+    def add_arcs(self, edges: Edges) -> None:
+        tabled: dict[int, dict[int, list[int]]] = {}
+        for parent, child in edges.pairs.tolist():
+            self.parents.setdefault(child, set()).add(parent)
+            if (at := self.table_of.get(child)) is not None:
+                scopes = self.plates[at].scopes
+                if at not in tabled and len(edges.pairs) > 8:
+                    tabled[at] = {scope[-1]: scope for scope in scopes.tolist()}
+                scope = tabled[at][child] if at in tabled else scopes[scopes[:, -1] == child][0].tolist()
+                if parent not in scope:
+                    error = self._disagreement(child, scope[:-1], {*scope[:-1], parent}, edges.span)
+                    raise error.note("the table is here", self.plates[at].span)
+        self.arcs.append(edges)
+
+    def _disagreement(self, child: int, in_table: list[int], by_edges: set[int], span: Span) -> Error:
+        name = self.variables().name
+        left_out, extra = sorted(by_edges.difference(in_table)), sorted(set(in_table) - by_edges)
+        if left_out:
+            return Error(
+                f"the table of {name(child)} leaves out {listing(map(name, left_out))}, which an edge makes a parent",
+                span,
+                "list every parent after the |, or remove the edge",
+            )
+        return Error(
+            f"the table of {name(child)} depends on {listing(map(name, extra))}, which its declared edges do not",
+            span,
+            f"add the edge {name(extra[0])} -> {name(child)} before it, or declare no edges into {name(child)}",
+        )
+
+    def freeze(self) -> Model:
+        plates = tuple(self._current_plates() if self.has_replaced_tables else self.plates)
+        return Model(self.variables(), plates, tuple(self.arcs), tuple(self.links))
+
+    def _current_plates(self) -> Iterator[Plate]:
+        for at, plate in enumerate(self.plates):
+            if plate.kind is Kind.TABLE:
+                kept = np.flatnonzero([self.table_of[child] == at for child in plate.scopes[:, -1].tolist()])
+                if len(kept):
+                    yield members_of(plate, kept)
+            else:
+                yield plate
+
+
+def members_of(plate: Plate, kept: Ints) -> Plate:
+    values = plate.values
+    if isinstance(values, Formula):
+        lanes = (kept[:, None] * values.width + np.arange(values.width)).ravel()
+        values = Formula(ex.take(values.expr, lanes), values.width)
+    elif isinstance(values, np.ndarray) and len(values) > 1:
+        values = values[kept]
+    return plate._replace(scopes=plate.scopes[kept], values=values)

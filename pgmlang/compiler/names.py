@@ -1,0 +1,116 @@
+"""Finds what a name means: a local, a declaration, a `let` or, beside its variable, a state."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from pgmlang.compiler import values
+from pgmlang.compiler.draft import Draft
+from pgmlang.compiler.scope import Scope
+from pgmlang.compiler.values import UNKNOWN, Array, Namespace, Value
+from pgmlang.errors import Error, Span, closest, listing
+from pgmlang.ir.domain import NAMED_DOMAINS, Domain, is_plain_name, spell, state_named
+from pgmlang.syntax import tree
+
+_BUILT_IN: dict[str, Value] = {
+    "true": values.number(1, is_truth=True),
+    "false": values.number(0, is_truth=True),
+    **{name: values.states(domain.states, (2,)) for name, domain in NAMED_DOMAINS.items()},
+}
+
+
+class Beside(NamedTuple):
+    """The variable next to an expression. With `is_fixed`, the place calls for a given state."""
+
+    name: str
+    domain: Domain
+    is_fixed: bool = False
+
+    def lacks(self, state: object, span: Span, when: str = "") -> Error:
+        shown = (
+            str(state).lower()
+            if isinstance(state, bool)
+            else spell(state)
+            if isinstance(state, str)
+            else state
+        )
+        hint = self.domain.suggest(state if isinstance(state, str) else 0)
+        return Error(f"{self.name} has no state {shown}{when}", span, hint)
+
+
+class Names:
+    def __init__(self, draft: Draft, lets: Mapping[str, Value], scope: Scope) -> None:
+        self.draft, self.lets, self.scope = draft, lets, scope
+
+    def bound(self, name: str) -> tuple[Value, str] | None:
+        """The name's value and what sort of name it is, if the program has defined it."""
+        if name in self.scope.names:
+            return self.scope.names[name], "the index" if name in self.scope.indexes else "the argument"
+        for key in (self.scope.prefix + name, name):
+            if key in self.draft.names:
+                return self.draft.value_of(key), "the variable" if key in self.draft.blocks else "the const"
+        return (self.lets[name], "the value") if name in self.lets else None
+
+    def may_exist(self, name: str) -> bool:
+        return self.bound(name) is not None or self.draft.is_open or name in self.draft.doubtful
+
+    def resolve(self, node: tree.Name, beside: Beside | None) -> Value:
+        found = self.bound(node.text)
+        state = state_named(node.text)
+        if beside is not None and state in beside.domain.positions:
+            if found is not None and node.text != beside.name and _is_rival(*found, beside):
+                hint = f'quote it, "{node.text}", to mean the state; or rename {found[1]}'
+                raise Error(f"{node.text} could mean the state or {found[1]}", node.span, hint)
+            return Array(values.number(beside.domain.positions[state]).expr, labels=beside.domain)
+        if found is not None:
+            return found[0]
+        if node.text in _BUILT_IN:
+            return _BUILT_IN[node.text]
+        if self.may_exist(node.text):
+            return UNKNOWN
+        if beside is not None and (
+            closest(node.text, beside.domain.keys) or not closest(node.text, self._visible())
+        ):
+            raise beside.lacks(node.text, node.span)
+        raise Error(f"{node.text} is not defined", node.span, self._hint(node.text))
+
+    def member(self, group: Namespace, node: tree.Name) -> Value:
+        if group.prefix + node.text in self.draft.names:
+            return self.draft.value_of(group.prefix + node.text)
+        if self.draft.is_open:
+            return UNKNOWN
+        members = [key.removeprefix(group.prefix) for key in self.draft.names if key.startswith(group.prefix)]
+        hint = f"it has {listing(members)}" if members else "its template declares no names"
+        raise Error(f"{group.prefix[:-1]} has no {node.text}", node.span, hint)
+
+    def _visible(self) -> list[str]:
+        declared = [key for key in self.draft.names if not key.startswith("template `")]
+        return [*self.scope.names, *self.lets, *declared]
+
+    def _hint(self, name: str) -> str:
+        for block in self.draft.blocks.values():
+            if name in block.domain.positions:
+                return f'it is a state of {block.name}; away from its variable, write it as "{name}"'
+            if block.name.endswith(f".{name}"):
+                return f"did you mean {block.name}?"
+        near = closest(name, [*self._visible(), "true", "false"])
+        if near is None:
+            return f"declare it above this line, as in: var {_written(name)} : {{yes, no}}"
+        return f"did you mean {_written(near)}?"
+
+
+def _written(name: str) -> str:
+    return name if all(map(is_plain_name, name.split("."))) else f"`{name}`"
+
+
+def _is_rival(value: Value, sort: str, beside: Beside) -> bool:
+    """Whether a defined name could be meant in a place where a state could."""
+    _, domain, is_fixed = beside
+    if isinstance(value, Array) and not value.is_constant:
+        shared = value.labels is not None and not domain.positions.keys().isdisjoint(value.labels.states)
+        return shared or not is_fixed
+    if sort == "the value":
+        plain = values.to_python(value) if values.is_plain(value) else None
+        return isinstance(plain, str | int) and plain in domain.positions
+    return not isinstance(value, Namespace)

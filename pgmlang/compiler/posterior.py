@@ -1,0 +1,225 @@
+"""A model under evidence, cut down to what a question about some variables needs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pgmlang.compiler import tabulate
+from pgmlang.compiler.budget import Budget
+from pgmlang.compiler.circuits import Wiring
+from pgmlang.compiler.draft import members_of
+from pgmlang.compiler.lower import Network, flatten, opened
+from pgmlang.compiler.terms import conjuncts
+from pgmlang.errors import Error, Source, Span
+from pgmlang.infer.exact import Cost, Goal, Job, Planner
+from pgmlang.infer.graph import NO_VALUES, FactorGraph, ancestry, joined_to
+from pgmlang.ir import evidence as ev
+from pgmlang.ir.arrays import NO_INTS, Bools, Ints, starts_of
+from pgmlang.ir.model import Formula, Kind, Plate
+
+_OPERATIONS_PER_LEAF = 30  # what one step of a formula costs beside one multiply-add
+
+
+class Slice(NamedTuple):
+    """The product of the usable factors of a graph, over the allowed states. `plates` gave the factors."""
+
+    graph: FactorGraph
+    plates: list[Plate]
+    usable: Bools
+    allowed: Bools
+    seen: Ints  # each variable's assigned state, or -1
+
+    def plus(self, plates: Sequence[Plate], cards: Sequence[int] | None = None) -> Slice:
+        """With more factors and, if `cards` is longer than before, more variables."""
+        if not plates:
+            return self
+        plates = opened(plates)
+        graph = self.graph.extended(flatten(plates, self.graph.cards if cards is None else np.array(cards)))
+        return Slice(
+            graph,
+            self.plates + plates,
+            _padded(self.usable, len(graph.child), True),
+            _padded(self.allowed, int(graph.cards.sum()), True),
+            _padded(self.seen, len(graph.cards), -1),
+        )
+
+    def given(self, evidence: ev.Evidence, network: Network) -> Slice:
+        """With the findings imposed. Cutting the table under a `do` is the caller's job."""
+        assignments = [finding for finding in evidence if isinstance(finding, ev.Assignment)]
+        sliced = self
+        if assignments:
+            variables, states = np.concatenate([(a.variables, a.states) for a in assignments], axis=1)
+            cards, seen = self.graph.cards, self.seen.copy()
+            seen[variables] = states
+            allowed = self.allowed & np.repeat(seen < 0, cards)
+            chosen = (starts_of(cards)[:-1] + seen)[seen >= 0]
+            allowed[chosen] = self.allowed[chosen] & np.array_equal(seen[variables], states)
+            sliced = self._replace(allowed=allowed, seen=seen)
+        if len(assignments) == len(evidence):
+            return sliced
+        all_cards, plates = self.graph.cards.tolist(), []
+        for finding in evidence:
+            if isinstance(finding, ev.Likelihood):
+                weights = finding.weights
+                plates.append(
+                    Plate(Kind.FACTOR, finding.variables[None], weights.shape, weights[None], finding.span)
+                )
+            elif isinstance(finding, ev.Constraint):
+                try:
+                    wiring = Wiring(all_cards, finding.span)
+                    plates += [
+                        p for part in conjuncts(finding.expr) for p in wiring.plates(Kind.FACTOR, part)
+                    ]
+                except tabulate.BadCell as bad:
+                    raise bad.error(network.variables, finding.span, "condition") from None
+        return sliced.plus(plates, all_cards)
+
+    def origin(self, factor: int) -> tuple[Plate, int]:
+        """The plate that gave the factor, and which of its members it is."""
+        firsts = starts_of(np.array([len(plate.scopes) for plate in self.plates]))
+        at = int(np.searchsorted(firsts, factor, side="right")) - 1
+        return self.plates[at], factor - int(firsts[at])
+
+    def needed(self, targets: Ints) -> Ints:
+        return ancestry(self.graph, self.usable, np.concatenate([targets, np.flatnonzero(self.seen >= 0)]))
+
+
+def _padded(array: NDArray[Any], length: int, filler: int) -> NDArray[Any]:
+    return np.concatenate([array, np.full(length - len(array), filler, array.dtype)])
+
+
+class Posterior:
+    """Weights are right up to a common constant or, if `is_absolute`, exactly.
+
+    `given` are those of the `targets` that the answer is conditional on.
+    """
+
+    def __init__(
+        self,
+        network: Network,
+        evidence: ev.Evidence,
+        targets: Ints,
+        given: Ints = NO_INTS,
+        is_absolute: bool = False,
+    ) -> None:
+        self.network, self.evidence = network, evidence
+        self.targets, self.given, self.is_absolute = targets, given, is_absolute
+
+    @cached_property
+    def base(self) -> Slice:
+        network, graph = self.network, self.network.graph
+        usable = np.ones(len(graph.child), bool)
+        for finding in filter(ev.is_imposed, self.evidence):
+            if (touched := finding.variables[network.is_touched[finding.variables]]).size:
+                name = network.variables.name(int(touched[0]))
+                hint = "an intervention replaces a table, and an undirected term has no cause and effect; observe it instead"
+                raise Error(f"cannot `do` {name}: a factor or an energy touches it", finding.span, hint)
+            usable &= ~np.isin(graph.child, finding.variables)
+        whole = Slice(
+            graph, network.plates, usable, np.ones(graph.cards.sum(), bool), np.full(len(graph.cards), -1)
+        )
+        return self._without_the_irrelevant(whole.given(self.evidence, network))
+
+    def _without_the_irrelevant(self, whole: Slice) -> Slice:
+        """Drop what observed variables cut off from the targets, unless a zero there could make the evidence
+        impossible. A free factor may be dropped so too, and is otherwise an error."""
+        graph, factors, blocked = whole.graph, whole.needed(self.targets), whole.seen >= 0
+        is_valueless = graph.offsets == NO_VALUES
+        is_waiting = np.zeros(len(graph.child), bool)
+        if is_valueless[factors].any():
+            counts = [len(plate.scopes) for plate in whole.plates]
+            is_waiting = np.repeat([isinstance(plate.values, Formula) for plate in whole.plates], counts)
+            is_free = is_valueless & ~is_waiting
+            missed = is_free[factors]
+            if missed.any() and not self.is_absolute:
+                walls = blocked.copy()
+                walls[self.given] = True
+                missed &= joined_to(graph, factors, walls, self.targets, np.zeros(len(is_free), bool))
+            if missed.any():
+                raise self._no_values(whole, int(factors[missed.argmax()]))
+            whole.usable[factors[is_free[factors]]] = False
+        if not self.is_absolute:
+            joined = joined_to(graph, factors, blocked, self.targets, graph.has_zero | is_waiting)
+            whole.usable[factors[~joined]] = False
+        return whole
+
+    def _no_values(self, whole: Slice, factor: int) -> Error:
+        plate, _ = whole.origin(factor)
+        names = [self.network.variables.name(variable) for variable in whole.graph.scope(factor).tolist()]
+        names = names if len(names) <= 8 else [*names[:6], "...", names[-1]]
+        head = f"factor({', '.join(names)})"
+        if plate.kind is Kind.TABLE:
+            head = f"P({' | '.join(filter(None, [names[-1], ', '.join(names[:-1])]))})"
+        hint = f"write {head} = ...; what is left out is for `fit` to learn, which this version cannot do"
+        return Error(f"this needs {head}, which has no values", None, hint).note(
+            "it comes from here", plate.span
+        )
+
+    def job(self, whole: Slice, goal: Goal, wanted: Ints, planner: Planner, budget: Budget) -> Job | None:
+        """The job over the factors that the `wanted` variables need; None if their product is plainly 0.
+
+        `goal.beliefs` are numbers of factors in the graph.
+        """
+        if len(goal.keep):  # a kept variable needs an axis even where no factor is left on it
+            whole = whole.plus(
+                [ones(goal.keep[at : at + 1, None], whole.graph.cards) for at in range(len(goal.keep))]
+            )
+        whole = self.filled(whole, wanted, budget)
+        factors = whole.needed(wanted)
+        if len(goal.beliefs):
+            order = np.argsort(factors)
+            goal = goal._replace(beliefs=order[np.searchsorted(factors[order], goal.beliefs)])
+        return planner.job(whole.graph, factors, whole.allowed, goal)
+
+    def filled(self, whole: Slice, wanted: Ints, budget: Budget) -> Slice:
+        """With values for the needed tables that were too large to compute before the evidence was known."""
+        if not (whole.graph.offsets[whole.usable] == NO_VALUES).any():
+            return whole
+        factors = whole.needed(wanted)
+        waiting = factors[whole.graph.offsets[factors] == NO_VALUES]
+        members = [members_of(plate, np.array([at])) for plate, at in map(whole.origin, waiting.tolist())]
+        pins, cells, operations = [], 0.0, 0.0
+        for plate in members:
+            assert isinstance(plate.values, Formula)
+            pinned = np.where(np.array(plate.shape) == 1, 0, whole.seen[plate.scopes[0]])
+            pinned[-1] = -1 if plate.kind is Kind.TABLE else pinned[-1]
+            size = min(
+                prod(length for length, pin in zip(plate.shape, pinned, strict=True) if pin < 0), 10**300
+            )
+            cells, operations = cells + size, operations + size * tabulate.leaves_per_cell(plate.values)
+            pins.append(pinned)
+            try:
+                budget.require(
+                    Cost(_OPERATIONS_PER_LEAF * operations, 4 * 8 * cells), f"computing a {plate.kind.value}"
+                )
+            except Error as error:
+                raise error.note(f"the {plate.kind.value} is here", plate.span) from None
+        usable = whole.usable.copy()
+        usable[waiting] = False
+        return whole._replace(usable=usable).plus(
+            [self._computed(*pair) for pair in zip(members, pins, strict=True)]
+        )
+
+    def _computed(self, plate: Plate, pinned: Ints) -> Plate:
+        assert isinstance(plate.values, Formula)
+        scopes, shape = plate.scopes[:, pinned < 0], tuple(np.array(plate.shape)[pinned < 0].tolist())
+        values = tabulate.compute(plate.values, 1, plate.shape, pinned).reshape(1, *shape)
+        try:
+            return Plate(plate.kind, scopes, shape, tabulate.checked(plate.kind, values, scopes), plate.span)
+        except tabulate.BadCell as bad:
+            raise bad.error(self.network.variables, plate.span) from None
+
+
+_NOWHERE = Span(Source("", ""), 0, 0)
+
+
+def ones(scopes: Ints, cards: Ints) -> Plate:
+    """Factors that change no weight, but put each scope's variables together."""
+    shape = tuple(cards[scopes[0]].tolist())
+    return Plate(Kind.FACTOR, scopes, shape, np.ones((1, *shape)), _NOWHERE)

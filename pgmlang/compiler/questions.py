@@ -1,0 +1,235 @@
+"""Each kind of query, as runs of the one engine and a formula over what they give."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from pgmlang.compiler import tabulate
+from pgmlang.compiler.budget import Budget
+from pgmlang.compiler.circuits import Wiring
+from pgmlang.compiler.inquiry import Inquiry, Run
+from pgmlang.compiler.lower import Network
+from pgmlang.compiler.posterior import Posterior, Slice, ones
+from pgmlang.compiler.terms import summands
+from pgmlang.errors import Span
+from pgmlang.infer.exact import Cost, Goal, Outcome, Weights
+from pgmlang.ir import evidence as ev
+from pgmlang.ir import expr as ex
+from pgmlang.ir.arrays import NO_INTS, Floats, Ints
+from pgmlang.ir.data import Data
+
+_BYTES_PER_ENTRY = 120  # of a Python dictionary of floats
+_BYTES_PER_CELL = 48  # of the arrays that a formula over a joint table passes through
+
+
+def _cells(network: Network, variables: Ints) -> float:
+    return float(min(prod(network.graph.cards[variables[:2000]].tolist()), 10**300))
+
+
+def _weights(outcome: Outcome) -> Weights:
+    return outcome.weights()
+
+
+def _log_total(outcome: Outcome) -> float:
+    weights = outcome.weights()
+    return float(weights.logs() + weights.log_scale)
+
+
+def log_partition(network: Network, evidence: ev.Evidence) -> Inquiry:
+    posterior = Posterior(network, evidence, NO_INTS, is_absolute=True)
+    return Inquiry(
+        posterior, lambda _: [Run(posterior.base, Goal(), NO_INTS, _log_total)], lambda found: found[0]
+    )
+
+
+def probability(
+    network: Network,
+    evidence: ev.Evidence,
+    event: ev.Evidence,
+    targets: Ints,
+    given: Ints,
+    finish: Callable[[Weights], Any],
+) -> Inquiry:
+    """P(targets, event | given, evidence), as (*given, *targets) weights: NaN where `given` is impossible."""
+    keep = np.concatenate([given, targets])
+    posterior = Posterior(network, evidence, np.concatenate([keep, ev.mentioned(event)]), given)
+    shape = tuple(network.graph.cards[keep].tolist())
+
+    def runs(_: Budget) -> list[Run]:
+        if not event:
+            return [Run(posterior.base, Goal(keep=keep), keep, _weights)]
+        joint = Run(posterior.base.given(event, network), Goal(keep=keep), keep, _weights, of_event=True)
+        return [Run(posterior.base, Goal(keep=given), given, _weights), joint]
+
+    def divide(found: list[Weights | None]) -> Any:
+        assert found[0] is not None
+        joint = found[-1] or Weights(np.zeros(shape), found[0].log_scale)
+        total = found[0] if event else joint.summed_from(len(given))
+        return finish(joint.over(total))
+
+    return Inquiry(posterior, runs, divide, _BYTES_PER_ENTRY * _cells(network, keep))
+
+
+def marginals(network: Network, evidence: ev.Evidence, targets: Ints) -> Inquiry:
+    posterior = Posterior(network, evidence, targets)
+
+    def read(outcome: Outcome) -> dict[str, dict[str, float]]:
+        numbers = iter(outcome.beliefs().tolist())
+        described = network.variables.describe(outcome.job.goal.marginals.tolist())
+        return {name: dict(zip(domain.keys, numbers, strict=False)) for name, domain in described}
+
+    return Inquiry(
+        posterior,
+        lambda _: [Run(posterior.base, Goal(marginals=targets), targets, read)],
+        lambda found: {name: row for group in found[::-1] for name, row in group.items()},
+        _BYTES_PER_ENTRY * float(network.graph.cards[targets].sum()),
+    )
+
+
+def most_probable(network: Network, evidence: ev.Evidence, targets: Ints) -> Inquiry:
+    """The states of `targets` that maximise the sum over the rest, and their log probability."""
+    posterior = Posterior(network, evidence, targets)
+
+    def runs(_: Budget) -> list[Run]:
+        goal = Goal(maximise=np.concatenate([targets, _determined(posterior.base, targets)]))
+        best = Run(posterior.base, goal, targets, lambda o: (o.weights(), o.best_states()[: len(targets)]))
+        return [Run(posterior.base, Goal(), NO_INTS, _weights), best]
+
+    def finish(found: list[Any]) -> dict[str, Any]:
+        total, (weight, states) = found
+        described = zip(network.variables.describe(targets.tolist()), states.tolist(), strict=True)
+        assignment = {name: domain.states[state] for (name, domain), state in described}
+        return {"assignment": assignment, "logP": float(weight.over(total).log_probabilities())}
+
+    return Inquiry(posterior, runs, finish, _BYTES_PER_ENTRY * len(targets))
+
+
+def _determined(whole: Slice, targets: Ints) -> Ints:
+    """Other variables that the targets and the evidence fix. Maximising over them is the same as summing,
+    and leaves the order of elimination free."""
+    graph, is_fixed, found = whole.graph, whole.seen >= 0, []
+    is_fixed[targets] = True
+    tables = whole.needed(targets)
+    tables = tables[(graph.child[tables] >= 0) & graph.has_zero[tables] & ~is_fixed[graph.child[tables]]]
+    for table in tables.tolist():
+        if is_fixed[graph.scope(table)[:-1]].all() and np.isin(graph.cells(table), (0, 1)).all():
+            is_fixed[graph.child[table]] = True
+            found.append(graph.child[table])
+    return np.array(found, np.int64)
+
+
+def expectation(
+    network: Network, evidence: ev.Evidence, expr: ex.Expr, span: Span, finish: Callable[[Floats], Any]
+) -> Inquiry:
+    """E[lane] for each lane: each summand's cells against the belief over its own few variables."""
+    targets = ex.variables_in(expr)
+    posterior = Posterior(network, evidence, targets)
+
+    def runs(budget: Budget) -> list[Run]:
+        whole, cards = posterior.base, posterior.base.graph.cards.tolist()
+        wiring, helpers, groups = Wiring(cards, span), [], []
+        for term, owners in summands(expr):
+            for group in tabulate.by_scope(term, cards):
+                for narrow, parts in wiring.narrowed_lanes(group):
+                    helpers += parts
+                    groups.append((narrow, owners[narrow.lanes]))
+        cells = sum(len(group.scopes) * min(prod(group.shape), 10**300) for group, _ in groups)
+        budget.require(Cost(cells, _BYTES_PER_CELL * cells), "the table of this expression")
+        whole = whole.plus(helpers, cards)
+        probed = whole.plus([ones(group.scopes, whole.graph.cards) for group, _ in groups])
+
+        def read(outcome: Outcome) -> Floats:
+            beliefs, totals, first = outcome.beliefs(), np.zeros(ex.lane_count(expr)), 0
+            for (term, scopes, shape, _), owners in groups:
+                cells = tabulate.compute(tabulate.formula_over(scopes, term), len(scopes), shape)
+                chances = beliefs[first : first + len(cells)]
+                with np.errstate(invalid="ignore", over="ignore"):
+                    products = np.where(chances > 0, chances * cells, 0)
+                    np.add.at(totals, owners, products.reshape(len(scopes), -1).sum(axis=1))
+                first += len(cells)
+            return totals
+
+        return [Run(probed, Goal(beliefs=np.arange(len(whole.usable), len(probed.usable))), targets, read)]
+
+    return Inquiry(posterior, runs, lambda found: finish(found[0]))
+
+
+def entropies(network: Network, evidence: ev.Evidence, signed_groups: list[tuple[int, Ints]]) -> Inquiry:
+    """The sum of sign * H(group), where H = -sum of p log p over the group's joint states."""
+    targets = np.unique(np.concatenate([group for _, group in signed_groups]))
+    posterior = Posterior(network, evidence, targets)
+    cells = _cells(network, targets)
+    if cells > 1 << 20 and len(groups := [group for _, group in signed_groups if len(group)]) == 1:
+        whole = _whole_entropy(posterior, groups[0])
+        if whole is not None:
+            return whole
+
+    def read(outcome: Outcome) -> float:
+        weights = outcome.weights()
+        joint = weights.over(weights.summed_from(0)).probabilities()
+        total = 0.0
+        for sign, group in signed_groups:
+            chances = joint.sum(axis=tuple(np.flatnonzero(~np.isin(targets, group))))
+            total -= sign * float((chances * np.log(np.where(chances > 0, chances, 1))).sum())
+        return max(total, 0.0)
+
+    def runs(_: Budget) -> list[Run]:
+        return [Run(posterior.base, Goal(keep=targets), targets, read)]
+
+    return Inquiry(posterior, runs, lambda found: found[0], _BYTES_PER_CELL * cells)
+
+
+def _whole_entropy(posterior: Posterior, targets: Ints) -> Inquiry | None:
+    """With no other unknown in play, H = log Z - sum over factors of E[log weight], and needs no joint table."""
+    whole = posterior.base
+    graph, factors = whole.graph, whole.needed(targets)
+    in_play = np.unique(
+        graph.members[np.repeat(np.isin(np.arange(len(graph.child)), factors), np.diff(graph.starts))]
+    )
+    if not np.isin(in_play[whole.seen[in_play] < 0], targets).all() or (graph.offsets[factors] < 0).any():
+        return None
+
+    def read(outcome: Outcome) -> float:
+        cells = [graph.cells(factor) for factor in factors.tolist()]
+        values, is_energy = (
+            np.concatenate(cells),
+            np.repeat(graph.is_energy[factors], [len(c) for c in cells]),
+        )
+        chances = outcome.beliefs()
+        values, is_energy, chances = values[chances > 0], is_energy[chances > 0], chances[chances > 0]
+        log_weights = np.where(is_energy, -values, np.log(np.where(is_energy, 1, values)))
+        return max(_log_total(outcome) - float(chances @ log_weights), 0.0)
+
+    return Inquiry(
+        posterior, lambda _: [Run(whole, Goal(beliefs=factors), targets, read)], lambda found: found[0]
+    )
+
+
+def samples(network: Network, evidence: ev.Evidence, rows: int, random: np.random.Generator) -> Inquiry:
+    """Exact draws: the engine for the evidence's ancestors and the undirected part, then down the tables."""
+    variables = network.variables
+    posterior = Posterior(network, evidence, variables.declared)
+    code = np.min_scalar_type(-int(variables.cards.max(initial=1)))
+
+    def runs(budget: Budget) -> list[Run]:
+        whole = posterior.filled(posterior.base, variables.declared, budget)
+        needed = whole.needed(variables.declared)
+        below = needed[~np.isin(needed, whole.needed(NO_INTS))]
+
+        def read(outcome: Outcome) -> Data:
+            codes, first = np.empty((len(variables.declared), rows), code), 0
+            for block in outcome.draws(rows, below, random):
+                codes[:, first : first + block.shape[1]] = block[variables.declared]
+                first += block.shape[1]
+            described = variables.describe(variables.declared.tolist())
+            return Data(tuple(name for name, _ in described), tuple(domain for _, domain in described), codes)
+
+        return [Run(whole, Goal(draws=True), NO_INTS, read)]
+
+    return Inquiry(
+        posterior, runs, lambda found: found[0], float(rows) * len(variables.declared) * code.itemsize
+    )

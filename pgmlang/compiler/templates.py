@@ -1,0 +1,89 @@
+"""Finds templates, in the program or the standard library, and binds their arguments."""
+
+from functools import cache
+from importlib.resources import files
+
+from pgmlang import limits
+from pgmlang.compiler.arguments import refuse_query_parts, split_options
+from pgmlang.compiler.draft import Draft, template_key
+from pgmlang.compiler.evaluator import Evaluator
+from pgmlang.compiler.scope import Scope
+from pgmlang.compiler.values import Deferred, Value
+from pgmlang.errors import Error, Source, did_you_mean, listing, raise_all
+from pgmlang.syntax import tree
+from pgmlang.syntax.parser import parse
+
+
+def library_names() -> list[str]:
+    return sorted(
+        f.name.removesuffix(".pgm") for f in files("pgmlang.stdlib").iterdir() if f.name.endswith(".pgm")
+    )
+
+
+@cache
+def _from_library(name: str) -> tree.Template:
+    text = files("pgmlang.stdlib").joinpath(f"{name}.pgm").read_text(encoding="utf-8")
+    (template,), errors = parse(Source(f"stdlib/{name}.pgm", text, is_library=True))
+    raise_all(errors)
+    assert isinstance(template, tree.Template)
+    return template
+
+
+def check(template: tree.Template) -> None:
+    names = [parameter.name.text for parameter in template.parameters]
+    for at, parameter in enumerate(template.parameters):
+        if names[at] in names[:at]:
+            raise Error(f"the argument {names[at]} is listed twice", parameter.span, "rename one")
+
+
+def find(draft: Draft, call: tree.Call, scope: Scope) -> tree.Template:
+    name = call.name.text
+    if name in scope.templates:
+        path = " -> ".join([*scope.templates[scope.templates.index(name) :], name])
+        raise Error(f"the template {name} uses itself: {path}", call.span, "to repeat a part, use `for`")
+    limits.require(
+        len(scope.templates) + 1, limits.TEMPLATE_NESTING, "templates inside one another", call.span
+    )
+    own = draft.names.get(template_key(name))
+    if own is not None and isinstance(own.value, tree.Template):
+        return own.value
+    if name in library_names():
+        return _from_library(name)
+    if draft.is_open or name in draft.doubtful:
+        raise Deferred
+    known = [d.value.name.text for d in draft.names.values() if isinstance(d.value, tree.Template)]
+    hint = did_you_mean(name, known + library_names(), f"there are {listing(known + library_names())}")
+    raise Error(f"there is no template {name}", call.name.span, hint)
+
+
+def bind(caller: Evaluator, template: tree.Template, call: tree.Call, prefix: str, scope: Scope) -> Scope:
+    """The scope of the template's body. A default may use the arguments before it."""
+    refuse_query_parts(call)
+    names = [parameter.name.text for parameter in template.parameters]
+    usage = f"it is written {template.name.text}({', '.join(p.span.brief for p in template.parameters)})"
+    plain, named = split_options(call, names)
+    if len(plain) > len(names):
+        raise Error(f"too many arguments for {template.name.text}", plain[len(names)].span, usage)
+    for name, argument in zip(names, plain, strict=False):
+        if named.setdefault(name, argument) is not argument:
+            raise Error(f"{name} is given twice", argument.span, usage)
+    bound: dict[str, Value] = {}
+    inner = Scope(scope.trail, bound, (), prefix, (*scope.templates, template.name.text))
+    for name, (_, _, default) in zip(names, template.parameters, strict=True):
+        if name in named:
+            bound[name] = caller.within(scope).value(named[name])
+        elif default is not None:
+            bound[name] = caller.within(inner).value(default)
+        else:
+            raise Error(f"{template.name.text} needs a value for {name}", call.span, usage)
+    return inner
+
+
+def blame(error: Error, use: tree.Use) -> Error:
+    """Add the `use` to an error from a template's body. Users cannot mend the library, so there it leads."""
+    name = use.call.name.text
+    if error.span is not None and error.span.source.is_library:
+        error.note(f"the fault showed in {name}, here", error.span)
+        error.span = use.span
+        return error
+    return error.note(f"in this use of {name}", use.span)

@@ -1,0 +1,1 @@
+"""Reads files: programs as text, and other tools' models as the IR."""

@@ -1,0 +1,42 @@
+"""Opens a text file, gzipped or not, and says what kind of model file it is."""
+
+import gzip
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+
+from pgmlang import limits
+from pgmlang.errors import Error, Source, Span, did_you_mean, listing
+from pgmlang.formats import bif, uai
+from pgmlang.formats.imported import Imported
+
+READERS: dict[str, Callable[[Source], Imported]] = {".bif": bif.read, ".uai": uai.read}
+
+
+def format_of(path: Path, span: Span | None) -> str:
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix != ".pgm" and suffix not in READERS:
+        hint = f"the name must end in one of {listing(['.pgm', *READERS])}, which .gz may follow"
+        raise Error(f"cannot tell what kind of model {path.name} holds", span, hint)
+    return suffix
+
+
+def read_source(path: Path, span: Span | None) -> Source:
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        with opener(path, "rt", encoding="utf-8-sig") as file:
+            text = file.read(limits.FILE_CHARACTERS + 1)
+    except FileNotFoundError:
+        siblings = [sibling.name for sibling in path.parent.glob("*")]
+        hint = did_you_mean(path.name, siblings, "a path is relative to the file that holds it")
+        raise Error(f"there is no file {path}", span, hint) from None
+    except UnicodeDecodeError:
+        raise Error(f"{path} is not UTF-8 text", span, "save it as UTF-8; name a gzipped file .gz") from None
+    except (OSError, EOFError, ValueError, zlib.error) as fault:
+        reason = getattr(fault, "strerror", None) or fault
+        raise Error(
+            f"cannot read {path}: {reason}", span, "check that it is a whole, readable file"
+        ) from None
+    if len(text) > limits.FILE_CHARACTERS:
+        raise Error(f"{path} is past the limit of {limits.FILE_CHARACTERS:,} characters", span, "split it")
+    return Source(str(path), text, path.parent)

@@ -1,0 +1,126 @@
+"""Runs the statements that are not declarations: a bare expression, `let` and `assert`."""
+
+import json
+from time import perf_counter
+
+from pgmlang.compiler import values
+from pgmlang.compiler.conflict import spelt
+from pgmlang.compiler.evaluator import Context, Evaluator
+from pgmlang.compiler.values import UNKNOWN, Array, Deferred, Value
+from pgmlang.errors import Error, listing
+from pgmlang.interpreter import observing, queries  # noqa: F401  (they fill the registry)
+from pgmlang.interpreter.call import Call
+from pgmlang.interpreter.registry import BUILT_INS
+from pgmlang.interpreter.result import Result
+from pgmlang.interpreter.state import Runtime
+from pgmlang.ir import evidence as ev
+from pgmlang.ir.data import Data
+from pgmlang.syntax import tree
+
+_FINDINGS_SHOWN = 6
+
+
+def run_command(statement: tree.Command, runtime: Runtime) -> Result | None:
+    state = runtime.state
+    compared: list[tuple[tree.Expr, Value]] = []
+    ask = lambda node, evaluator: Call(node, evaluator, runtime).value()  # noqa: E731
+    evaluator = Evaluator(Context(state.declared.draft, state.lets, BUILT_INS, ask, compared))
+    match statement:
+        case tree.Let():
+            _let(statement, evaluator, runtime)
+        case tree.Assert():
+            _assert(statement, evaluator, compared, runtime.is_check)
+        case tree.Show():
+            return _show(statement, evaluator, runtime)
+    return None
+
+
+def _let(statement: tree.Let, evaluator: Evaluator, runtime: Runtime) -> None:
+    name = statement.name.text
+    if (earlier := runtime.state.declared.draft.names.get(name)) is not None:
+        error = Error(f"{name} is already defined", statement.name.span, "`let` needs a name of its own")
+        raise error.note("it is defined here", earlier.span)
+    found: Value = UNKNOWN
+    try:
+        found = evaluator.value(statement.value)
+        if found is None and isinstance(statement.value, tree.Call):
+            raise Error(
+                f"{statement.value.name.text} gives no value to keep",
+                statement.value.span,
+                "leave out the `let`",
+            )
+    finally:  # so that a check does not go on to call the name undefined
+        runtime.state = runtime.state._replace(lets={**runtime.state.lets, name: found})
+
+
+def _assert(
+    statement: tree.Assert, evaluator: Evaluator, compared: list[tuple[tree.Expr, Value]], is_check: bool
+) -> None:
+    node = statement.condition
+    try:
+        condition = values.as_truth(evaluator.value(node), node.span)
+    except Deferred:
+        return
+    if not condition.is_constant:
+        hint = f"to assert that it is certain, write: assert P({node.span.brief}) > 0.999999"
+        raise Error("an assertion cannot depend on a variable", node.span, hint)
+    if not is_check and not condition.values.all():
+        sides = [(side, value) for side, value in compared[-4:] if values.is_plain(value)]
+        shown = [
+            f"{side.span.brief} is {_brief(value)}"
+            for side, value in sides
+            if not isinstance(side, tree.Number)
+        ]
+        is_equality = isinstance(node, tree.Comparison) and node.op == "=="
+        hint = (
+            "to allow for rounding, write abs(a - b) < 1e-9"
+            if is_equality
+            else "mend the model, or the claim"
+        )
+        raise Error(f"the assertion is false{': ' if shown else ''}{listing(shown)}", node.span, hint)
+
+
+def _brief(value: Value) -> str:
+    """Rounded where that hides only the last digit's noise, and then with the full figure too."""
+    plain = values.to_python(value)
+    if isinstance(plain, float) and float(short := f"{plain:.12g}") != plain:
+        return f"{short} (exactly {plain!r})" if len(short) < 10 else repr(plain)
+    text = json.dumps(plain, ensure_ascii=False)
+    return text if len(text) <= 200 else text[:197] + "..."
+
+
+def _show(statement: tree.Show, evaluator: Evaluator, runtime: Runtime) -> Result | None:
+    start, node = perf_counter(), statement.value
+    value = evaluator.value(node)
+    query = node.name.text if isinstance(node, tree.Call) and node.name.text in BUILT_INS else None
+    if value is UNKNOWN or (value is None and isinstance(node, tree.Call | tree.Comprehension)):
+        return None
+    if query is None and not values.is_plain(value):
+        is_condition = isinstance(value, Array) and (value.is_truth or value.is_variables)
+        hint = f"ask about it, as in {'P' if is_condition else 'expect'}({node.span.brief})"
+        raise Error(f"{node.span.brief} is {values.describe(value)}, which has no one value", node.span, hint)
+    if runtime.is_check:
+        return None
+    plain = value if query and not isinstance(value, Data) else values.to_python(value)
+    return Result(
+        plain,
+        statement.span.text,
+        statement.span.line,
+        perf_counter() - start,
+        data=value if isinstance(value, Data) else None,
+        query=query,
+        axes=runtime.axes if query in ("P", "logP") else (),
+        evidence=_standing(runtime),
+    )
+
+
+def _standing(runtime: Runtime) -> str:
+    evidence = runtime.used_evidence
+    if not evidence:
+        return ""
+    variables = runtime.state.declared.model.variables
+    words = [
+        word for finding in evidence[:_FINDINGS_SHOWN] for word in spelt(finding, variables, _FINDINGS_SHOWN)
+    ]
+    more = sum(len(f.variables) if isinstance(f, ev.Assignment) else 1 for f in evidence) - _FINDINGS_SHOWN
+    return listing([*words[:_FINDINGS_SHOWN], *([f"{more:,} more"] if more > 0 else [])])

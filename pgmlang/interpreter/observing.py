@@ -1,0 +1,70 @@
+"""The commands that change the standing evidence."""
+
+import numpy as np
+
+from pgmlang.compiler import values
+from pgmlang.compiler.findings import read_conditions
+from pgmlang.compiler.values import Array, Deferred
+from pgmlang.errors import Error, count
+from pgmlang.formats import uai
+from pgmlang.formats.files import read_source
+from pgmlang.interpreter.call import Call
+from pgmlang.interpreter.registry import built_in
+from pgmlang.ir import evidence as ev
+from pgmlang.syntax import tree
+
+
+@built_in("observe(A = a, B = b)", is_query=False)
+def observe(call: Call) -> None:
+    runtime, arguments = call.runtime, call.node.arguments
+    if not arguments:
+        raise Error("observe needs evidence", call.node.span, f"it is written {call.built_in.usage}")
+    try:
+        if (path := _path(call, arguments[0])) is not None:
+            new = _from_file(call, path)
+        else:
+            new, bare = read_conditions(call.evaluator, arguments)
+            call.refuse_bare(bare)
+    except (Error, Deferred):
+        runtime.state = runtime.state._replace(is_evidence_partial=True)
+        raise
+    runtime.state = runtime.state._replace(evidence=ev.updated(runtime.state.evidence, new))
+
+
+def _path(call: Call, node: tree.Argument) -> str | None:
+    found = call.evaluator.value(node) if isinstance(node, tree.String | tree.Name) else None
+    is_text = isinstance(found, Array) and found.is_constant and found.labels is not None and not found.shape
+    return str(values.to_python(found)) if is_text else None
+
+
+def _from_file(call: Call, path: str) -> ev.Evidence:
+    """A UAI evidence file, whose variables are those that a UAI model declares."""
+    (node,), options = call.arguments(1, 1, ("sample",))
+    samples = uai.read_evidence(read_source(node.span.source.folder / path, node.span))
+    number = call.evaluator.integer(options["sample"], "the sample") if options else 1
+    if not 1 <= number <= len(samples) or (len(samples) > 1 and not options):
+        raise Error(
+            f"{path} holds {count(len(samples), 'sample')}",
+            node.span,
+            "choose one: observe(path, sample = 1)",
+        )
+    draft, found = call.runtime.state.declared.draft, []
+    for index, state in samples[number - 1]:
+        block = draft.blocks.get(f"x{index}")
+        if block is None and draft.is_open:
+            raise Deferred
+        if block is None or block.shape or state not in block.domain.positions:
+            hint = "is it the evidence of another model? Variables and states both count from 0"
+            raise Error(f"{path} gives x{index} = {state}, which the model does not have", node.span, hint)
+        found.append((block.first, block.domain.positions[state]))
+    variables, states = np.array(found, np.int64).reshape(-1, 2).T
+    return (ev.Assignment(variables, states, node.span),)
+
+
+@built_in("forget(A, B)", is_query=False)
+def forget(call: Call) -> None:
+    nodes, state = call.arguments(1, None)[0], call.runtime.state
+    if any(isinstance(node, tree.All) for node in nodes):
+        call.runtime.state = state._replace(evidence=(), is_evidence_partial=False)
+    else:
+        call.runtime.state = state._replace(evidence=ev.without(state.evidence, call.variables(nodes, ())))

@@ -1,0 +1,234 @@
+"""A session: checks each input whole, then runs it a statement at a time."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import groupby
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pgmlang import limits
+from pgmlang.compiler import values
+from pgmlang.compiler.budget import DEFAULT_MEMORY, Budget, parse_bytes
+from pgmlang.errors import Error, Source, Span, did_you_mean, listing, printable, raise_all
+from pgmlang.infer import jit
+from pgmlang.infer.exact import Planner
+from pgmlang.infer.workers import available_threads
+from pgmlang.interpreter.commands import run_command
+from pgmlang.interpreter.declared import Declared, Entry, located
+from pgmlang.interpreter.program import Program, Step
+from pgmlang.interpreter.python_values import const_value, query_text
+from pgmlang.interpreter.result import Result
+from pgmlang.interpreter.state import Engine, Runtime, State
+from pgmlang.ir import evidence as ev
+from pgmlang.syntax import tree
+
+Input = Path | Source
+
+
+class UnknownConst(Error):
+    """A const was given a value from outside, but the program has none of that name."""
+
+
+def _log(text: str) -> None:
+    import logging
+
+    logging.getLogger("pgmlang").warning(text)
+
+
+class Session:
+    """A model, its standing evidence and its named values. A statement that fails changes nothing.
+
+    `memory` is the budget of one query, in bytes or as "4GB". `consts` override `const` statements.
+    `on_note` receives remarks that are not errors, and by default logs them as warnings.
+    """
+
+    def __init__(
+        self,
+        *,
+        seed: int = 0,
+        threads: int | None = None,
+        memory: int | str = DEFAULT_MEMORY,
+        consts: Mapping[str, Any] | None = None,
+        on_note: Callable[[str], None] = _log,
+    ) -> None:
+        threads = available_threads() if threads is None else threads
+        for name, given, least in (("seed", seed, 0), ("threads", threads, 1)):
+            if not isinstance(given, int | np.integer) or given < least:
+                raise Error(f"{name} cannot be {given!r}", None, f"pass a whole number of {least} or more")
+        planner = Planner(min(int(threads), limits.THREADS))
+        self._engine = Engine(planner, Budget(parse_bytes(str(memory))), int(seed))
+        settings = {name: const_value(name, given) for name, given in (consts or {}).items()}
+        self._state = State(Declared(settings), {}, {})
+        self._on_note, self._has_announced_compiling = on_note, False
+
+    def run(self, text: str) -> Result | None:
+        """Run statements, and give the last result. What an earlier call defined may be replaced."""
+        if not isinstance(text, str):
+            raise Error("run takes statements as a string", None, "to run a file, use load")
+        return _last(self.stream(Source("<python>", text.replace("\r\n", "\n"))))
+
+    def load(self, path: str | PathLike[str]) -> Result | None:
+        """Run a .pgm file, or read a model file, and give the last result."""
+        last = _last(self.stream(Path(path)))
+        self._state.declared.network  # noqa: B018  (lowering belongs to loading, not to the first query)
+        return last
+
+    def query(self, *variables: str | Sequence[str], given: Mapping[str, Any] | None = None) -> Result:
+        """`P(variables | given)` or, with no variables, `marginals(all | given)`."""
+        targets = [
+            name for item in variables for name in (item if isinstance(item, list | tuple) else [item])
+        ]
+        result = self.run(query_text(targets, given or {}, self._state.declared.draft.blocks))
+        assert result is not None
+        return result
+
+    def check(self, *inputs: Input) -> None:
+        """Raise an error that lists every fault which shows without running the inputs."""
+        self._checked(*self._read(inputs), is_final=True)
+
+    def stream(self, *inputs: Input) -> Iterator[Result]:
+        """Check the inputs, then run them in turn, giving each result as it comes."""
+        self._state, batches = self._checked(*self._read(inputs), is_final=False)
+        for turn, steps in batches:
+            errors: list[Error] = []
+            state, result = self._advance(self._state, turn, steps, errors, is_check=False)
+            raise_all(errors)
+            self._state = state
+            if result is not None and not steps[0].is_quiet:
+                yield result
+
+    def _read(self, inputs: Sequence[Input]) -> tuple[State, list[tuple[int, list[Step]]], list[Error]]:
+        """Each input is a turn. Its steps come in batches: a run of declarations, or one command."""
+        program, turn, batches = Program(self._state.files), self._state.turn, []
+        for one in inputs:
+            first, turn = len(program.steps), turn + 1
+            with _guarded():
+                program.add_file(one) if isinstance(one, Path) else program.add_text(one)
+            for is_command, steps in groupby(
+                program.steps[first:], lambda s: isinstance(s.statement, tree.Command)
+            ):
+                kept = [step for step in steps if not _is_idle(step)]
+                batches += [(turn, [step]) for step in kept] if is_command else [(turn, kept)]
+        return self._state._replace(files=program.files, turn=turn), batches, program.errors
+
+    def _checked(
+        self, state: State, batches: list[tuple[int, list[Step]]], errors: list[Error], is_final: bool
+    ) -> tuple[State, list[tuple[int, list[Step]]]]:
+        """Rehearse the batches. Declarations before the first command need no second reading, so this
+        gives the state after them, and the batches left."""
+        done = 0
+        while done < len(batches) and not isinstance(batches[done][1][0].statement, tree.Command):
+            state, _ = self._advance(state, *batches[done], errors, is_check=False)
+            done += 1
+        rehearsed = state
+        # One command checks itself before it does anything.
+        for turn, steps in batches[done:] if is_final or errors or len(batches) - done > 1 else ():
+            rehearsed, _ = self._advance(rehearsed, turn, steps, errors, is_check=True)
+        distinct = {(error.message, error.span): error for error in errors}.values()
+        raise_all(sorted(distinct, key=_position))
+        _require_consts(rehearsed.declared)
+        return state, batches[done:]
+
+    def _advance(
+        self, state: State, turn: int, steps: list[Step], errors: list[Error], is_check: bool
+    ) -> tuple[State, Result | None]:
+        statement = steps[0].statement
+        runtime = Runtime(
+            state, self._engine, (lambda text, span: None) if is_check else self._remark, is_check
+        )
+        try:
+            with _guarded(), jit.announcing(self._announce_compiling):
+                if not isinstance(statement, tree.Command):
+                    entries = [Entry(step, turn, state.lets) for step in steps]
+                    return _with_model(
+                        runtime, state.declared.extended(entries, errors, runtime.remark), steps
+                    ), None
+                result = run_command(statement, runtime)
+                return runtime.state, result
+        except Error as error:
+            errors.append(located(error, statement.span))
+            return runtime.state, None
+
+    def _remark(self, text: str, span: Span) -> None:
+        self._on_note(printable(f"{span.place}: note: {text}"))
+
+    def _announce_compiling(self) -> None:
+        if not self._has_announced_compiling:
+            self._has_announced_compiling = True
+            self._on_note("note: compiling the fast engine, which takes up to a minute; later runs reuse it")
+
+
+def _last(results: Iterator[Result]) -> Result | None:
+    last = None
+    for last in results:  # noqa: B007
+        pass
+    return last
+
+
+def _position(error: Error) -> tuple[int, int]:
+    return (error.span.source.number, error.span.start) if error.span else (-1, 0)
+
+
+def _is_idle(step: Step) -> bool:
+    """Whether it is a query in an imported program, whose answer nobody would see."""
+    statement = step.statement
+    return (
+        step.is_quiet
+        and isinstance(statement, tree.Show)
+        and not tree.names_in(statement) & {"observe", "forget"}
+    )
+
+
+def _with_model(runtime: Runtime, declared: Declared, steps: list[Step]) -> State:
+    """The state with a new model, less the evidence and values that held a variable now replaced."""
+    state = runtime.state._replace(declared=declared)
+    blocks, former = declared.draft.blocks, runtime.state.declared.draft.blocks
+    gone = [b for name, b in former.items() if name not in blocks or blocks[name].first != b.first]
+    if not gone or declared.draft.is_partial:
+        return state
+    ids = np.concatenate([np.arange(block.first, block.first + block.size) for block in gone])
+    lost = [name for name, value in state.lets.items() if not values.is_plain(value)]
+    if np.isin(ev.mentioned(state.evidence), ids).any():
+        runtime.remark(
+            f"the evidence on {listing(b.name for b in gone)} is forgotten", steps[-1].statement.span
+        )
+    if lost:
+        runtime.remark(f"`let` must define {listing(lost)} again", steps[-1].statement.span)
+    lets = {name: value for name, value in state.lets.items() if name not in lost}
+    return state._replace(evidence=ev.without(state.evidence, ids), lets=lets)
+
+
+def _require_consts(declared: Declared) -> None:
+    draft = declared.draft
+    if declared.consts and not draft.is_open:
+        known = draft.const_names()
+        for name in declared.consts.keys() - known - draft.doubtful:
+            usual = f"its consts are {listing(known)}" if known else f"declare it: const {name} = ..."
+            raise UnknownConst(f"the program has no const {name}", None, did_you_mean(name, known, usual))
+
+
+@contextmanager
+def _guarded() -> Iterator[None]:
+    """Make room for the deepest expression allowed, and report exhaustion as an error."""
+    sys.setrecursionlimit(max(sys.getrecursionlimit(), 20 * limits.NESTING))
+    try:
+        yield
+    except RecursionError:
+        raise Error(
+            "this is past the limit of nesting", None, "give some parts to variables, with :="
+        ) from None
+    except MemoryError:
+        raise Error("the machine ran out of memory", None, "set --memory to what the machine has") from None
+
+
+def load(path: str | PathLike[str], /, **consts: Any) -> Session:
+    """A session that has run the file, with these values for its consts."""
+    session = Session(consts=consts)
+    session.load(path)
+    return session

@@ -1,0 +1,69 @@
+"""The arithmetic of expressions. Everything is a float, and NaN marks what is undefined."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from pgmlang.ir.arrays import Floats
+
+
+def _comparison(test: Callable[[Floats, Floats], Any]) -> Callable[[Floats, Floats], Floats]:
+    return lambda a, b: np.where(np.isnan(a) | np.isnan(b), np.nan, test(a, b))
+
+
+def _choose(condition: Floats, then: Floats, otherwise: Floats) -> Floats:
+    return np.where(condition == 1, then, np.where(condition == 0, otherwise, np.nan))
+
+
+def _sigmoid(x: Floats) -> Floats:
+    """1 / (1 + exp(-x)), without overflow."""
+    small = np.exp(-np.abs(x))
+    return np.where(x >= 0, 1, small) / (1 + small)
+
+
+ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    "+": np.add,
+    "-": np.subtract,
+    "*": np.multiply,
+    "/": lambda a, b: np.where(b == 0, np.nan, a / b),
+    "%": np.mod,
+    "^": lambda a, b: np.where((a == 0) & (b < 0), np.nan, np.power(a, b)),
+    "==": _comparison(np.equal),
+    "!=": _comparison(np.not_equal),
+    "<": _comparison(np.less),
+    "<=": _comparison(np.less_equal),
+    ">": _comparison(np.greater),
+    ">=": _comparison(np.greater_equal),
+    # One side settles these even where the other is undefined, so that `X != 0 and 1 / X > 2` works.
+    "and": lambda a, b: np.where((a == 0) | (b == 0), 0.0, a * b),
+    "or": lambda a, b: np.where((a == 1) | (b == 1), 1.0, a + b),
+    "not": lambda a: 1 - a,
+    "truth": lambda a: np.where((a == 0) | (a == 1), a, np.nan),
+    "probability": lambda a: np.where((a >= 0) & (a <= 1), a, np.nan),
+    "position": lambda a, size: np.where((a >= 1) & (a <= size) & (a % 1 == 0), a - 1, np.nan),
+    "if": _choose,
+    "negate": np.negative,
+    "min": np.minimum,
+    "max": np.maximum,
+    "exp": np.exp,
+    "expm1": np.expm1,
+    "log": np.log,
+    "log1p": np.log1p,
+    "sqrt": np.sqrt,
+    "abs": np.abs,
+    "sin": np.sin,
+    "cos": np.cos,
+    "tanh": np.tanh,
+    "sigmoid": _sigmoid,
+}
+
+# Each maps (lanes, width) to (lanes,), as its namesake above would if applied along the row.
+REDUCTIONS: dict[str, Callable[[Floats], Any]] = {
+    "+": lambda rows: rows.sum(axis=1),
+    "*": lambda rows: rows.prod(axis=1),
+    "min": lambda rows: rows.min(axis=1),
+    "max": lambda rows: rows.max(axis=1),
+    "and": lambda rows: np.where((rows == 0).any(axis=1), 0.0, rows.prod(axis=1)),
+    "or": lambda rows: np.where((rows == 1).any(axis=1), 1.0, rows.sum(axis=1)),
+}

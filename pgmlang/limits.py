@@ -1,0 +1,23 @@
+"""The sizes past which a program is refused. docs/limits.md lists them for users."""
+
+from pgmlang.errors import Error, Span
+
+FILE_CHARACTERS = 256_000_000  # after decompression
+NESTING = 500
+TEMPLATE_NESTING = 50
+TEMPLATE_USES = 200_000
+VARIABLES = 5_000_000
+STATES = 1_000_000
+ALL_STATES = 100_000_000  # summed over the variables
+THREADS = 256
+AXES = 30
+ELEMENTS = 20_000_000  # of one array, one `for`, one written table or one statement's edges
+STATEMENT_CELLS = 100_000_000  # of all the tables that one statement computes
+
+
+def require(amount: float, limit: int, what: str, span: Span | None, hint: str | None = None) -> None:
+    if amount > limit:
+        shown = f"{int(amount):,}" if amount < 1e18 else "over 10^18"
+        raise Error(
+            f"this makes {shown} {what}, past the limit of {limit:,}", span, hint or "make it smaller"
+        )

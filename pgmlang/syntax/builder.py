@@ -1,0 +1,247 @@
+"""Builds the typed tree as the parser reduces: one method for each rule of the grammar."""
+
+import json
+import math
+import re
+import unicodedata
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+from lark import Token, Transformer
+
+from pgmlang.errors import Error, Source, Span
+from pgmlang.syntax import tree
+
+SOURCE: ContextVar[Source] = ContextVar("source")
+_EXTREME = re.compile(r"[eE][-+]?0*[1-9][0-9]{2}|[0-9]{200}")
+
+Parts = list[Any]
+
+
+def span_of(first: Any, last: Any = None) -> Span:
+    """From the start of one token or node to the end of another."""
+    last = first if last is None else last
+    start = first.start_pos if isinstance(first, Token) else first.span.start
+    end = last.end_pos if isinstance(last, Token) else last.span.end
+    assert start is not None and end is not None
+    return Span(SOURCE.get(), start, end)
+
+
+def _number(text: str, span: Span) -> float:
+    value = float(text)
+    if math.isinf(value) or (value == 0 and re.match(r"[^eE]*[1-9]", text)):
+        hint = "numbers run from 1e-308 to 1e308; write a weight beyond them as an energy, which is minus its log"
+        raise Error(f"{text.strip()[:30]} is too {'large' if value else 'small'} for a number", span, hint)
+    return value
+
+
+def _flat(statements: Parts) -> list[tree.Statement]:
+    return [s for part in statements for s in (part if isinstance(part, list) else [part])]
+
+
+class Builder(Transformer[Token, Any]):
+    def name(self, parts: Parts) -> tree.Name:
+        return tree.Name(span_of(parts[0]), unicodedata.normalize("NFC", str(parts[0]).strip("`")))
+
+    def number(self, parts: Parts) -> tree.Number:
+        span = span_of(parts[0])
+        return tree.Number(span, _number(parts[0], span))
+
+    def numbers(self, parts: Parts) -> tree.Numbers:
+        span, words = span_of(parts[0]), parts[0][1:-1].split(",")
+        values = [_number(word, span) for word in words] if _EXTREME.search(parts[0]) else words
+        return tree.Numbers(span, np.array(values, float))
+
+    def string(self, parts: Parts) -> tree.String:
+        span = span_of(parts[0])
+        try:
+            return tree.String(span, unicodedata.normalize("NFC", json.loads(parts[0], strict=False)))
+        except ValueError:
+            hint = "write \\\\ for a backslash; a path may use / on every system"
+            raise Error("this string has a backslash that starts no escape", span, hint) from None
+
+    def blank(self, parts: Parts) -> tree.Blank:
+        return tree.Blank(span_of(parts[0]))
+
+    def everything(self, parts: Parts) -> tree.All:
+        return tree.All(span_of(parts[0]))
+
+    def group(self, parts: Parts) -> Any:
+        return parts[1]._replace(span=span_of(parts[0], parts[2]))
+
+    def unary(self, parts: Parts) -> tree.Unary:
+        return tree.Unary(span_of(*parts), str(parts[0]), parts[1])
+
+    def sum(self, parts: Parts) -> tree.Chain:
+        return tree.Chain(span_of(parts[0], parts[-1]), tuple(map(str, parts[1::2])), tuple(parts[::2]))
+
+    product = power = conjunction = disjunction = sum
+
+    def comparison(self, parts: Parts) -> tree.Comparison:
+        return tree.Comparison(span_of(parts[0], parts[-1]), str(parts[-2]), parts[0], parts[-1])
+
+    def not_in(self, parts: Parts) -> tree.Unary:
+        return tree.Unary(span_of(parts[0], parts[-1]), "not", self.comparison(parts))
+
+    def range(self, parts: Parts) -> tree.Range:
+        return tree.Range(span_of(*parts), *parts)
+
+    def choice(self, parts: Parts) -> tree.Choice:
+        return tree.Choice(span_of(parts[0], parts[-1]), *parts[1:])
+
+    def index(self, parts: Parts) -> tree.Index:
+        return tree.Index(span_of(parts[0], parts[-1]), parts[0], tuple(parts[2]))
+
+    def index_numbers(self, parts: Parts) -> tree.Index:
+        span, values = self.numbers(parts[1:])
+        return tree.Index(span_of(*parts), parts[0], tuple(tree.Number(span, v) for v in values.tolist()))
+
+    def field(self, parts: Parts) -> tree.Field:
+        return tree.Field(span_of(*parts), *parts)
+
+    def sequence(self, parts: Parts) -> tree.List:
+        return tree.List(span_of(parts[0], parts[-1]), tuple(parts[1] or ()))
+
+    def comprehension(self, parts: Parts) -> tree.Comprehension:
+        return tree.Comprehension(span_of(parts[0], parts[-1]), parts[1], parts[2])
+
+    def states(self, parts: Parts) -> tree.Set:
+        return tree.Set(span_of(parts[0], parts[-1]), tuple(parts[1] or ()))
+
+    def keyed(self, parts: Parts) -> tree.Rows:
+        return tree.Rows(span_of(parts[0], parts[-1]), tuple(parts[1]))
+
+    def row(self, parts: Parts) -> tree.Row:
+        return tree.Row(span_of(parts[0][0], parts[1]), tuple(parts[0]), parts[1])
+
+    def items(self, parts: Parts) -> Any:
+        if len(parts) == 1:
+            return parts
+        parts[0].append(parts[1])
+        return parts[0]
+
+    rows = arguments = items
+
+    def loops(self, parts: Parts) -> tuple[Any, ...]:
+        return tuple(parts)
+
+    parameters = loops
+
+    def loop(self, parts: Parts) -> tree.Loop:
+        return tree.Loop(span_of(parts[0], parts[2]), parts[0], parts[2])
+
+    def filter(self, parts: Parts) -> tree.Filter:
+        return tree.Filter(parts[0].span, parts[0])
+
+    def equation(self, parts: Parts) -> tree.Equation:
+        return tree.Equation(span_of(*parts), *parts)
+
+    def weighting(self, parts: Parts) -> tree.Weighting:
+        return tree.Weighting(span_of(*parts), *parts)
+
+    def call(self, parts: Parts) -> tree.Call:
+        name, _, arguments, given, close = parts
+        return tree.Call(span_of(name, close), name, tuple(arguments or ()), tuple(given or ()))
+
+    def using(self, parts: Parts) -> tree.Call:
+        query, method = parts
+        if not isinstance(query, tree.Call):
+            hint = "put it beside the query, in brackets: (P(A = a) using exact) > 0.5"
+            raise Error("`using` must follow a query", method.span, hint)
+        method = method if isinstance(method, tree.Call) else tree.Call(method.span, method, ())
+        return query._replace(span=span_of(*parts), using=method)
+
+    def const(self, parts: Parts) -> tree.Const:
+        return tree.Const(span_of(parts[0], parts[2]), parts[1], parts[2])
+
+    def variables(self, parts: Parts) -> list[tree.Variable]:
+        keyword, items, domain = parts
+        declared = []
+        for item in items:
+            name, shape = (item.base, item.indices) if isinstance(item, tree.Index) else (item, ())
+            if not isinstance(name, tree.Name):
+                hint = f"to use it as a name, put it in backticks: `{item.span.brief}`"
+                raise Error("expected the name of a variable, such as A or x[10]", item.span, hint)
+            declared.append(tree.Variable(span_of(keyword, domain), name, shape, domain, keyword == "latent"))
+        return declared
+
+    def mark_latent(self, parts: Parts) -> tree.MarkLatent:
+        return tree.MarkLatent(span_of(parts[0], parts[1][-1]), tuple(parts[1]))
+
+    def arcs(self, parts: Parts) -> tree.Edges:
+        return tree.Edges(span_of(parts[0][0], parts[-1][-1]), tuple(map(tuple, parts)), directed=True)
+
+    def links(self, parts: Parts) -> tree.Edges:
+        return self.arcs(parts)._replace(directed=False)
+
+    def table(self, parts: Parts) -> tree.Table:
+        head, value = parts
+        if isinstance(head, tree.Call) and head.name.text == "P" and not head.using:
+            return _table(span_of(head, value), head, value)
+        left = head.span.brief
+        hint = f"write `let {left} = ...` to keep a value, `{left} := ...` to define a variable, or `==` to compare"
+        if isinstance(head, tree.Call):
+            hint = "a table is written P(A | B) = ..., and a factor is written factor(A, B) = ..."
+        raise Error(f"{left} cannot be given a value with =", head.span, hint)
+
+    def function(self, parts: Parts) -> tree.Function:
+        return tree.Function(span_of(*parts), *parts)
+
+    def factor(self, parts: Parts) -> tree.Factor:
+        keyword, _, scope, close, value = parts
+        return tree.Factor(span_of(keyword, value or close), tuple(scope), value)
+
+    def energy(self, parts: Parts) -> tree.Energy:
+        return tree.Energy(span_of(*parts), parts[1])
+
+    def import_file(self, parts: Parts) -> tree.Import:
+        return tree.Import(span_of(*parts), self.string(parts[1:]))
+
+    def parameter(self, parts: Parts) -> tree.Parameter:
+        return tree.Parameter(span_of(*parts), *parts)
+
+    def body(self, parts: Parts) -> tuple[list[tree.Statement], Token]:
+        return _flat(parts[1:-1]), parts[-1]
+
+    def template(self, parts: Parts) -> tree.Template:
+        keyword, name, _, parameters, _, (body, close) = parts
+        for statement in body:
+            if isinstance(statement, tree.Command | tree.Import | tree.Template):
+                hint = "move it outside: a template holds variables, consts, edges, tables, factors and `use`"
+                raise Error("this statement cannot stand inside a template", statement.span, hint)
+        return tree.Template(span_of(keyword, close), name, parameters or (), tuple(body))
+
+    def use(self, parts: Parts) -> tree.Use:
+        keyword, call, alias = parts
+        return tree.Use(span_of(keyword, alias or call), call, alias)
+
+    def repeated(self, parts: Parts) -> tree.Repeated:
+        return tree.Repeated(span_of(parts[0], parts[1][-1]), *parts)
+
+    def let(self, parts: Parts) -> tree.Let:
+        return tree.Let(span_of(parts[0], parts[2]), parts[1], parts[2])
+
+    def assertion(self, parts: Parts) -> tree.Assert:
+        return tree.Assert(span_of(*parts), parts[1])
+
+    def show(self, parts: Parts) -> tree.Show:
+        return tree.Show(parts[0].span, parts[0])
+
+    def show_each(self, parts: Parts) -> tree.Show:
+        return self.show([tree.Comprehension(span_of(parts[0], parts[1][-1]), *parts)])
+
+
+def _table(span: Span, head: tree.Call, value: tree.Expr) -> tree.Table:
+    if len(head.arguments) != 1 or isinstance(child := head.arguments[0], tree.Weighting):
+        hint = "split a joint table into P(A) and P(B | A), or write it as factor(A, B)"
+        raise Error("a table is for one variable", head.span, hint)
+    parents = []
+    for parent in head.given:
+        if isinstance(parent, tree.Equation | tree.Weighting):
+            hint = "list the parents alone, and give a row for each state: P(B | A) = {yes: ..., no: ...}"
+            raise Error("a table's parents take no values", parent.span, hint)
+        parents.append(parent)
+    if isinstance(child, tree.Equation):
+        return tree.Table(span, head, child.left, child.right, tuple(parents), value)
+    return tree.Table(span, head, child, None, tuple(parents), value)

@@ -1,0 +1,104 @@
+"""Runs the grammar over a source, one statement at a time, so that every syntax error is found."""
+
+import sys
+from contextlib import suppress
+from functools import cache
+from importlib.resources import files
+from zlib import crc32
+
+from lark import Lark, Token, UnexpectedCharacters, UnexpectedToken
+from platformdirs import user_cache_path
+
+from pgmlang import limits
+from pgmlang.errors import Error, Source
+from pgmlang.ir.domain import RESERVED
+from pgmlang.syntax import layout, tree
+from pgmlang.syntax.builder import SOURCE, Builder, span_of
+from pgmlang.syntax.diagnosis import diagnose
+
+
+def grammar() -> str:
+    return files("pgmlang.grammar").joinpath("pgm.lark").read_text(encoding="utf-8")
+
+
+@cache
+def _lark() -> Lark:
+    # Building the tables takes longer than the rest of a small run. Lark's default cache is a pickle in
+    # the shared temporary folder, which other users could plant, so ours goes in the user's own.
+    folder = user_cache_path("pgmlang")
+    with suppress(OSError):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    tables = folder / f"grammar-{crc32(grammar().encode()):08x}-{sys.implementation.cache_tag}"
+    return Lark(grammar(), parser="lalr", lexer="basic", transformer=Builder(), cache=str(tables))
+
+
+def parse(source: Source) -> tuple[list[tree.Statement], list[Error]]:
+    """The statements, with an `Unreadable` in the place of each that has an error, and those errors."""
+    SOURCE.set(source)
+    statements: list[tree.Statement] = []
+    errors: list[Error] = []
+    for tokens in layout.statements(_tokens(source.text)):
+        try:
+            statements += _statement(tokens)
+        except Error as error:
+            errors.append(error)
+            statements.append(tree.Unreadable(span_of(tokens[0], tokens[-1]), _likely_defined(tokens)))
+    return statements, errors
+
+
+def is_unfinished(text: str) -> bool:
+    """Whether more lines could complete the text, as a prompt needs to know."""
+    SOURCE.set(Source("", text))
+    pieces = list(layout.statements(_tokens(text)))
+    if not pieces:
+        return False
+    parser = _lark().parse_interactive("")
+    try:
+        for token in pieces[-1]:
+            parser.feed_token(token)
+    except (UnexpectedToken, Error):
+        return False
+    kinds = [token.type for token in pieces[-1]]
+    return layout.is_unfinished(pieces[-1]) or kinds.count("IF") > kinds.count("_ELSE")
+
+
+def _tokens(text: str) -> list[Token]:
+    """Every token. A stray character is one too, so that it does not hide later errors."""
+    thread = _lark().parse_interactive(text).lexer_thread
+    tokens: list[Token] = []
+    while True:
+        try:
+            for token in thread.lex(None):
+                if token.type == "NAME" and token in RESERVED:
+                    token.type = "RESERVED"
+                tokens.append(token)
+            return tokens
+        except UnexpectedCharacters as stray:
+            at = stray.pos_in_stream or 0
+            tokens.append(Token("STRAY", stray.char, at, stray.line, stray.column, end_pos=at + 1))
+            thread.state.line_ctr.feed(stray.char)
+
+
+def _statement(tokens: list[Token]) -> list[tree.Statement]:
+    parser = _lark().parse_interactive("")
+    at = 0
+    try:
+        for at, token in enumerate(tokens):  # noqa: B007
+            parser.feed_token(token)
+        at = len(tokens)
+        parsed = parser.feed_eof(tokens[-1])
+    except UnexpectedToken as unexpected:
+        raise diagnose(tokens, at, set(unexpected.expected)) from None
+    statements = parsed if isinstance(parsed, list) else [parsed]
+    if len(tokens) > limits.NESTING:
+        depth = max(depth for _, depth in tree.walk(tuple(statements)))
+        hint = "name some parts with `const` or `:=`"
+        limits.require(depth, limits.NESTING, "levels of nesting", statements[0].span, hint)
+    return statements
+
+
+def _likely_defined(tokens: list[Token]) -> tuple[str, ...]:
+    """The names in a broken statement, unless it looks like a table or a query, which define none."""
+    if tokens[0].type == "NAME" and len(tokens) > 1 and tokens[1].type == "LPAR":
+        return ()
+    return tuple(str(token).strip("`") for token in tokens if token.type in ("NAME", "QUOTED_NAME"))

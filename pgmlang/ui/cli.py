@@ -1,0 +1,137 @@
+"""The `pgmlang` command."""
+
+import io
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from pgmlang.errors import Error, Source, count, printable
+from pgmlang.interpreter import Session, UnknownConst, expect_short_life, parse_bytes, setting_value
+from pgmlang.ui.console import report, show
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+def _consts(_context: click.Context, _option: click.Parameter, settings: tuple[str, ...]) -> dict[str, Any]:
+    consts = {}
+    for setting in settings:
+        name, _, text = (part.strip() for part in setting.partition("="))
+        if not name or not text:
+            raise click.BadParameter(f"{setting!r} is not NAME=VALUE")
+        with _as_usage_error():
+            consts[name.strip("`")] = setting_value(text)
+    return consts
+
+
+def _memory(_context: click.Context, _option: click.Parameter, text: str) -> int:
+    with _as_usage_error():
+        return parse_bytes(text)
+
+
+@contextmanager
+def _as_usage_error() -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        raise click.BadParameter(printable(f"{error.message}; {error.hint}")) from None
+
+
+_set_option = click.option(
+    "--set",
+    "consts",
+    multiple=True,
+    callback=_consts,
+    metavar="NAME=VALUE",
+    help="Give a const another value.",
+)
+
+
+def _session_options(command: Command) -> Command:
+    for option in (
+        click.option("--memory", default="4GB", show_default=True, callback=_memory, metavar="SIZE", help="The budget of one query."),
+        click.option("--threads", type=click.IntRange(min=1), metavar="N", help="By default, one for each core."),
+        click.option("--seed", type=click.IntRange(min=0), default=0, metavar="N", help="The seed of all sampling; 0 by default."),
+        _set_option,
+    ):  # fmt: skip
+        command = option(command)
+    return command
+
+
+@contextmanager
+def _statuses() -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        report(error)
+        sys.exit(2 if isinstance(error, UnknownConst) else 1)
+    except KeyboardInterrupt:
+        report("interrupted")
+        sys.exit(130)
+
+
+@click.group(invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="pgmlang")
+@click.pass_context
+def main(context: click.Context) -> None:
+    """A language for probabilistic graphical models. With no command, it starts the REPL."""
+    for stream in (sys.stdin, sys.stdout):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    expect_short_life()
+    if context.invoked_subcommand is None:
+        context.invoke(repl, consts={})
+
+
+@main.command()
+@click.argument("file", type=_FILE)
+@click.option("-e", "statements", multiple=True, metavar="STATEMENT", help="Run this after the file.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
+@_session_options
+def run(file: Path, statements: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Run FILE, a .pgm program or a BIF or UAI model, and print its results."""
+    with _statuses():
+        session = Session(on_note=report, **options)
+        shown = show(session.stream(file, *(Source("-e", text) for text in statements)), as_json)
+    if not shown and not statements and sys.stderr.isatty():
+        report('note: the file asks nothing; add a query, as in -e "marginals(all)"')
+
+
+@main.command()
+@click.argument("files", nargs=-1, required=True, type=_FILE)
+@_set_option
+def check(files: tuple[Path, ...], consts: dict[str, Any]) -> None:
+    """Report every error in FILES that shows without running them."""
+    faults = 0
+    with _statuses():
+        for file in files:
+            try:
+                Session(on_note=report, consts=consts).check(file)
+            except UnknownConst:
+                raise
+            except Error as error:
+                report(f"{error}\n")
+                faults += 1 + len(error.others)
+            else:
+                click.echo(f"{printable(str(file))}: ok")
+    if faults:
+        report(count(faults, "error"))
+        sys.exit(1)
+
+
+@main.command()
+@click.argument("file", type=_FILE, required=False)
+@_session_options
+def repl(file: Path | None, **options: Any) -> None:
+    """Start the interactive prompt, after running FILE if one is given."""
+    from pgmlang.ui.repl import converse
+
+    with _statuses():
+        session = Session(on_note=report, **options)
+        show(session.stream(*[file] if file else []))
+    sys.exit(0 if converse(session) else 1)

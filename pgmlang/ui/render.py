@@ -1,0 +1,108 @@
+"""Lays a result out as text: aligned tables, with bars and colour for a terminal."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import click
+
+from pgmlang.errors import count, printable, width
+from pgmlang.interpreter import Result
+
+_BAR_CELLS = 24
+_EIGHTHS = " ▏▎▍▌▋▊▉"
+_WIDEST_DATA = 12
+
+Row = Sequence[str]
+
+
+def render(result: Result, is_terminal: bool, with_source: bool = True) -> str:
+    heading = printable(" ".join(result.source.split())) if with_source else ""
+    remarks = [f"given {printable(result.evidence)}"] if result.evidence else []
+    remarks += [f"{result.quality}"] if result.query and result.query != "explain" else []
+    remark = f"[{'; '.join(remarks)}]" if remarks else ""
+    if is_terminal:
+        heading, remark = (
+            heading and click.style(heading, bold=True),
+            remark and click.style(remark, dim=True),
+        )
+    lines = _lines(result, is_terminal)
+    if lines is None:
+        return "  ".join(filter(None, [" = ".join(filter(None, [heading, _text(result.value)])), remark]))
+    return "\n".join(
+        filter(None, ["  ".join(filter(None, [heading, remark])), *(f"  {line}" for line in lines)])
+    )
+
+
+def _lines(result: Result, is_terminal: bool) -> list[str] | None:
+    """The lines under the heading, or None for a value that goes beside it."""
+    value = result.value
+    if result.data is not None:
+        columns = value["columns"][:_WIDEST_DATA]
+        rows = [[_text(row[name]) for name in columns] for row in value["head"]]
+        size = f"{count(value['rows'], 'row')}, {count(len(value['columns']), 'column')}"
+        return [*_aligned([list(map(printable, columns)), *rows]), size]
+    if isinstance(value, list) and value and all(isinstance(row, list) for row in value):
+        return _aligned([[_text(cell) for cell in row] for row in value])
+    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+        value = dict(enumerate(value, 1))
+    if not isinstance(value, dict) or not value:
+        return None
+    if result.query == "argmax":
+        rows = [[printable(name), f"= {_text(state)}"] for name, state in value["assignment"].items()]
+        return [*_aligned(rows), f"logP = {_text(value['logP'])}"]
+
+    has_bars = is_terminal and result.query in ("P", "marginals")
+    rows = [[*map(printable, result.axes), result.query or ""]] if result.axes else []
+    previous: tuple[str, ...] = ()
+    for keys, leaf in _leaves(value, ()):
+        # A key that repeats the line above is left out, where a person and not a program is reading.
+        shown = [
+            "" if is_terminal and keys[: at + 1] == previous[: at + 1] else printable(key)
+            for at, key in enumerate(keys)
+        ]
+        shown += [""] * (len(result.axes) - len(keys))
+        text = "impossible" if leaf is None and result.axes else _text(leaf)
+        rows.append([*shown, text, *([_bar(leaf)] if has_bars and leaf is not None else [])])
+        previous = keys
+    return _aligned(rows)
+
+
+def _leaves(value: dict[Any, Any], keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    for key, item in value.items():
+        if isinstance(item, dict) and item:
+            yield from _leaves(item, (*keys, str(key)))
+        else:
+            yield (*keys, str(key)), item
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, float):
+        # Six figures, or as many more as it takes not to pass for 1 or to lose the decimals.
+        short = f"{value:.6g}" if abs(value) < 1000 else f"{value:.10g}"
+        return f"{value:.12g}" if short == "1" else short
+    if isinstance(value, list):
+        return f"[{', '.join(map(_text, value))}]"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{printable(key)}: {_text(item)}" for key, item in value.items()) + "}"
+    return printable(value) if isinstance(value, str) else json.dumps(value)
+
+
+def _bar(chance: float) -> str:
+    whole, part = divmod(round(chance * _BAR_CELLS * 8), 8)
+    return click.style(("█" * whole + _EIGHTHS[part]).rstrip(), fg="cyan")
+
+
+def _aligned(rows: Sequence[Row]) -> list[str]:
+    widths: dict[int, int] = {}
+    for row in rows:
+        for at, cell in enumerate(row[:-1]):
+            widths[at] = max(widths.get(at, 0), width(cell))
+    return [
+        "  ".join(
+            [*(cell + " " * (widths[at] - width(cell)) for at, cell in enumerate(row[:-1])), *row[-1:]]
+        ).rstrip()
+        for row in rows
+    ]

@@ -1,0 +1,1 @@
+"""The standard library: one template a file, shipped as package data."""
