@@ -18,6 +18,4 @@ STATEMENT_CELLS = 100_000_000  # of all the tables that one statement computes
 def require(amount: float, limit: int, what: str, span: Span | None, hint: str | None = None) -> None:
     if amount > limit:
         shown = f"{int(amount):,}" if amount < 1e18 else "over 10^18"
-        raise Error(
-            f"this makes {shown} {what}, past the limit of {limit:,}", span, hint or "make it smaller"
-        )
+        raise Error(f"this makes {shown} {what}, past the limit of {limit:,}", span, hint or "make it smaller")

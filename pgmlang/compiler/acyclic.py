@@ -1,14 +1,14 @@
 """Refuses a model whose directed edges, declared or implied by tables, form a cycle."""
 
-from pgmlang.errors import Error, Span
+from pgmlang.errors import Error, Span, listing
 from pgmlang.ir.model import Kind, Model
 
 
 def require_acyclic(model: Model) -> None:
     families = [(p.scopes, p.span) for p in model.plates if p.kind is Kind.TABLE and p.scopes.shape[1] > 1]
     families += model.arcs
-    if all((scopes[:, :-1] < scopes[:, -1:]).all() for scopes, _ in families):
-        return  # every edge runs from an earlier variable to a later one
+    if len(families) < 10 and all((scopes[:, :-1] < scopes[:, -1:]).all() for scopes, _ in families):
+        return  # every edge runs from an earlier variable to a later one, as in a long chain
     parents: dict[int, dict[int, Span]] = {}
     for scopes, span in families:
         for *above, child in scopes.tolist():
@@ -38,5 +38,5 @@ def _cycle(model: Model, cycle: list[int], parents: dict[int, dict[int, Span]]) 
     last = max(range(len(spans)), key=lambda at: (spans[at].source.number, spans[at].start))
     names = [model.variables.name(variable) for variable in (*cycle[last:], *cycle[: last + 1])]
     shown = names if len(names) <= 20 else [*names[:10], "...", *names[-10:]]
-    hint = "remove an edge; for variables that influence each other, use -- and a factor"
+    hint = f"remove an edge among {listing(names[:-1])}; for mutual influence, use -- and a factor"
     return Error(f"the edges form a cycle: {' -> '.join(shown)}", spans[last], hint)

@@ -6,9 +6,7 @@ from pgmlang.errors import Error, did_you_mean, listing
 from pgmlang.syntax import tree
 
 
-def split_options(
-    call: tree.Call, options: Collection[str] = ()
-) -> tuple[list[tree.Expr], dict[str, tree.Expr]]:
+def split_options(call: tree.Call, options: Collection[str] = ()) -> tuple[list[tree.Expr], dict[str, tree.Expr]]:
     plain: list[tree.Expr] = []
     named: dict[str, tree.Expr] = {}
     for argument in call.arguments:

@@ -24,27 +24,20 @@ class Budget(NamedTuple):
     operations: float = DEFAULT_OPERATIONS
 
     def allows(self, cost: Cost) -> bool:
-        return (
-            not cost.is_floor
-            and cost.memory_bytes <= self.memory_bytes
-            and cost.operations <= self.operations
-        )
+        return not cost.is_floor and cost.memory_bytes <= self.memory_bytes and cost.operations <= self.operations
 
     def require(self, cost: Cost, what: str = "exact inference") -> None:
         if self.allows(cost):
             return
         need = f"{what} would need {'more than' if cost.is_floor else 'about'}"
         if cost.memory_bytes > self.memory_bytes or cost.is_floor:
-            message = f"{need} {format_bytes(cost.memory_bytes)} of memory, and the budget is {format_bytes(self.memory_bytes)}"
+            needed, allowed = format_bytes(cost.memory_bytes), format_bytes(self.memory_bytes)
+            message = f"{need} {needed} of memory, and the budget is {allowed}"
             hint = "observe more variables, or ask about fewer"
-            raise TooCostly(
-                cost, message, f"raise it with --memory, {hint}" if cost.memory_bytes < 1e12 else hint
-            )
+            raise TooCostly(cost, message, f"raise it with --memory, {hint}" if cost.memory_bytes < 1e12 else hint)
         message = f"{need} {cost.operations:.2g} operations, and the budget is {self.operations:.2g}"
         may_insist = cost.operations <= INSISTED_OPERATIONS
-        raise TooCostly(
-            cost, message, "add `using exact` to wait for it" if may_insist else "observe more variables"
-        )
+        raise TooCostly(cost, message, "add `using exact` to wait for it" if may_insist else "observe more variables")
 
 
 def parse_bytes(text: str) -> int:

@@ -16,32 +16,34 @@ from pgmlang.errors import Error, Span, count, listing
 from pgmlang.ir.domain import spell
 from pgmlang.syntax import tree
 
+_NESTED = tree.List | tree.Numbers | tree.Rows
+
 
 def read_cells(evaluator: Evaluator, node: tree.Expr, axes: Sequence[Beside], is_whole: bool = True) -> Array:
     """Numbers whose shape is that of the last few axes. If `is_whole`, a plain list must cover all."""
     if isinstance(node, tree.Rows):
-        return _rows(evaluator, node, axes)
+        # In a branch of `if`, named numbers are for the innermost axes, as a list there would be.
+        is_innermost = not is_whole and not any(isinstance(row.value, _NESTED) for row in node.rows)
+        return _rows(evaluator, node, axes[-len(node.rows[0].keys) :] if is_innermost else axes)
     if isinstance(node, tree.Choice):
         chosen = operators.choice(evaluator, node, lambda branch: read_cells(evaluator, branch, axes, False))
         return _fitted(chosen, axes, node.span, is_whole)
-    if (
-        isinstance(node, tree.List)
-        and axes
-        and any(isinstance(i, tree.List | tree.Numbers | tree.Rows) for i in node.items)
-    ):
-        if is_whole and len(node.items) == len(axes[0].domain):
-            rest = tuple(len(axis.domain) for axis in axes[1:])
-            rows = [_row(evaluator, item, axes[1:]) for item in node.items]
-            return values.stack([row.broadcast(row.lanes, rest, node.span) for row in rows], node.span)
+    items = node.items if isinstance(node, tree.List) and is_whole and axes else ()
+    if any(isinstance(item, _NESTED) for item in items) and len(items) == len(axes[0].domain):
+        rest = tuple(len(axis.domain) for axis in axes[1:])
+        rows = [_row(evaluator, item, axes[1:]) for item in items]
+        return values.stack([row.broadcast(row.lanes, rest, node.span) for row in rows], node.span)
     return _fitted(evaluator.value(node), axes, node.span, is_whole)
 
 
 def _fitted(value: Value, axes: Sequence[Beside], span: Span, is_whole: bool) -> Array:
     if isinstance(value, dict) and axes:
+        if not is_whole and all(not isinstance(v, dict | list) and not getattr(v, "shape", ()) for v in value.values()):
+            axes = axes[-1:]
         axis = axes[0]
-        for key in value.keys() - axis.domain.keys:
+        for key in sorted(value.keys() - axis.domain.keys):
             raise axis.lacks(key, span)
-        for key in set(axis.domain.keys) - value.keys():
+        for key in sorted(set(axis.domain.keys) - value.keys()):
             raise Error(f"there is no value for {axis.name} = {key}", span, "give one for every state")
         return values.stack([_fitted(value[key], axes[1:], span, True) for key in axis.domain.keys], span)
     array = values.as_numbers(value, span)
@@ -53,12 +55,8 @@ def _fitted(value: Value, axes: Sequence[Beside], span: Span, is_whole: bool) ->
         hint = "a table for one state, such as P(A = yes | B), has one number for each setting of the parents"
         raise Error(f"expected one number, but this is {values.describe(array)}", span, hint)
     if len(axes) == rank == 1:
-        message = (
-            f"{axes[0].name} has {count(shape[0], 'state')}, but this list has {count(array.size, 'number')}"
-        )
-        raise Error(
-            message, span, f"give one for each of {listing(map(spell, axes[0].domain.states))}, in that order"
-        )
+        message = f"{axes[0].name} has {count(shape[0], 'state')}, but this list has {count(array.size, 'number')}"
+        raise Error(message, span, f"give one for each of {listing(map(spell, axes[0].domain.states))}, in that order")
     message = f"expected an array of {' x '.join(map(str, shape))}, but this is {values.describe(array)}"
     raise Error(message, span, f"nest the lists by {listing(axis.name for axis in axes)}, outermost first")
 
@@ -67,12 +65,8 @@ def _row(evaluator: Evaluator, node: tree.Expr, axes: Sequence[Beside]) -> Array
     array = read_cells(evaluator, node, axes)
     if axes and array.is_constant and not array.shape:
         name, domain, _ = axes[-1]
-        hint = (
-            f"give a list; or, for one state's probability, begin P({name} = {spell(domain.states[0])} | ...)"
-        )
-        raise Error(
-            f"expected a number for each state of {axes[0].name}, but this is one number", node.span, hint
-        )
+        hint = f"give a list; or, for one state's probability, begin P({name} = {spell(domain.states[0])} | ...)"
+        raise Error(f"expected a number for each state of {axes[0].name}, but this is one number", node.span, hint)
     return array
 
 
@@ -80,27 +74,17 @@ def _rows(evaluator: Evaluator, node: tree.Rows, axes: Sequence[Beside]) -> Arra
     depth = len(node.rows[0].keys)
     keyed, rest = axes[:depth], tuple(len(axis.domain) for axis in axes[depth:])
     shape = tuple(len(axis.domain) for axis in keyed)
-    limits.require(
-        prod(shape) * prod(rest), limits.ELEMENTS, "table cells", node.span, "write it as an expression"
-    )
+    limits.require(prod(shape) * prod(rest), limits.ELEMENTS, "table cells", node.span, "write it as an expression")
     limits.require(len(axes), limits.AXES, "axes", node.span, "write it as an expression")
     row_of, found = np.full(shape, -1), []
     for number, row in enumerate(node.rows):
         if len(row.keys) != len(keyed):
-            wanted = (
-                f"a state for each of {listing(a.name for a in keyed)}"
-                if keyed
-                else "one number, with no key"
-            )
-            raise Error(
-                f"this row has {count(len(row.keys), 'key')}, not {len(keyed)}", row.span, f"give {wanted}"
-            )
+            wanted = f"a state for each of {listing(a.name for a in keyed)}" if keyed else "one number, with no key"
+            raise Error(f"this row has {count(len(row.keys), 'key')}, not {len(keyed)}", row.span, f"give {wanted}")
         matched = np.ix_(*(_matches(evaluator, key, axis) for key, axis in zip(row.keys, keyed, strict=True)))
         taken = row_of[matched]
         if (taken >= 0).all():
-            error = Error(
-                "this row can never match", row.span, "the first match wins: remove it, or move it up"
-            )
+            error = Error("this row can never match", row.span, "the first match wins: remove it, or move it up")
             raise error.note("this row matches first", node.rows[taken.flat[0]].span) if taken.size else error
         row_of[matched] = np.where(taken < 0, number, taken)
         found.append(_row(evaluator, row.value, axes[depth:]))
@@ -126,8 +110,6 @@ def locate(evaluator: Evaluator, node: tree.Expr, axes: Sequence[Beside], states
     for row in node.rows if isinstance(node, tree.Rows) else ():
         depth = len(row.keys)
         pairs = zip(row.keys, axes, states, strict=False)
-        if depth <= len(states) and all(
-            state in _matches(evaluator, key, axis) for key, axis, state in pairs
-        ):
+        if depth <= len(states) and all(state in _matches(evaluator, key, axis) for key, axis, state in pairs):
             return locate(evaluator, row.value, axes[depth:], states[depth:])
     return node.span

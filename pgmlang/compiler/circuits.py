@@ -38,9 +38,7 @@ class Wiring:
         """A factor or an energy for each lane, over the variables that the lane mentions."""
         return [plate for group in by_scope(expr, self.cards) for plate in self.over(kind, group)]
 
-    def over(
-        self, kind: Kind, group: Group, finish: Callable[[ex.Expr, Ints], ex.Expr] | None = None
-    ) -> list[Plate]:
+    def over(self, kind: Kind, group: Group, finish: Callable[[ex.Expr, Ints], ex.Expr] | None = None) -> list[Plate]:
         """Plates for the lanes. For a table, `finish(value, children)` gives a cell from the lane's value."""
         plates = []
         for narrow, parts in self.narrowed_lanes(group):
@@ -57,9 +55,7 @@ class Wiring:
                 used = np.concatenate([narrow.scopes, *(part.scopes for part in parts)], axis=1)
                 parts += [self._flat(variable) for variable in np.setdiff1d(scopes, used).tolist()]
             plates.append(
-                Plate(
-                    kind, scopes, group.shape, Circuit((*parts, self._plate(kind, narrow, finish))), self.span
-                )
+                Plate(kind, scopes, group.shape, Circuit((*parts, self._plate(kind, narrow, finish))), self.span)
             )
         return plates
 
@@ -90,10 +86,7 @@ class Wiring:
         return Plate(Kind.FACTOR, np.array([[variable]]), (card,), np.ones((1, card)), self.span)
 
     def _narrow(self, expr: ex.Expr) -> ex.Expr:
-        if (
-            isinstance(expr, ex.Var)
-            or prod(self.cards[v] for v in ex.variables_in(expr).tolist()) <= _NARROW_PART
-        ):
+        if isinstance(expr, ex.Var) or prod(self.cards[v] for v in ex.variables_in(expr).tolist()) <= _NARROW_PART:
             return expr
         match expr:
             case ex.Lookup(table, index, keys):
@@ -140,9 +133,7 @@ class Wiring:
         fires = ex.apply("if", ex.Var(bits[:-1]), ex.constant(1, count), strengths)
         cell = ex.apply("if", ex.Var(bits[1:]), fires, ex.apply("not", fires))
         start = Plate(Kind.TABLE, bits[None, :1], (2,), np.array([[1.0, 0.0]]), self.span)
-        end = Plate(
-            Kind.TABLE, np.array([[bits[-1], child]]), (2, 2), np.eye(2)[None, [1 - on, on]], self.span
-        )
+        end = Plate(Kind.TABLE, np.array([[bits[-1], child]]), (2, 2), np.eye(2)[None, [1 - on, on]], self.span)
         # Scopes come sorted by id, so each link's child, the newest helper, is last.
         links = [self._plate(Kind.TABLE, group, None) for group in by_scope(cell, self.cards)]
         return Circuit((start, *links, end))

@@ -86,9 +86,7 @@ class Declarer:
         for length, written in zip(shape, node.shape, strict=True):
             if length < 1:
                 raise Error(f"an array cannot have length {length}", written.span, "x[N] declares x[1..N]")
-        limits.require(
-            prod(shape), limits.VARIABLES, "variables", node.name.span.to((node.name, *node.shape)[-1].span)
-        )
+        limits.require(prod(shape), limits.VARIABLES, "variables", node.name.span.to((node.name, *node.shape)[-1].span))
         name, domain = evaluator.scope.prefix + node.name.text, evaluator.domain(node.domain)
         self.context.draft.add_variable(name, shape, domain, node.name.span, node.latent)
 
@@ -142,9 +140,7 @@ def _edges(evaluator: Evaluator, node: tree.Edges) -> Edges:
     pairs = []
     for tails, heads in pairwise(_ids(evaluator, group) for group in node.groups):
         limits.require(tails.size * heads.shape[1], limits.ELEMENTS, "edges", node.span)
-        pairs.append(
-            np.stack(np.broadcast_arrays(tails[:, :, None], heads[:, None, :]), axis=-1).reshape(-1, 2)
-        )
+        pairs.append(np.stack(np.broadcast_arrays(tails[:, :, None], heads[:, None, :]), axis=-1).reshape(-1, 2))
     edges = np.concatenate(pairs)
     if (loop := edges[edges[:, 0] == edges[:, 1]]).size:
         name = evaluator.context.draft.variables().name(int(loop[0, 0]))
@@ -153,9 +149,7 @@ def _edges(evaluator: Evaluator, node: tree.Edges) -> Edges:
     return Edges(edges, node.span)
 
 
-def _plates(
-    evaluator: Evaluator, node: tree.Table | tree.Function | tree.Factor | tree.Energy
-) -> list[Plate]:
+def _plates(evaluator: Evaluator, node: tree.Table | tree.Function | tree.Factor | tree.Energy) -> list[Plate]:
     match node:
         case tree.Table():
             return weights.table(evaluator, node)

@@ -63,12 +63,8 @@ class Draft:
     _arrays: dict[str, Array] = field(default_factory=dict)
 
     def copy(self) -> Draft:
-        twin = Draft(
-            **{
-                name: copy(part) if isinstance(part, list | dict | set) else part
-                for name, part in vars(self).items()
-            }
-        )
+        twin = copy(self)
+        vars(twin).update({name: copy(part) for name, part in vars(self).items() if type(part) in (list, dict, set)})
         twin.parents = {child: set(parents) for child, parents in self.parents.items()}
         return twin
 
@@ -80,11 +76,7 @@ class Draft:
         return Variables(self.blocks.values(), np.array(self.cards, np.int64))
 
     def const_names(self) -> list[str]:
-        return [
-            name
-            for name, d in self.names.items()
-            if not isinstance(d.value, Block | tree.Template | Namespace)
-        ]
+        return [name for name, d in self.names.items() if not isinstance(d.value, Block | tree.Template | Namespace)]
 
     def value_of(self, name: str) -> Value:
         value = self.names[name].value
@@ -111,9 +103,7 @@ class Draft:
     def define(self, key: str, value: Value | Block | tree.Template, span: Span) -> None:
         self.names[key] = Definition(value, span, self.turn, self.statement)
 
-    def add_variable(
-        self, name: str, shape: tuple[int, ...], domain: Domain, span: Span, latent: bool
-    ) -> Block:
+    def add_variable(self, name: str, shape: tuple[int, ...], domain: Domain, span: Span, latent: bool) -> Block:
         size, former = prod(shape), self.former_blocks.get(name)
         if former is not None and (former.shape, former.domain) == (shape, domain):
             first = former.first
@@ -138,22 +128,20 @@ class Draft:
         self.plate_turns.append(self.turn)
 
     def _claim_children(self, plate: Plate) -> None:
-        claimed: dict[int, int] = {}
-        for at, child in enumerate(plate.scopes[:, -1].tolist()):
-            earlier = self.table_of.get(child)
-            if child in claimed or (earlier is not None and self.plate_turns[earlier] == self.turn):
-                error = Error(f"{self.variables().name(child)} already has a table", plate.span)
-                if earlier is None or self.plates[earlier].span == plate.span:
-                    error.hint = "this statement reaches it twice"
-                    raise error
-                error.hint = "keep one of the two; to ask rather than to define, leave out `= ...`"
+        children = plate.scopes[:, -1].tolist()
+        claimed = dict.fromkeys(children, len(self.plates))
+        if len(claimed) < len(children):
+            name = self.variables().name(int(np.bincount(children).argmax()))
+            raise Error(f"{name} already has a table", plate.span, "this statement reaches it twice")
+        for child in sorted(claimed.keys() & self.table_of.keys()):
+            if self.plate_turns[earlier := self.table_of[child]] == self.turn:
+                hint = "keep one of the two; to ask rather than to define, leave out `= ...`"
+                error = Error(f"{self.variables().name(child)} already has a table", plate.span, hint)
                 raise error.note("its first table is here", self.plates[earlier].span)
-            if child in self.parents and self.parents[child] != set(
-                parents := plate.scopes[at, :-1].tolist()
-            ):
+            self.has_replaced_tables = True
+        for *parents, child in plate.scopes.tolist() if self.parents else ():
+            if child in self.parents and self.parents[child] != set(parents):
                 raise self._disagreement(child, parents, self.parents[child], plate.span)
-            self.has_replaced_tables |= earlier is not None
-            claimed[child] = len(self.plates)
         self.table_of.update(claimed)
 
     def add_arcs(self, edges: Edges) -> None:

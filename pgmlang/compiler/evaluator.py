@@ -92,9 +92,7 @@ class Evaluator:
                 hint = "it stands in a query, as in marginals(all); for a name, write `all` in backticks"
                 raise Error("`all` cannot stand here", node.span, hint)
             case tree.Blank():
-                raise Error(
-                    "`_` cannot stand here", node.span, "it stands in a row's key, an index or evidence"
-                )
+                raise Error("`_` cannot stand here", node.span, "it stands in a row's key, an index or evidence")
             case tree.Equation() | tree.Weighting():
                 raise Error("expected a value here", node.span, "to compare, write ==")
 
@@ -188,11 +186,7 @@ class Evaluator:
     def _states(self, array: Array, span: Span, shape: tuple[int, ...]) -> list[State]:
         if len(array.shape) != len(shape):
             wanted = "a set of states" if shape else "a state"
-            hint = (
-                "write states as {yes, no}, 1..6, bit, spin or bool"
-                if shape
-                else "write a name or an integer"
-            )
+            hint = "write states as {yes, no}, 1..6, bit, spin or bool" if shape else "write a name or an integer"
             raise Error(f"expected {wanted}, but this is {values.describe(array)}", span, hint)
         found = values.uniform(array).ravel()
         if array.labels is not None or array.is_truth:
@@ -207,9 +201,7 @@ class Evaluator:
         if isinstance(node, tree.Name) and node.text in NAMED_DOMAINS:
             return NAMED_DOMAINS[node.text]
         if isinstance(node, tree.Name) and not self.names.may_exist(node.text):
-            hint = did_you_mean(
-                node.text, NAMED_DOMAINS, "write states as {yes, no}, 1..6, bit, spin or bool"
-            )
+            hint = did_you_mean(node.text, NAMED_DOMAINS, "write states as {yes, no}, 1..6, bit, spin or bool")
             raise Error(f"there is no domain {node.text}", node.span, hint)
         if isinstance(node, tree.Range):
             limits.require(int(self.bounds(node)[1].max()), limits.STATES, "states", node.span)

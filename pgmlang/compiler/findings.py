@@ -58,13 +58,11 @@ def _condition(evaluator: Evaluator, node: tree.Argument) -> Sequence[Finding] |
             return _interventions(evaluator, node)
     value = evaluator.value(node)
     if _is_variables(value):
-        return evaluator.ids(evaluator.variables([node]))[0]
+        return evaluator.ids(evaluator.variables([node])).ravel()
     condition = values.as_array(value, node.span)
     if not condition.is_truth:
         hint = "write A = a, a comparison such as A + B > 2, or a variable alone"
-        raise Error(
-            f"expected a variable or a condition, but this is {values.describe(condition)}", node.span, hint
-        )
+        raise Error(f"expected a variable or a condition, but this is {values.describe(condition)}", node.span, hint)
     if condition.shape:
         hint = f"count them, as in sum({node.span.brief}) == {condition.size}"
         raise Error("this is an array of conditions, and could mean all of them or any", node.span, hint)
@@ -81,9 +79,7 @@ def _constraint(condition: Array, span: Span) -> Constraint:
     return Constraint(ex.variables_in(condition.expr), condition.expr, span)
 
 
-def _equation(
-    evaluator: Evaluator, left: tree.Expr, right: tree.Expr, span: Span, is_fixed: bool
-) -> list[Finding]:
+def _equation(evaluator: Evaluator, left: tree.Expr, right: tree.Expr, span: Span, is_fixed: bool) -> list[Finding]:
     subject = evaluator.value(left)
     if subject is UNKNOWN:
         raise Deferred
@@ -110,31 +106,21 @@ def _match(
         if len(items) != len(subject):
             raise _misfit(name, (len(subject),), (len(items),), node.span)
         pairs = enumerate(zip(subject, items, strict=True), 1)
-        return [
-            f
-            for i, (one, item) in pairs
-            for f in _match(evaluator, one, item, f"{name}[{i}]", span, is_fixed)
-        ]
+        return [f for i, (one, item) in pairs for f in _match(evaluator, one, item, f"{name}[{i}]", span, is_fixed)]
 
     assert isinstance(subject, Array) and isinstance(subject.expr, ex.Var) and subject.labels is not None
     ids, beside = subject.expr.ids, Beside(name, subject.labels, is_fixed)
     if isinstance(node, tree.List) and subject.shape:
         if len(node.items) != subject.shape[0]:
             raise _misfit(name, subject.shape[:1], (len(node.items),), node.span)
-        rows = (
-            Array(ex.Var(row), 1, subject.shape[1:], subject.labels)
-            for row in ids.reshape(len(node.items), -1)
-        )
+        rows = (Array(ex.Var(row), 1, subject.shape[1:], subject.labels) for row in ids.reshape(len(node.items), -1))
         found = [
             f
             for row, item in zip(rows, node.items, strict=True)
             for f in _match(evaluator, row, item, name, span, is_fixed)
         ]
         return _merged(found, span)
-    if (
-        isinstance(node, tree.String)
-        and (at := subject.labels.positions.get(state_named(node.text))) is not None
-    ):
+    if isinstance(node, tree.String) and (at := subject.labels.positions.get(state_named(node.text))) is not None:
         return [Assignment(ids, np.full(len(ids), at), span)]
 
     given = values.as_array(evaluator.value(node, beside), node.span)
@@ -173,14 +159,10 @@ def _likelihood(evaluator: Evaluator, node: tree.Weighting) -> list[Finding]:
     arrays = evaluator.variables([node.left])
     if len(arrays) != 1 or arrays[0].shape or arrays[0].labels is None:
         raise Error("a likelihood is for one variable", node.left.span, "write one for each")
-    weights = read_cells(
-        evaluator, node.right, [Beside(node.left.span.brief, arrays[0].labels, is_fixed=True)]
-    )
+    weights = read_cells(evaluator, node.right, [Beside(node.left.span.brief, arrays[0].labels, is_fixed=True)])
     hint = "give each state a weight of 0 or more, as in X ~ {a: 0.8, b: 0.2}"
     if not weights.is_constant or not weights.shape:
-        raise Error(
-            f"expected a weight for each state, but this is {values.describe(weights)}", node.right.span, hint
-        )
+        raise Error(f"expected a weight for each state, but this is {values.describe(weights)}", node.right.span, hint)
     if not ((weights.values >= 0) & (weights.values < np.inf)).all():
         raise Error("a likelihood cannot be negative or infinite", node.right.span, hint)
     return [Likelihood(evaluator.ids(arrays)[0], weights.values[0], node.span)]

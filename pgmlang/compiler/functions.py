@@ -69,9 +69,7 @@ def _softmax(node: tree.Call, given: list[Given]) -> Array:
     """exp(x - max x) / its sum, along the last axis."""
     array = given[0].numbers()
     if not array.shape or not array.size:
-        raise Error(
-            "softmax needs a list", given[0].span, "write softmax([a, b, c]), or sigmoid(x) for one number"
-        )
+        raise Error("softmax needs a list", given[0].span, "write softmax([a, b, c]), or sigmoid(x) for one number")
     column = (*array.shape[:-1], 1)
     shifted = elementwise("-", [array, reduce_last("max", array).reshape(column)], node.span)
     weights = elementwise("exp", [shifted], node.span)

@@ -24,15 +24,9 @@ def field(base: Value, name: str, span: Span) -> Value:
     if base is UNKNOWN:
         raise Deferred
     if isinstance(base, Data):
-        base = (
-            {name: base.column(name)}
-            if name in base.columns
-            else {**dict.fromkeys(base.columns), **base.summary()}
-        )
+        base = {name: base.column(name)} if name in base.columns else {**dict.fromkeys(base.columns), **base.summary()}
     if not isinstance(base, dict):
-        raise Error(
-            f"{values.describe(base)} has no field {name}", span, "only results and groups have fields"
-        )
+        raise Error(f"{values.describe(base)} has no field {name}", span, "only results and groups have fields")
     if name not in base:
         raise Error(f"there is no {name} here", span, did_you_mean(name, base, f"there are {listing(base)}"))
     found: Value = base[name]
@@ -43,16 +37,12 @@ def index(evaluator: Evaluator, node: tree.Index) -> Value:
     base = evaluator.value(node.base)
     for at, item in enumerate(node.indices):
         if isinstance(base, dict):
-            is_key = isinstance(item, tree.Name) and (
-                item.text in base or not evaluator.names.bound(item.text)
-            )
+            is_key = isinstance(item, tree.Name) and (item.text in base or not evaluator.names.bound(item.text))
             key = item.text if isinstance(item, tree.Name) and is_key else str(evaluator.state(item))
             base = field(base, key, item.span)
         elif isinstance(base, Data) or (isinstance(base, list) and _is_one_number(evaluator, item)):
             length = base.rows if isinstance(base, Data) else len(base)
-            place = _checked(evaluator, node, item, np.array([evaluator.integer(item, "an index")]), length)[
-                0
-            ]
+            place = _checked(evaluator, node, item, np.array([evaluator.integer(item, "an index")]), length)[0]
             base = base.row(place) if isinstance(base, Data) else base[place]
         else:
             return _index_array(evaluator, values.as_array(base, node.base.span), node, node.indices[at:])
@@ -69,9 +59,7 @@ def _checked(evaluator: Evaluator, node: tree.Index, item: tree.Expr, found: Int
     if (outside := (found < 1) | (found > length)).any():
         place = tuple(np.argwhere(outside)[0])
         message = f"index {found[place]} is outside 1..{length}{evaluator.scope.when(int(place[0]))}"
-        raise Error(
-            message, item.span, f"{node.base.span.brief} counts from 1, and a range includes both ends"
-        )
+        raise Error(message, item.span, f"{node.base.span.brief} counts from 1, and a range includes both ends")
     return found - 1
 
 
@@ -114,11 +102,7 @@ def _position(variable: Array, item: tree.Expr, length: int) -> Array:
         states = variable.labels.states
         if not all(isinstance(state, int) and 1 <= state <= length for state in states):
             message = f"{name} cannot index an axis of 1..{length}: its states are {listing(states)}"
-            hint = (
-                f"write {name} + 1"
-                if set(states) == set(range(length))
-                else "give a row for each state by name"
-            )
+            hint = f"write {name} + 1" if set(states) == set(range(length)) else "give a row for each state by name"
             raise Error(message, item.span, hint)
     return elementwise("position", [as_numbers(variable, item.span), values.number(length)], item.span)
 
@@ -131,7 +115,5 @@ def _select(base: Array, places: Array, shift: Array, span: Span) -> Array:
         return Array(ex.lookup(base.values.ravel(), at.expr), at.lanes, at.shape, base.labels, base.is_truth)
     at = elementwise("+", [places, shift], span)
     is_it = elementwise("==", [at.reshape((*at.shape, 1)), values.numbers(np.arange(base.size)[None])], span)
-    total = values.reduce_last(
-        "+", elementwise("if", [is_it, base.reshape((base.size,)), values.number(0)], span)
-    )
+    total = values.reduce_last("+", elementwise("if", [is_it, base.reshape((base.size,)), values.number(0)], span))
     return Array(total.expr, total.lanes, total.shape, base.labels, base.is_truth)

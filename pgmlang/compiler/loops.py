@@ -94,9 +94,7 @@ def comprehension(evaluator: Evaluator, node: tree.Comprehension, beside: Beside
             first, *_ = arrays = list(values.unify(arrays, node.span))
             limits.require(len(trail) * first.size, limits.ELEMENTS, "elements", node.span)
             limits.require(len(first.shape) + 1, limits.AXES, "axes", node.span)
-            parts = [
-                array.broadcast(len(at), first.shape).expr for array, at in zip(arrays, places, strict=True)
-            ]
+            parts = [array.broadcast(len(at), first.shape).expr for array, at in zip(arrays, places, strict=True)]
             cells = [(at[:, None] * first.size + np.arange(first.size)).ravel() for at in places]
             expr = parts[0] if len(parts) == 1 or not first.size else ex.merge(parts, cells)
             return Array(expr, lanes, (length, *first.shape), first.labels, all(a.is_truth for a in arrays))

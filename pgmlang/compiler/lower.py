@@ -14,9 +14,7 @@ from pgmlang.ir.model import Circuit, Kind, Model, Plate
 
 def opened(plates: Iterable[Plate]) -> list[Plate]:
     """The plates, with each circuit's parts in its place."""
-    return [
-        p for plate in plates for p in (plate.values.parts if isinstance(plate.values, Circuit) else [plate])
-    ]
+    return [p for plate in plates for p in (plate.values.parts if isinstance(plate.values, Circuit) else [plate])]
 
 
 def flatten(plates: Sequence[Plate], cards: Ints) -> FactorGraph:
@@ -38,9 +36,7 @@ def flatten(plates: Sequence[Plate], cards: Ints) -> FactorGraph:
     rank = np.arange(len(plate_of)) - starts_of(counts)[plate_of]
     table_starts = starts_of(np.repeat(sizes // copies, copies))
     table_of = starts_of(copies)[plate_of] + np.where(copies[plate_of] > 1, rank, 0)
-    zeros = starts_of(
-        values == np.repeat(np.where(is_energy, np.inf, 0), sizes) if is_energy.any() else values == 0
-    )
+    zeros = starts_of(values == np.repeat(np.where(is_energy, np.inf, 0), sizes) if is_energy.any() else values == 0)
     starts = starts_of(widths[plate_of])
     child = np.full(len(plate_of), -1)
     child[is_table[plate_of] > 0] = members[starts[1:][is_table[plate_of] > 0] - 1]
@@ -75,9 +71,7 @@ class Network:
         model = self.model
         lacks = np.zeros(len(self.is_touched), bool)
         lacks[model.variables.declared] = True
-        lacks[np.concatenate([NO_INTS, *(p.scopes[:, -1] for p in model.plates if p.kind is Kind.TABLE)])] = (
-            False
-        )
+        lacks[np.concatenate([NO_INTS, *(p.scopes[:, -1] for p in model.plates if p.kind is Kind.TABLE)])] = False
         parents: dict[int, dict[int, None]] = {}
         for pairs, _ in model.arcs:
             for parent, child in pairs[lacks[pairs[:, 1]]].tolist():
@@ -85,9 +79,7 @@ class Network:
         for child, above in parents.items():
             block, scope = model.variables.block_of(child), [*above, child]
             assert block is not None
-            yield Plate(
-                Kind.TABLE, np.array([scope]), tuple(model.variables.cards[scope].tolist()), None, block.span
-            )
+            yield Plate(Kind.TABLE, np.array([scope]), tuple(model.variables.cards[scope].tolist()), None, block.span)
         lacks[list(parents)] = False
         lacks &= ~self.is_touched
         for block in model.variables.blocks if lacks.any() else ():

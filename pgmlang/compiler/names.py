@@ -28,13 +28,7 @@ class Beside(NamedTuple):
     is_fixed: bool = False
 
     def lacks(self, state: object, span: Span, when: str = "") -> Error:
-        shown = (
-            str(state).lower()
-            if isinstance(state, bool)
-            else spell(state)
-            if isinstance(state, str)
-            else state
-        )
+        shown = str(state).lower() if isinstance(state, bool) else spell(state) if isinstance(state, str) else state
         hint = self.domain.suggest(state if isinstance(state, str) else 0)
         return Error(f"{self.name} has no state {shown}{when}", span, hint)
 
@@ -69,9 +63,7 @@ class Names:
             return _BUILT_IN[node.text]
         if self.may_exist(node.text):
             return UNKNOWN
-        if beside is not None and (
-            closest(node.text, beside.domain.keys) or not closest(node.text, self._visible())
-        ):
+        if beside is not None and (closest(node.text, beside.domain.keys) or not closest(node.text, self._visible())):
             raise beside.lacks(node.text, node.span)
         raise Error(f"{node.text} is not defined", node.span, self._hint(node.text))
 

@@ -56,7 +56,8 @@ def combine(op: str, arrays: list[Array], span: Span) -> Array:
 
 
 def _logic(evaluator: Evaluator, node: tree.Chain) -> Array:
-    op, arrays = node.ops[0], []
+    op = node.ops[0]
+    arrays: list[Array] = []
     for operand in node.operands:
         array = as_truth(evaluator.value(operand), operand.span)
         # What a constant settles is not evaluated: `i > 1 and x[i - 1] == 0`.
@@ -134,10 +135,11 @@ def _is_some_state(evaluator: Evaluator, node: tree.Expr) -> bool:
 
 def equality(op: str, left: Array, right: Array, span: Span) -> Array:
     for one, other in ((left, right), (right, left)):
-        if one.labels is not None and not one.is_constant and np.isnan(one.labels.numbers).all():
-            if other.labels is None or one.labels.positions.keys().isdisjoint(other.labels.states):
-                hint = f"states go by name, never by position: {one.labels.suggest(0)}"
-                raise Error("the two sides can never be equal", span, hint)
+        if one.labels is None or one.is_constant or not np.isnan(one.labels.numbers).all():
+            continue
+        if other.labels is None or one.labels.positions.keys().isdisjoint(other.labels.states):
+            hint = f"states go by name, never by position: {one.labels.suggest(0)}"
+            raise Error("the two sides can never be equal", span, hint)
     pair = []
     for array, other in ((left, right), (right, left)):
         if array.labels is not None and other.labels is None:
@@ -156,9 +158,7 @@ def _membership(item: Value, collection: Value, node: tree.Comparison) -> Array:
         raise Error(f"`in` needs several values, but this is {values.describe(many)}", node.right.span, hint)
     if many.size == 0:
         return values.numbers(np.zeros((1, *one.shape)), is_truth=True)
-    return values.reduce_last(
-        "or", equality("==", one.reshape((*one.shape, 1)), many.reshape((many.size,)), node.span)
-    )
+    return values.reduce_last("or", equality("==", one.reshape((*one.shape, 1)), many.reshape((many.size,)), node.span))
 
 
 def choice(

@@ -67,15 +67,11 @@ class Slice(NamedTuple):
         for finding in evidence:
             if isinstance(finding, ev.Likelihood):
                 weights = finding.weights
-                plates.append(
-                    Plate(Kind.FACTOR, finding.variables[None], weights.shape, weights[None], finding.span)
-                )
+                plates.append(Plate(Kind.FACTOR, finding.variables[None], weights.shape, weights[None], finding.span))
             elif isinstance(finding, ev.Constraint):
                 try:
                     wiring = Wiring(all_cards, finding.span)
-                    plates += [
-                        p for part in conjuncts(finding.expr) for p in wiring.plates(Kind.FACTOR, part)
-                    ]
+                    plates += [p for part in conjuncts(finding.expr) for p in wiring.plates(Kind.FACTOR, part)]
                 except tabulate.BadCell as bad:
                     raise bad.error(network.variables, finding.span, "condition") from None
         return sliced.plus(plates, all_cards)
@@ -118,12 +114,10 @@ class Posterior:
         for finding in filter(ev.is_imposed, self.evidence):
             if (touched := finding.variables[network.is_touched[finding.variables]]).size:
                 name = network.variables.name(int(touched[0]))
-                hint = "an intervention replaces a table, and an undirected term has no cause and effect; observe it instead"
+                hint = "`do` replaces a table, and a factor has no cause and effect; observe it instead"
                 raise Error(f"cannot `do` {name}: a factor or an energy touches it", finding.span, hint)
             usable &= ~np.isin(graph.child, finding.variables)
-        whole = Slice(
-            graph, network.plates, usable, np.ones(graph.cards.sum(), bool), np.full(len(graph.cards), -1)
-        )
+        whole = Slice(graph, network.plates, usable, np.ones(graph.cards.sum(), bool), np.full(len(graph.cards), -1))
         return self._without_the_irrelevant(whole.given(self.evidence, network))
 
     def _without_the_irrelevant(self, whole: Slice) -> Slice:
@@ -157,9 +151,7 @@ class Posterior:
         if plate.kind is Kind.TABLE:
             head = f"P({' | '.join(filter(None, [names[-1], ', '.join(names[:-1])]))})"
         hint = f"write {head} = ...; what is left out is for `fit` to learn, which this version cannot do"
-        return Error(f"this needs {head}, which has no values", None, hint).note(
-            "it comes from here", plate.span
-        )
+        return Error(f"this needs {head}, which has no values", None, hint).note("it comes from here", plate.span)
 
     def job(self, whole: Slice, goal: Goal, wanted: Ints, planner: Planner, budget: Budget) -> Job | None:
         """The job over the factors that the `wanted` variables need; None if their product is plainly 0.
@@ -167,9 +159,7 @@ class Posterior:
         `goal.beliefs` are numbers of factors in the graph.
         """
         if len(goal.keep):  # a kept variable needs an axis even where no factor is left on it
-            whole = whole.plus(
-                [ones(goal.keep[at : at + 1, None], whole.graph.cards) for at in range(len(goal.keep))]
-            )
+            whole = whole.plus([ones(goal.keep[at : at + 1, None], whole.graph.cards) for at in range(len(goal.keep))])
         whole = self.filled(whole, wanted, budget)
         factors = whole.needed(wanted)
         if len(goal.beliefs):
@@ -189,9 +179,7 @@ class Posterior:
             assert isinstance(plate.values, Formula)
             pinned = np.where(np.array(plate.shape) == 1, 0, whole.seen[plate.scopes[0]])
             pinned[-1] = -1 if plate.kind is Kind.TABLE else pinned[-1]
-            size = min(
-                prod(length for length, pin in zip(plate.shape, pinned, strict=True) if pin < 0), 10**300
-            )
+            size = min(prod(length for length, pin in zip(plate.shape, pinned, strict=True) if pin < 0), 10**300)
             cells, operations = cells + size, operations + size * tabulate.leaves_per_cell(plate.values)
             pins.append(pinned)
             try:
@@ -202,9 +190,7 @@ class Posterior:
                 raise error.note(f"the {plate.kind.value} is here", plate.span) from None
         usable = whole.usable.copy()
         usable[waiting] = False
-        return whole._replace(usable=usable).plus(
-            [self._computed(*pair) for pair in zip(members, pins, strict=True)]
-        )
+        return whole._replace(usable=usable).plus([self._computed(*pair) for pair in zip(members, pins, strict=True)])
 
     def _computed(self, plate: Plate, pinned: Ints) -> Plate:
         assert isinstance(plate.values, Formula)

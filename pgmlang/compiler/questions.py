@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
+from functools import reduce
 from math import prod
 from typing import Any
 
@@ -41,9 +43,7 @@ def _log_total(outcome: Outcome) -> float:
 
 def log_partition(network: Network, evidence: ev.Evidence) -> Inquiry:
     posterior = Posterior(network, evidence, NO_INTS, is_absolute=True)
-    return Inquiry(
-        posterior, lambda _: [Run(posterior.base, Goal(), NO_INTS, _log_total)], lambda found: found[0]
-    )
+    return Inquiry(posterior, lambda _: [Run(posterior.base, Goal(), NO_INTS, _log_total)], lambda found: found[0])
 
 
 def probability(
@@ -79,13 +79,13 @@ def marginals(network: Network, evidence: ev.Evidence, targets: Ints) -> Inquiry
 
     def read(outcome: Outcome) -> dict[str, dict[str, float]]:
         numbers = iter(outcome.beliefs().tolist())
-        described = network.variables.describe(outcome.job.goal.marginals.tolist())
+        described = zip(*network.variables.describe(outcome.job.goal.marginals.tolist()), strict=True)
         return {name: dict(zip(domain.keys, numbers, strict=False)) for name, domain in described}
 
     return Inquiry(
         posterior,
         lambda _: [Run(posterior.base, Goal(marginals=targets), targets, read)],
-        lambda found: {name: row for group in found[::-1] for name, row in group.items()},
+        lambda found: reduce(operator.ior, found[::-1]),
         _BYTES_PER_ENTRY * float(network.graph.cards[targets].sum()),
     )
 
@@ -101,8 +101,8 @@ def most_probable(network: Network, evidence: ev.Evidence, targets: Ints) -> Inq
 
     def finish(found: list[Any]) -> dict[str, Any]:
         total, (weight, states) = found
-        described = zip(network.variables.describe(targets.tolist()), states.tolist(), strict=True)
-        assignment = {name: domain.states[state] for (name, domain), state in described}
+        described = zip(*network.variables.describe(targets.tolist()), states.tolist(), strict=True)
+        assignment = {name: domain.states[state] for name, domain, state in described}
         return {"assignment": assignment, "logP": float(weight.over(total).log_probabilities())}
 
     return Inquiry(posterior, runs, finish, _BYTES_PER_ENTRY * len(targets))
@@ -187,9 +187,7 @@ def _whole_entropy(posterior: Posterior, targets: Ints) -> Inquiry | None:
     """With no other unknown in play, H = log Z - sum over factors of E[log weight], and needs no joint table."""
     whole = posterior.base
     graph, factors = whole.graph, whole.needed(targets)
-    in_play = np.unique(
-        graph.members[np.repeat(np.isin(np.arange(len(graph.child)), factors), np.diff(graph.starts))]
-    )
+    in_play = np.unique(graph.members[np.repeat(np.isin(np.arange(len(graph.child)), factors), np.diff(graph.starts))])
     if not np.isin(in_play[whole.seen[in_play] < 0], targets).all() or (graph.offsets[factors] < 0).any():
         return None
 
@@ -204,9 +202,7 @@ def _whole_entropy(posterior: Posterior, targets: Ints) -> Inquiry | None:
         log_weights = np.where(is_energy, -values, np.log(np.where(is_energy, 1, values)))
         return max(_log_total(outcome) - float(chances @ log_weights), 0.0)
 
-    return Inquiry(
-        posterior, lambda _: [Run(whole, Goal(beliefs=factors), targets, read)], lambda found: found[0]
-    )
+    return Inquiry(posterior, lambda _: [Run(whole, Goal(beliefs=factors), targets, read)], lambda found: found[0])
 
 
 def samples(network: Network, evidence: ev.Evidence, rows: int, random: np.random.Generator) -> Inquiry:
@@ -225,11 +221,9 @@ def samples(network: Network, evidence: ev.Evidence, rows: int, random: np.rando
             for block in outcome.draws(rows, below, random):
                 codes[:, first : first + block.shape[1]] = block[variables.declared]
                 first += block.shape[1]
-            described = variables.describe(variables.declared.tolist())
-            return Data(tuple(name for name, _ in described), tuple(domain for _, domain in described), codes)
+            names, domains = variables.describe(variables.declared.tolist())
+            return Data(tuple(names), tuple(domains), codes)
 
         return [Run(whole, Goal(draws=True), NO_INTS, read)]
 
-    return Inquiry(
-        posterior, runs, lambda found: found[0], float(rows) * len(variables.declared) * code.itemsize
-    )
+    return Inquiry(posterior, runs, lambda found: found[0], float(rows) * len(variables.declared) * code.itemsize)

@@ -39,21 +39,17 @@ class BadCell(Exception):
             message = f"the probabilities of {variables.name(self.scope[-1])} sum to {self.value:.6g}{when}"
             return Error(message, span, "each row must sum to 1; in a nested list, the child is innermost")
         if np.isnan(self.value):
-            hint = "look for a division by zero, the log of a negative number, an index out of range, or a strength above 1"
+            hint = "look for x / 0, 0 * infinity, the log of a negative, a bad index, or a strength above 1"
             return Error(f"the {what or self.kind.value} is undefined{when}", span, hint)
         if self.kind is Kind.TABLE:
-            return Error(
-                f"{self.value:.6g} is not a probability{when}", span, "it cannot be negative, or above 1"
-            )
+            return Error(f"this gives a probability of {self.value:.6g}{when}", span, "none is negative or above 1")
         if self.kind is Kind.FACTOR and self.value < 0:
             hint = "a factor is a weight; for a log weight, write an energy"
             return Error(f"a factor cannot be negative, but it is {self.value:.6g}{when}", span, hint)
         hint = "write a very large weight as an energy, which is minus its log"
         if self.kind is Kind.ENERGY:
             hint = "an energy may be +infinity, which forbids a state, and otherwise lies within 1e300 of 0"
-        return Error(
-            f"the {what or self.kind.value} is {self.value:.6g}{when}, which is out of range", span, hint
-        )
+        return Error(f"the {what or self.kind.value} is {self.value:.6g}{when}, which is out of range", span, hint)
 
 
 class Group(NamedTuple):
@@ -173,8 +169,10 @@ def checked(kind: Kind, values: Floats, scopes: Ints) -> Floats:
     if kind is Kind.FACTOR:
         refuse(~((values >= 0) & (values < np.inf)), values)
         return values
-    refuse(values > 1 + ROW_TOLERANCE, values)
-    refuse(~(values >= -1e-15), values)  # 1 - 0.9 - 0.1 is a little below 0
+    is_wrong = ~((values >= -1e-15) & (values < 1e300))  # 1 - 0.9 - 0.1 is a little below 0
+    if is_wrong.any():
+        refuse((values > 1) & is_wrong.any(axis=-1, keepdims=True), values)  # the cause of a negative complement
+        refuse(is_wrong, values)
     values = np.maximum(values, 0)
     sums = values.sum(axis=-1)
     refuse(np.abs(sums - 1) > ROW_TOLERANCE + 1e-12, sums)

@@ -15,9 +15,7 @@ from pgmlang.syntax.parser import parse
 
 
 def library_names() -> list[str]:
-    return sorted(
-        f.name.removesuffix(".pgm") for f in files("pgmlang.stdlib").iterdir() if f.name.endswith(".pgm")
-    )
+    return sorted(f.name.removesuffix(".pgm") for f in files("pgmlang.stdlib").iterdir() if f.name.endswith(".pgm"))
 
 
 @cache
@@ -41,9 +39,7 @@ def find(draft: Draft, call: tree.Call, scope: Scope) -> tree.Template:
     if name in scope.templates:
         path = " -> ".join([*scope.templates[scope.templates.index(name) :], name])
         raise Error(f"the template {name} uses itself: {path}", call.span, "to repeat a part, use `for`")
-    limits.require(
-        len(scope.templates) + 1, limits.TEMPLATE_NESTING, "templates inside one another", call.span
-    )
+    limits.require(len(scope.templates) + 1, limits.TEMPLATE_NESTING, "templates inside one another", call.span)
     own = draft.names.get(template_key(name))
     if own is not None and isinstance(own.value, tree.Template):
         return own.value

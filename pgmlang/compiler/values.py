@@ -85,9 +85,7 @@ class Array:
 
     def pick(self, places: Ints) -> Array:
         """The array whose (lanes, *shape) elements are those at these places."""
-        return Array(
-            ex.take(self.expr, places.ravel()), len(places), places.shape[1:], self.labels, self.is_truth
-        )
+        return Array(ex.take(self.expr, places.ravel()), len(places), places.shape[1:], self.labels, self.is_truth)
 
     def broadcast(self, lanes: int, shape: tuple[int, ...], span: Span | None = None) -> Array:
         if (lanes, shape) == (self.lanes, self.shape):
@@ -106,9 +104,7 @@ Value = Array | Namespace | Data | Unknown | dict[str, Any] | list[Any] | float 
 
 def numbers(values: NDArray[Any], is_truth: bool = False) -> Array:
     """A constant from (lanes, *shape) values."""
-    return Array(
-        ex.Const(values.astype(float, copy=False).ravel()), len(values), values.shape[1:], None, is_truth
-    )
+    return Array(ex.Const(values.astype(float, copy=False).ravel()), len(values), values.shape[1:], None, is_truth)
 
 
 def number(value: float, is_truth: bool = False) -> Array:
@@ -170,9 +166,7 @@ def as_numbers(value: Value, span: Span) -> Array:
     if np.isnan(expr.values if isinstance(expr, ex.Const) else table).any():
         named = [spell(state) for state, n in zip(array.labels.states, table, strict=True) if np.isnan(n)]
         if array.is_constant:
-            raise Error(
-                f"expected a number, but this is the text {listing(named, 4)}", span, "write a number here"
-            )
+            raise Error(f"expected a number, but this is the text {listing(named, 4)}", span, "write a number here")
         hint = f"compare it with a state, as in ({span.brief} == {named[0]})"
         raise Error(f"{span.brief} is not a number: its states are {listing(named)}", span, hint)
     return Array(expr, array.lanes, array.shape, None, set(array.labels.states) <= {"true", "false"})
@@ -187,9 +181,7 @@ def as_truth(value: Value, span: Span) -> Array:
     if not np.isin(possible, (0, 1)).all():
         example = spell(array.labels.states[0]) if array.labels else "1"
         hint = f"compare it, as in {span.brief} == {example}"
-        raise Error(
-            f"expected true or false, but {span.brief} is {describe(array)} that is neither", span, hint
-        )
+        raise Error(f"expected true or false, but {span.brief} is {describe(array)} that is neither", span, hint)
     return Array(ex.apply("truth", as_numbers(array, span).expr), array.lanes, array.shape, None, True)
 
 
@@ -273,9 +265,7 @@ def are_alike(arrays: Sequence[Array]) -> bool:
     """Whether they have one shape, and are all numbers, all given states, or all over one domain."""
     if any(array.shape != arrays[0].shape for array in arrays):
         return False
-    return all(a.labels == arrays[0].labels for a in arrays) or all(
-        a.is_constant and a.labels for a in arrays
-    )
+    return all(a.labels == arrays[0].labels for a in arrays) or all(a.is_constant and a.labels for a in arrays)
 
 
 def aligned(arrays: Sequence[Array], span: Span) -> Sequence[Array]:

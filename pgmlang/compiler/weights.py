@@ -114,8 +114,7 @@ def _noisy_or(
         for places, child in zip(strengths.places(), scopes[:, -1].tolist(), strict=True)
     )
     return [
-        Plate(Kind.TABLE, scope[None], shape, circuit, span)
-        for scope, circuit in zip(scopes, circuits, strict=True)
+        Plate(Kind.TABLE, scope[None], shape, circuit, span) for scope, circuit in zip(scopes, circuits, strict=True)
     ]
 
 
@@ -133,9 +132,7 @@ def function(evaluator: Evaluator, node: tree.Function) -> list[Plate]:
     children = children.ravel()
     lanes, ids = ex.mentions(position)
     if (ids == children[lanes]).any():
-        raise Error(
-            f"{child.name} is defined in terms of itself, which is a cycle", node.span, "use other variables"
-        )
+        raise Error(f"{child.name} is defined in terms of itself, which is a cycle", node.span, "use other variables")
     plates = []
     for group in by_scope(position, draft.cards):
         scopes = np.column_stack([group.scopes, children[group.lanes]])
@@ -150,9 +147,7 @@ def function(evaluator: Evaluator, node: tree.Function) -> list[Plate]:
     return plates
 
 
-def _not_a_state(
-    evaluator: Evaluator, bad: BadCell, result: Array, children: Ints, child: Beside, span: Span
-) -> Error:
+def _not_a_state(evaluator: Evaluator, bad: BadCell, result: Array, children: Ints, child: Beside, span: Span) -> Error:
     setting = dict(zip(bad.scope[:-1], bad.states, strict=False))
     described = evaluator.context.draft.variables().setting(setting, setting.values())
     when = f" when {listing(described)}" if described else ""
@@ -163,9 +158,7 @@ def _not_a_state(
             wrong = values.to_python(Array(ex.Const(found), 1, (), result.labels, result.is_truth))
             error = child.lacks(wrong, span, f", which this gives{when}")
             if result.is_truth:
-                error.hint = (
-                    f"name the states: if ... then {child.domain.keys[0]} else {child.domain.keys[-1]}"
-                )
+                error.hint = f"name the states: if ... then {child.domain.keys[0]} else {child.domain.keys[-1]}"
             return error
     return Error(f"this does not give a state of {child.name}{when}", span, child.domain.suggest(0))
 
@@ -195,9 +188,7 @@ def factor(evaluator: Evaluator, node: tree.Factor) -> list[Plate]:
             return Wiring(evaluator.context.draft.cards, node.span).over(kind, group)
     except FloatingPointError:
         hint = "write the weight as an energy, which is minus its log"
-        raise Error(
-            "part of this factor is too small for a number, and would become 0", value.span, hint
-        ) from None
+        raise Error("part of this factor is too small for a number, and would become 0", value.span, hint) from None
 
 
 def energy(evaluator: Evaluator, node: tree.Energy) -> list[Plate]:
@@ -223,9 +214,7 @@ def _reporting(
     except Stranger as stranger:
         name = draft.variables().name(stranger.variable)
         if isinstance(node, tree.Table):
-            raise Error(
-                f"{name} is not a parent here", node.value.span, "list each parent after the |"
-            ) from None
+            raise Error(f"{name} is not a parent here", node.value.span, "list each parent after the |") from None
         raise Error(f"{name} is not in this factor", node.value.span, "list it in factor(...)") from None
     except BadCell as bad:
         is_located = len(bad.scope) >= len(axes) > 0 and evaluator.scope.lanes == 1

@@ -34,9 +34,7 @@ def read_source(path: Path, span: Span | None) -> Source:
         raise Error(f"{path} is not UTF-8 text", span, "save it as UTF-8; name a gzipped file .gz") from None
     except (OSError, EOFError, ValueError, zlib.error) as fault:
         reason = getattr(fault, "strerror", None) or fault
-        raise Error(
-            f"cannot read {path}: {reason}", span, "check that it is a whole, readable file"
-        ) from None
+        raise Error(f"cannot read {path}: {reason}", span, "check that it is a whole, readable file") from None
     if len(text) > limits.FILE_CHARACTERS:
         raise Error(f"{path} is past the limit of {limits.FILE_CHARACTERS:,} characters", span, "split it")
     return Source(str(path), text, path.parent)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pgmlang.errors import Span
-from pgmlang.ir.arrays import Floats, Ints, starts_of
+from pgmlang.ir.arrays import Floats, Ints
 from pgmlang.ir.model import Model
 
 ROW_TOLERANCE = 0.02  # other tools write rounded numbers
@@ -21,7 +21,7 @@ class Imported(NamedTuple):
 def to_floats(words: list[str]) -> Floats:
     """NaN for each word that is not a finite number of 0 or more."""
     try:
-        values = np.array(words, float)
+        values = np.fromiter(map(float, words), float, len(words))
     except ValueError:
         values = np.array([_float_or_nan(word) for word in words])
     return np.where((values >= 0) & (values < np.inf), values, np.nan)
@@ -32,12 +32,6 @@ def _float_or_nan(word: str) -> float:
         return float(word)
     except ValueError:
         return np.nan
-
-
-def row_sums(values: Floats, lengths: Ints) -> Floats:
-    """The sum of each row, for rows of these lengths laid end to end."""
-    with np.errstate(over="ignore"):
-        return np.add.reduceat(values, starts_of(lengths)[:-1]) if len(lengths) else np.zeros(0)
 
 
 def is_off(sums: Floats) -> Ints:

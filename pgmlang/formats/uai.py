@@ -8,7 +8,7 @@ import numpy as np
 
 from pgmlang import limits
 from pgmlang.errors import Error, Source, Span, count
-from pgmlang.formats.imported import Imported, is_off, row_sums, to_floats
+from pgmlang.formats.imported import Imported, is_off, to_floats
 from pgmlang.ir.arrays import Floats, normalisers
 from pgmlang.ir.domain import Domain
 from pgmlang.ir.model import Block, Kind, Model, Plate, Variables
@@ -67,27 +67,17 @@ def read(source: Source) -> Imported:
     for cells in map(prod, shapes):
         tables.append(words.weights(words.integer("the length of a table", cells, cells)))
     if words.at < len(words.words):
-        raise Error(
-            "the file goes on after its last table", words.span(words.at), "check the number of tables"
-        )
+        raise Error("the file goes on after its last table", words.span(words.at), "check the number of tables")
 
     remarks, is_directed = [], kind.upper() == "BAYES"
     if is_directed:
         children = sorted(scope[-1] for scope in scopes if scope)
-        sums = [
-            row_sums(t, np.full(len(t) // s[-1], s[-1])) for t, s in zip(tables, shapes, strict=True) if s
-        ]
-        is_directed = (
-            len(scopes) == size and children == list(range(size)) and not is_off(np.concatenate(sums)).size
-        )
+        sums = [np.minimum(t, 2).reshape(-1, s[-1]).sum(axis=1) for t, s in zip(tables, shapes, strict=True) if s]
+        is_directed = len(scopes) == size and children == list(range(size)) and not is_off(np.concatenate(sums)).size
         if is_directed:
-            tables = [
-                t / np.repeat(normalisers(r), s[-1]) for t, r, s in zip(tables, sums, shapes, strict=True)
-            ]
+            tables = [t / np.repeat(normalisers(r), s[-1]) for t, r, s in zip(tables, sums, shapes, strict=True)]
         else:
-            remarks.append(
-                ("these are not one normalised table a variable, so they are read as factors", start)
-            )
+            remarks.append(("these are not one normalised table a variable, so they are read as factors", start))
     plates = [
         Plate(
             Kind.TABLE if is_directed else Kind.FACTOR,
@@ -100,14 +90,10 @@ def read(source: Source) -> Imported:
     ]
     for variable in sorted(set(range(size)).difference(*scopes)):
         plates.append(
-            Plate(
-                Kind.FACTOR, np.array([[variable]]), (cards[variable],), np.ones((1, cards[variable])), start
-            )
+            Plate(Kind.FACTOR, np.array([[variable]]), (cards[variable],), np.ones((1, cards[variable])), start)
         )
     domains = {card: Domain(tuple(range(card))) for card in set(cards)}
-    blocks = [
-        Block(f"x{variable}", (), domains[card], variable, start) for variable, card in enumerate(cards)
-    ]
+    blocks = [Block(f"x{variable}", (), domains[card], variable, start) for variable, card in enumerate(cards)]
     return Imported(Model(Variables(blocks, np.array(cards)), tuple(plates)), tuple(remarks))
 
 
@@ -118,9 +104,7 @@ def read_evidence(source: Source) -> list[list[tuple[int, int]]]:
     """
     words = _Words(source)
     numbers = [words.integer("a count, a variable or a state", 0, 10**17) for _ in words.words]
-    readings = [
-        found for found in (_records(numbers, 0, 1), numbers and _records(numbers, 1, numbers[0])) if found
-    ]
+    readings = [found for found in (_records(numbers, 0, 1), numbers and _records(numbers, 1, numbers[0])) if found]
     if not readings:
         hint = "write the number of findings, then a variable and a state for each"
         message = f"its {count(len(numbers), 'number')} fit neither form of a UAI evidence file"
@@ -132,7 +116,7 @@ def read_evidence(source: Source) -> list[list[tuple[int, int]]]:
 
 
 def _records(numbers: list[int], at: int, amount: int) -> list[list[tuple[int, int]]] | None:
-    records = []
+    records: list[list[tuple[int, int]]] = []
     while len(records) < amount and at < len(numbers):
         end = at + 1 + 2 * numbers[at]
         records.append(list(zip(numbers[at + 1 : end : 2], numbers[at + 2 : end : 2], strict=False)))

@@ -14,7 +14,20 @@ from numpy.typing import NDArray
 from pgmlang.infer.graph import FactorGraph
 from pgmlang.infer.jit import helper, kernel
 from pgmlang.infer.plan import (
-    LEFT, LOAD, MATMUL, MATMUL_ROWS, MAX, OFFSET, ONE, OP, RANK, RIGHT, SIZE, START, WORK, Plan,
+    LEFT,
+    LOAD,
+    MATMUL,
+    MATMUL_ROWS,
+    MAX,
+    OFFSET,
+    ONE,
+    OP,
+    RANK,
+    RIGHT,
+    SIZE,
+    START,
+    WORK,
+    Plan,
 )  # fmt: skip
 from pgmlang.infer.support import Support
 from pgmlang.infer.workers import share

@@ -97,7 +97,7 @@ class Planner:
         if found.cells >= order.HOPELESS:
             return found
         traced = goal.draws or len(goal.maximise) > 0
-        return plan.build(cards, stages, scopes, found, goal.marginals, goal.beliefs, traced)
+        return plan.build(cards, stages, scopes, found, goal.marginals.copy(), goal.beliefs.copy(), traced)
 
 
 @dataclass
@@ -156,7 +156,7 @@ class Outcome(NamedTuple):
         scopes = np.full((len(self.program.beliefs), 2), -1)
         scopes[: len(goal.marginals), 0] = goal.marginals
         if len(goal.beliefs):
-            scopes[len(goal.marginals) :] = graph.starts[self.job.factors[goal.beliefs, None] + [0, 1]]
+            scopes[len(goal.marginals) :] = graph.starts[self.job.factors[goal.beliefs, None] + np.arange(2)]
         return contract.read_beliefs(self.program, graph, self.job.support, self.tensors, scopes)
 
     def best_states(self) -> Ints:
@@ -168,6 +168,4 @@ class Outcome(NamedTuple):
         block = max(16, _DRAWS_AT_ONCE // max(1, len(graph.cards)))
         for first in range(0, rows, block):
             uniforms = random.random((len(graph.cards), min(block, rows - first)))
-            yield trace.draw_states(
-                self.program, support, self.tensors, graph, tables, uniforms, rows - first
-            )
+            yield trace.draw_states(self.program, support, self.tensors, graph, tables, uniforms, rows - first)

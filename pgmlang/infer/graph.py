@@ -57,7 +57,7 @@ def ancestry(graph: FactorGraph, usable: Bools, seeds: Ints) -> Ints:
 def joined_to(graph: FactorGraph, factors: Ints, blocked: Bools, seeds: Ints, marked: Bools) -> Bools:
     """Which of `factors` a path through unblocked variables joins to a seed, or to a marked factor."""
     flood = _joined_to.costing(4 * len(graph.members))
-    return flood(graph.starts, graph.members, factors, blocked, seeds, marked)
+    return flood(graph.starts, graph.members, factors, blocked, np.array(seeds), marked)
 
 
 @kernel
@@ -106,9 +106,7 @@ def _leader(leaders: Ints, item: int) -> int:
 
 
 @kernel
-def _joined_to(
-    starts: Ints, members: Ints, factors: Ints, blocked: Bools, seeds: Ints, marked: Bools
-) -> Bools:
+def _joined_to(starts: Ints, members: Ints, factors: Ints, blocked: Bools, seeds: Ints, marked: Bools) -> Bools:
     """Union-find over the variables, then the factors, then one item for all that is sought."""
     first = len(blocked)
     sought = first + len(factors)

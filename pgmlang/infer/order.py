@@ -11,7 +11,7 @@ from pgmlang.infer.workers import share
 from pgmlang.ir.arrays import Floats, Ints
 
 HOPELESS = 1e17  # cells: far past any budget, and still within 64 bits
-_CELLS_PER_EFFORT = 6  # a unit of search takes about as long as this many cells of contraction
+_CELLS_PER_EFFORT = 40  # at this rate, the search takes about half as long as running its best order
 _MOST_EFFORT = 60_000_000
 _MOST_TRIES = 400
 
@@ -45,7 +45,7 @@ def search(cards: Ints, stages: Ints, scopes: Scopes, threads: int) -> Order:
     eliminate = _eliminate.costing(40 * len(scopes.axes))
     best = eliminate(cards, stages, scopes, Rule(weights, 1.0, 0.01, np.zeros(len(cards))), HOPELESS)
     effort, tries = best.effort, 0
-    while tries < _MOST_TRIES and effort < min(best.cells / _CELLS_PER_EFFORT / 3, _MOST_EFFORT):
+    while tries < _MOST_TRIES and effort < min(best.cells / _CELLS_PER_EFFORT, _MOST_EFFORT):
         if best.cells >= HOPELESS and tries >= 4:
             break
         eliminate, ceiling = _eliminate.costing(2 * best.effort), best.cells
@@ -113,7 +113,7 @@ def _eliminate(cards: Ints, stages: Ints, scopes: Scopes, rule: Rule, ceiling: f
     starts = scopes.starts
     edges = 64
     for scope in range(len(starts) - 1):
-        edges += (starts[scope + 1] - starts[scope]) ** 2 // 2
+        edges += (starts[scope + 1] - starts[scope]) * (starts[scope + 1] - starts[scope] - 1) // 2
     capacity = 64
     while capacity < edges:
         capacity *= 2
@@ -125,9 +125,7 @@ def _eliminate(cards: Ints, stages: Ints, scopes: Scopes, rule: Rule, ceiling: f
 
 
 @helper
-def _try_within(
-    capacity: int, cards: Ints, stages: Ints, scopes: Scopes, rule: Rule, ceiling: float
-) -> Order:
+def _try_within(capacity: int, cards: Ints, stages: Ints, scopes: Scopes, rule: Rule, ceiling: float) -> Order:
     """The pass itself, with room for `capacity` edges. `widest` is -1 if that is too few."""
     starts, axes = scopes
     nodes = np.zeros((len(cards), 10), np.int64)
@@ -242,7 +240,9 @@ def _join_all(
 def _slot(edge_set: Ints, a: int, b: int) -> int:
     """Where the edge is in the open-addressed set, or the empty slot where it would go."""
     high, low = max(a, b), min(a, b)
-    slot = ((high * 2654435761 + low * 2246822519) >> 11) & (len(edge_set) - 1)
+    # Nearby pairs get nearby slots, so that a long chain stays in cache.
+    scattered = ((high >> 4) * 2654435761 + (high - low) * 2246822519) >> 11
+    slot = (scattered + 2 * (high & 15)) & (len(edge_set) - 1)
     while edge_set[slot] and edge_set[slot] != (high << 32) + low:
         slot = (slot + 1) & (len(edge_set) - 1)
     return slot

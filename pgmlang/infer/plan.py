@@ -46,8 +46,11 @@ def build(
     capacity = 2 + 2 * leaves + len(order.variables)
     if wanted := len(variables) + len(factors):
         capacity = 2 * capacity + wanted
-    run = _build.costing(25 * capacity)
-    return run(cards, stages, scopes, order.variables, variables, factors, traced, capacity, order.widest)
+    widest = max(order.widest, int((stages[order.variables] == KEPT).sum()))
+    steps, axes = np.empty((capacity, 9), np.int64), np.empty(capacity * widest, np.int64)
+    flags, marks = np.zeros(len(cards), bool), np.zeros(len(cards), np.int64)
+    draft = _Draft(steps, axes, np.zeros(2, np.int64), cards, flags, marks)
+    return _build.costing(25 * capacity)(draft, stages, scopes, order.variables, variables, factors, traced)
 
 
 class _Draft(NamedTuple):
@@ -61,24 +64,17 @@ class _Draft(NamedTuple):
 
 @kernel
 def _build(
-    cards: Ints, stages: Ints, scopes: Scopes, order: Ints, variables: Ints, factors: Ints, traced: bool,
-    capacity: int, widest: int,
-) -> Plan:  # fmt: skip
-    kept = 0
-    for variable in order:
-        kept += stages[variable] == KEPT
-    steps, axes = np.empty((capacity, 9), np.int64), np.empty(capacity * max(widest, kept), np.int64)
-    flags, marks = np.zeros(len(cards), np.bool_), np.zeros(len(cards), np.int64)
-    draft = _Draft(steps, axes, np.zeros(2, np.int64), cards, flags, marks)
+    draft: _Draft, stages: Ints, scopes: Scopes, order: Ints, variables: Ints, factors: Ints, traced: bool
+) -> Plan:
     _finish(draft, LOAD, -1, ONE, 0, 1)
     tensor_of = np.empty(len(scopes.starts) - 1, np.int64)
     root = _forward(draft, stages, scopes, order, traced, tensor_of)
     beliefs = _backward(draft, root, variables, factors, tensor_of)
-    steps = steps[: draft.used[0]]
+    steps, axes = draft.steps[: draft.used[0]], draft.axes[: draft.used[1]]
     operations = 0.0
     for step in range(len(steps)):
         operations += steps[step, WORK]
-    return Plan(steps, axes[: draft.used[1]], root, beliefs, _place(steps, traced), operations)
+    return Plan(steps, axes, root, beliefs, _place(steps, traced), operations)
 
 
 @helper
@@ -207,8 +203,25 @@ def _forward(draft: _Draft, stages: Ints, scopes: Scopes, order: Ints, traced: b
             steps[result, REMOVED] = own
             for at in _span(steps, result):
                 later = min(later, turn[axes[at]])
+            waiting = heads[later] - leaves
+            if waiting > 0 and steps[waiting, SIZE] >= 1024 and _has_same_axes(draft, waiting, result):
+                # Multiplied at once, so that a thousand such messages do not all wait in memory.
+                for at in _span(steps, result):
+                    wanted[axes[at]] = True
+                    holders[axes[at]] -= 1
+                result, heads[later] = _contract(draft, SUM, waiting, result), following[heads[later]]
             following[leaves + result], heads[later] = heads[later], leaves + result
     return result
+
+
+@helper
+def _has_same_axes(draft: _Draft, a: int, b: int) -> bool:
+    steps, axes = draft.steps, draft.axes
+    shared = 0
+    for in_a in _span(steps, a):
+        for in_b in _span(steps, b):
+            shared += axes[in_a] == axes[in_b]
+    return bool(shared == steps[a, RANK] == steps[b, RANK])
 
 
 @helper
@@ -267,9 +280,7 @@ def _backward(draft: _Draft, root: int, variables: Ints, factors: Ints, tensor_o
     first_guest, next_guest = np.full(root + 1, -1), np.empty(len(beliefs), np.int64)
     needed = np.zeros(root + 1, np.bool_)
     for guest in range(len(beliefs)):
-        host = (
-            hosts[variables[guest]] if guest < len(variables) else tensor_of[factors[guest - len(variables)]]
-        )
+        host = hosts[variables[guest]] if guest < len(variables) else tensor_of[factors[guest - len(variables)]]
         if steps[host, RANK]:
             next_guest[guest], first_guest[host], needed[host] = first_guest[host], guest, True
     for step in range(1, root + 1):
@@ -297,9 +308,7 @@ def _backward(draft: _Draft, root: int, variables: Ints, factors: Ints, tensor_o
                 rank = 1 if guest < len(variables) else steps[tensor, RANK]
                 for axis in range(rank):
                     is_variable = guest < len(variables)
-                    axes[used[1] + axis] = (
-                        variables[guest] if is_variable else axes[steps[tensor, START] + axis]
-                    )
+                    axes[used[1] + axis] = variables[guest] if is_variable else axes[steps[tensor, START] + axis]
                 beliefs[guest] = _finish(draft, SUM, tensor, adjoints[tensor], rank, steps[tensor, SIZE])
                 guest = next_guest[guest]
     return beliefs

@@ -99,9 +99,7 @@ def _propagate(graph: FactorGraph, factors: Ints, allowed: Bools, support: Suppo
 
 
 @helper
-def _mark_supported(
-    graph: FactorGraph, factor: int, support: Support, supported: Bools, digits: Ints
-) -> bool:
+def _mark_supported(graph: FactorGraph, factor: int, support: Support, supported: Bools, digits: Ints) -> bool:
     """Mark the live states that occur in a live cell of positive weight, and say whether there is one."""
     cards, starts, states = support
     values, full_cards = graph.values, graph.cards

@@ -28,8 +28,6 @@ def share(work: Callable[[Piece], Outcome], pieces: Sequence[Piece], threads: in
     """`work` on each piece, in rounds of `threads`. The caller takes a piece, so Ctrl-C is soon heard."""
     outcomes = []
     for first in range(0, len(pieces), threads):
-        others = [
-            _pool(threads - 1, os.getpid()).submit(work, p) for p in pieces[first + 1 : first + threads]
-        ]
+        others = [_pool(threads - 1, os.getpid()).submit(work, p) for p in pieces[first + 1 : first + threads]]
         outcomes += [work(pieces[first]), *(other.result() for other in others)]
     return outcomes

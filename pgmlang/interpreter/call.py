@@ -34,9 +34,7 @@ class Call:
             assert not isinstance(found, Inquiry)
             return found
         inquiry = self.inquiry()
-        answer: Value = (
-            UNKNOWN if self.runtime.is_check else inquiry.answer(self.runtime.engine.planner, self.budget)
-        )
+        answer: Value = UNKNOWN if self.runtime.is_check else inquiry.answer(self.runtime.engine.planner, self.budget)
         return answer
 
     def inquiry(self) -> Inquiry:
@@ -59,9 +57,7 @@ class Call:
         if method is None:
             return {}
         if method.name.text != "exact":
-            raise Error(
-                f"there is no method {method.name.text}", method.name.span, "this version has only `exact`"
-            )
+            raise Error(f"there is no method {method.name.text}", method.name.span, "this version has only `exact`")
         refuse_query_parts(method)
         plain, options = split_options(method, ("seed",) if self.node.name.text == "sample" else ())
         require_count(method, plain, 0, 0, "using exact")

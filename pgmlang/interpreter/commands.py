@@ -66,17 +66,9 @@ def _assert(
         raise Error("an assertion cannot depend on a variable", node.span, hint)
     if not is_check and not condition.values.all():
         sides = [(side, value) for side, value in compared[-4:] if values.is_plain(value)]
-        shown = [
-            f"{side.span.brief} is {_brief(value)}"
-            for side, value in sides
-            if not isinstance(side, tree.Number)
-        ]
+        shown = [f"{side.span.brief} is {_brief(value)}" for side, value in sides if not isinstance(side, tree.Number)]
         is_equality = isinstance(node, tree.Comparison) and node.op == "=="
-        hint = (
-            "to allow for rounding, write abs(a - b) < 1e-9"
-            if is_equality
-            else "mend the model, or the claim"
-        )
+        hint = "to allow for rounding, write abs(a - b) < 1e-9" if is_equality else "mend the model, or the claim"
         raise Error(f"the assertion is false{': ' if shown else ''}{listing(shown)}", node.span, hint)
 
 
@@ -119,8 +111,6 @@ def _standing(runtime: Runtime) -> str:
     if not evidence:
         return ""
     variables = runtime.state.declared.model.variables
-    words = [
-        word for finding in evidence[:_FINDINGS_SHOWN] for word in spelt(finding, variables, _FINDINGS_SHOWN)
-    ]
+    words = [word for finding in evidence[:_FINDINGS_SHOWN] for word in spelt(finding, variables, _FINDINGS_SHOWN)]
     more = sum(len(f.variables) if isinstance(f, ev.Assignment) else 1 for f in evidence) - _FINDINGS_SHOWN
     return listing([*words[:_FINDINGS_SHOWN], *([f"{more:,} more"] if more > 0 else [])])

@@ -44,9 +44,7 @@ class Declared:
     def network(self) -> Network:
         return Network(self.model)
 
-    def extended(
-        self, entries: Sequence[Entry], errors: list[Error], remark: Callable[[str, Span], None]
-    ) -> Declared:
+    def extended(self, entries: Sequence[Entry], errors: list[Error], remark: Callable[[str, Span], None]) -> Declared:
         """With more declarations. One that fails adds to `errors`, and puts the names it defines in doubt."""
         draft, history, consts = self.draft.copy(), list(self.history), dict(self.consts)
         for entry in entries:
@@ -99,15 +97,14 @@ def _defined_by(statement: tree.Statement) -> str | None:
 def _doubt(draft: Draft, statement: tree.Statement) -> None:
     draft.is_partial = True
     draft.is_open |= isinstance(statement, tree.Import | tree.Use)
-    draft.doubtful.update(
-        statement.names if isinstance(statement, tree.Unreadable) else [_defined_by(statement) or ""]
-    )
+    draft.doubtful.update(statement.names if isinstance(statement, tree.Unreadable) else [_defined_by(statement) or ""])
 
 
 def _reordered(history: list[Entry], new: Entry, old: object) -> list[Entry]:
     """The new declaration goes just before the one that it replaces, with the later ones that it needs."""
     at = next(i for i, entry in enumerate(history) if entry.step.statement is old)
-    moved, rest, needed = [new], [], tree.names_in(new.step.statement) - {_defined_by(new.step.statement)}
+    rest: list[Entry] = []
+    moved, needed = [new], tree.names_in(new.step.statement) - {_defined_by(new.step.statement)}
     for entry in reversed(history[at:]):
         if _defined_by(entry.step.statement) in needed:
             moved.insert(0, entry)

@@ -56,15 +56,11 @@ class Program:
         if kind in READERS:
             span = imported_at or Span(source, 0, 0)
             try:
-                self.steps.append(
-                    Step(tree.Import(span, tree.String(span, str(path))), model=READERS[kind](source))
-                )
+                self.steps.append(Step(tree.Import(span, tree.String(span, str(path))), model=READERS[kind](source)))
             except Error as error:
                 raise error.note("it is imported here", imported_at) if imported_at else error from None
         else:
-            limits.require(
-                len(self._open), limits.TEMPLATE_NESTING, "imports inside one another", imported_at
-            )
+            limits.require(len(self._open), limits.TEMPLATE_NESTING, "imports inside one another", imported_at)
             self._open.append(key)
             self.add_text(source, is_quiet=imported_at is not None)
             self._open.pop()

@@ -59,9 +59,7 @@ def query_text(targets: Sequence[str], given: Mapping[str, Any], declared: Conta
 
 def _variable(name: str, declared: Container[str]) -> str:
     if not isinstance(name, str) or not name or "`" in name or "\n" in name:
-        raise Error(
-            f"{name!r:.60} is not the name of a variable", None, 'pass a string such as "A" or "x[3]"'
-        )
+        raise Error(f"{name!r:.60} is not the name of a variable", None, 'pass a string such as "A" or "x[3]"')
     element = re.fullmatch(r"(.+)(\[[0-9, ]+\])", name)
     return f"`{element[1]}`{element[2]}" if element and name not in declared else f"`{name}`"
 

@@ -27,9 +27,7 @@ def probability(call: Call) -> Inquiry:
         chances = ratio.probabilities()
         if chances.ndim == 0 and chances < 1e-300 and ratio.logs() > -np.inf:
             power = float(ratio.logs()) / np.log(10)
-            call.runtime.remark(
-                f"this is 10^{power:.2f}, too small for a number; logP keeps it", call.node.span
-            )
+            call.runtime.remark(f"this is 10^{power:.2f}, too small for a number; logP keeps it", call.node.span)
         return chances
 
     return _probability(call, plain)
@@ -63,14 +61,12 @@ def _probability(call: Call, numbers: Callable[[Weights], Floats]) -> Inquiry:
     targets, variables = np.concatenate(parts), call.network.variables
     keep = np.concatenate([given, targets])
     if len(call.distinct(keep)) < len(keep):
-        raise Error(
-            f"{variables.name(int(np.bincount(keep).argmax()))} is listed twice", node.span, "remove one"
-        )
+        raise Error(f"{variables.name(int(np.bincount(keep).argmax()))} is listed twice", node.span, "remove one")
 
     def finish(ratio: Weights) -> Any:
-        described = variables.describe(keep.tolist())
-        call.runtime.axes = tuple(name for name, _ in described)
-        return _nested(numbers(ratio), [domain.keys for _, domain in described], len(given))
+        names, domains = variables.describe(keep.tolist())
+        call.runtime.axes = tuple(names)
+        return _nested(numbers(ratio), [domain.keys for domain in domains], len(given))
 
     return questions.probability(call.network, evidence, event, targets, given, finish)
 
@@ -133,12 +129,8 @@ def entropy(call: Call) -> Inquiry:
 def information(call: Call) -> Inquiry:
     """I(A; B | C) = H(A, C) + H(B, C) - H(A, B, C) - H(C)."""
     evidence, given = call.conditions(call.node.given)
-    a, b = (
-        np.concatenate([call.variables([node], evidence, given), given]) for node in call.arguments(2, 2)[0]
-    )
-    return questions.entropies(
-        call.network, evidence, [(1, a), (1, b), (-1, np.concatenate([a, b])), (-1, given)]
-    )
+    a, b = (np.concatenate([call.variables([node], evidence, given), given]) for node in call.arguments(2, 2)[0])
+    return questions.entropies(call.network, evidence, [(1, a), (1, b), (-1, np.concatenate([a, b])), (-1, given)])
 
 
 @built_in("sample(n | evidence)")
@@ -153,12 +145,8 @@ def sample(call: Call) -> Inquiry:
 @built_in("explain(query)", is_query=False)
 def explain(call: Call) -> Value:
     (node,), _ = call.arguments(1, 1)
-    if not (
-        isinstance(node, tree.Call) and node.name.text in BUILT_INS and BUILT_INS[node.name.text].is_query
-    ):
-        call.evaluator.value(node) if isinstance(
-            node, tree.Call
-        ) and node.name.text not in BUILT_INS else None
+    if not (isinstance(node, tree.Call) and node.name.text in BUILT_INS and BUILT_INS[node.name.text].is_query):
+        call.evaluator.value(node) if isinstance(node, tree.Call) and node.name.text not in BUILT_INS else None
         raise Error("explain needs a query", node.span, "write explain(P(A | B = b))")
     runtime = call.runtime
     query, before = Call(node, call.evaluator, runtime), runtime.state

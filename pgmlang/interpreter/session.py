@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -75,13 +76,11 @@ class Session:
 
     def load(self, path: str | PathLike[str]) -> Result | None:
         """Run a .pgm file, or read a model file, and give the last result."""
-        last = _last(self.stream(Path(path)))
-        self._state.declared.network  # noqa: B018  (lowering belongs to loading, not to the first query)
-        return last
+        return _last(self.stream(Path(path)))
 
     def query(self, *variables: str | Sequence[str], given: Mapping[str, Any] | None = None) -> Result:
         """`P(variables | given)` or, with no variables, `marginals(all | given)`."""
-        targets = [
+        targets: list[Any] = [
             name for item in variables for name in (item if isinstance(item, list | tuple) else [item])
         ]
         result = self.run(query_text(targets, given or {}, self._state.declared.draft.blocks))
@@ -110,9 +109,7 @@ class Session:
             first, turn = len(program.steps), turn + 1
             with _guarded():
                 program.add_file(one) if isinstance(one, Path) else program.add_text(one)
-            for is_command, steps in groupby(
-                program.steps[first:], lambda s: isinstance(s.statement, tree.Command)
-            ):
+            for is_command, steps in groupby(program.steps[first:], lambda s: isinstance(s.statement, tree.Command)):
                 kept = [step for step in steps if not _is_idle(step)]
                 batches += [(turn, [step]) for step in kept] if is_command else [(turn, kept)]
         return self._state._replace(files=program.files, turn=turn), batches, program.errors
@@ -127,8 +124,8 @@ class Session:
             state, _ = self._advance(state, *batches[done], errors, is_check=False)
             done += 1
         rehearsed = state
-        # One command checks itself before it does anything.
-        for turn, steps in batches[done:] if is_final or errors or len(batches) - done > 1 else ():
+        # A command that comes alone checks itself before it does anything.
+        for turn, steps in batches[done:] if is_final or errors or len(batches) > 1 else ():
             rehearsed, _ = self._advance(rehearsed, turn, steps, errors, is_check=True)
         distinct = {(error.message, error.span): error for error in errors}.values()
         raise_all(sorted(distinct, key=_position))
@@ -139,16 +136,12 @@ class Session:
         self, state: State, turn: int, steps: list[Step], errors: list[Error], is_check: bool
     ) -> tuple[State, Result | None]:
         statement = steps[0].statement
-        runtime = Runtime(
-            state, self._engine, (lambda text, span: None) if is_check else self._remark, is_check
-        )
+        runtime = Runtime(state, self._engine, (lambda text, span: None) if is_check else self._remark, is_check)
         try:
             with _guarded(), jit.announcing(self._announce_compiling):
                 if not isinstance(statement, tree.Command):
                     entries = [Entry(step, turn, state.lets) for step in steps]
-                    return _with_model(
-                        runtime, state.declared.extended(entries, errors, runtime.remark), steps
-                    ), None
+                    return _with_model(runtime, state.declared.extended(entries, errors, runtime.remark), steps), None
                 result = run_command(statement, runtime)
                 return runtime.state, result
         except Error as error:
@@ -178,11 +171,7 @@ def _position(error: Error) -> tuple[int, int]:
 def _is_idle(step: Step) -> bool:
     """Whether it is a query in an imported program, whose answer nobody would see."""
     statement = step.statement
-    return (
-        step.is_quiet
-        and isinstance(statement, tree.Show)
-        and not tree.names_in(statement) & {"observe", "forget"}
-    )
+    return step.is_quiet and isinstance(statement, tree.Show) and not tree.names_in(statement) & {"observe", "forget"}
 
 
 def _with_model(runtime: Runtime, declared: Declared, steps: list[Step]) -> State:
@@ -195,9 +184,7 @@ def _with_model(runtime: Runtime, declared: Declared, steps: list[Step]) -> Stat
     ids = np.concatenate([np.arange(block.first, block.first + block.size) for block in gone])
     lost = [name for name, value in state.lets.items() if not values.is_plain(value)]
     if np.isin(ev.mentioned(state.evidence), ids).any():
-        runtime.remark(
-            f"the evidence on {listing(b.name for b in gone)} is forgotten", steps[-1].statement.span
-        )
+        runtime.remark(f"the evidence on {listing(b.name for b in gone)} is forgotten", steps[-1].statement.span)
     if lost:
         runtime.remark(f"`let` must define {listing(lost)} again", steps[-1].statement.span)
     lets = {name: value for name, value in state.lets.items() if name not in lost}
@@ -208,7 +195,7 @@ def _require_consts(declared: Declared) -> None:
     draft = declared.draft
     if declared.consts and not draft.is_open:
         known = draft.const_names()
-        for name in declared.consts.keys() - known - draft.doubtful:
+        for name in sorted(declared.consts.keys() - known - draft.doubtful):
             usual = f"its consts are {listing(known)}" if known else f"declare it: const {name} = ..."
             raise UnknownConst(f"the program has no const {name}", None, did_you_mean(name, known, usual))
 
@@ -216,15 +203,19 @@ def _require_consts(declared: Declared) -> None:
 @contextmanager
 def _guarded() -> Iterator[None]:
     """Make room for the deepest expression allowed, and report exhaustion as an error."""
-    sys.setrecursionlimit(max(sys.getrecursionlimit(), 20 * limits.NESTING))
+    depth, was_collecting = sys.getrecursionlimit(), gc.isenabled()
+    sys.setrecursionlimit(max(depth, 20 * limits.NESTING))
+    gc.disable()  # a large model makes millions of lasting objects, and each collection would walk them all
     try:
         yield
     except RecursionError:
-        raise Error(
-            "this is past the limit of nesting", None, "give some parts to variables, with :="
-        ) from None
+        raise Error("this is past the limit of nesting", None, "give some parts to variables, with :=") from None
     except MemoryError:
         raise Error("the machine ran out of memory", None, "set --memory to what the machine has") from None
+    finally:
+        sys.setrecursionlimit(depth)
+        if was_collecting:
+            gc.enable()
 
 
 def load(path: str | PathLike[str], /, **consts: Any) -> Session:

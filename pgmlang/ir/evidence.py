@@ -82,7 +82,7 @@ def updated(standing: Evidence, new: Evidence) -> Evidence:
     """Both together. A new observation replaces its variable's old one, and a new `do` its old `do`."""
     if not standing or not new:
         return standing + new
-    kept = tuple(finding for finding in standing if isinstance(finding, Constraint))
+    kept: Evidence = tuple(finding for finding in standing if isinstance(finding, Constraint))
     for is_kind in (is_imposed, _is_observation):
         kept += without(tuple(filter(is_kind, standing)), _joined(filter(is_kind, new)))
     return kept + new

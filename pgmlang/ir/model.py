@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pgmlang.errors import Span
-from pgmlang.ir.arrays import NO_INTS, Floats, Ints
+from pgmlang.ir.arrays import Floats, Ints, ranks_within
 from pgmlang.ir.domain import Domain, spell
 from pgmlang.ir.expr import Expr
 
@@ -106,8 +106,8 @@ class Variables:
     @cached_property
     def declared(self) -> Ints:
         """Every named variable, in the order of declaration."""
-        ids = [i for block in self.blocks for i in range(block.first, block.first + block.size)]
-        return np.array(ids) if ids else NO_INTS
+        firsts, sizes = np.array([(b.first, b.size) for b in self.blocks], np.int64).reshape(-1, 2).T
+        return np.repeat(firsts, sizes) + ranks_within(sizes)
 
     def block_of(self, variable: int) -> Block | None:
         firsts, blocks = self._by_first
@@ -122,16 +122,15 @@ class Variables:
         block = self.block_of(variable)
         return block.domain if block else Domain(tuple(range(self.cards[variable])))
 
-    def describe(self, variables: Sequence[int]) -> list[tuple[str, Domain]]:
-        """The name and the domain of each."""
+    def describe(self, variables: Sequence[int]) -> tuple[list[str], list[Domain]]:
+        """The names of declared variables, and their domains."""
         if len(variables) * 8 < len(self.cards):
-            return [(self.name(variable), self.domain(variable)) for variable in variables]
-        known = {
-            variable: (name, block.domain)
-            for block in self.blocks
-            for variable, name in enumerate(block.names(), block.first)
-        }
-        return [known[variable] for variable in variables]
+            return list(map(self.name, variables)), list(map(self.domain, variables))
+        names, domains = [""] * len(self.cards), [Domain(())] * len(self.cards)
+        for block in self.blocks:
+            own = slice(block.first, block.first + block.size)
+            names[own], domains[own] = block.names(), [block.domain] * block.size
+        return [names[v] for v in variables], [domains[v] for v in variables]
 
     def setting(self, variables: Iterable[int], states: Iterable[int]) -> list[str]:
         """`A = a` for each named variable."""

@@ -18,8 +18,8 @@ def _choose(condition: Floats, then: Floats, otherwise: Floats) -> Floats:
 
 def _sigmoid(x: Floats) -> Floats:
     """1 / (1 + exp(-x)), without overflow."""
-    small = np.exp(-np.abs(x))
-    return np.where(x >= 0, 1, small) / (1 + small)
+    small: Floats = np.exp(-np.abs(x))
+    return np.where(x >= 0, 1 / (1 + small), small / (1 + small))
 
 
 ELEMENTWISE: dict[str, Callable[..., Any]] = {

@@ -15,6 +15,7 @@ from pgmlang.syntax import tree
 
 SOURCE: ContextVar[Source] = ContextVar("source")
 _EXTREME = re.compile(r"[eE][-+]?0*[1-9][0-9]{2}|[0-9]{200}")
+_WORD = re.compile(r"[^][,\s]+")
 
 Parts = list[Any]
 
@@ -94,8 +95,9 @@ class Builder(Transformer[Token, Any]):
         return tree.Index(span_of(parts[0], parts[-1]), parts[0], tuple(parts[2]))
 
     def index_numbers(self, parts: Parts) -> tree.Index:
-        span, values = self.numbers(parts[1:])
-        return tree.Index(span_of(*parts), parts[0], tuple(tree.Number(span, v) for v in values.tolist()))
+        source, start, _ = span_of(parts[1])
+        spans = [Span(source, start + word.start(), start + word.end()) for word in _WORD.finditer(parts[1])]
+        return tree.Index(span_of(*parts), parts[0], tuple(tree.Number(s, _number(s.text, s)) for s in spans))
 
     def field(self, parts: Parts) -> tree.Field:
         return tree.Field(span_of(*parts), *parts)
@@ -223,7 +225,9 @@ class Builder(Transformer[Token, Any]):
         return tree.Let(span_of(parts[0], parts[2]), parts[1], parts[2])
 
     def assertion(self, parts: Parts) -> tree.Assert:
-        return tree.Assert(span_of(*parts), parts[1])
+        keyword, condition, loops = parts
+        condition = tree.Comprehension(span_of(condition, loops[-1]), condition, loops) if loops else condition
+        return tree.Assert(span_of(keyword, condition), condition)
 
     def show(self, parts: Parts) -> tree.Show:
         return tree.Show(parts[0].span, parts[0])

@@ -23,6 +23,19 @@ _STRAY_HINTS = {
     **dict.fromkeys("\u2212\u2013\u2014", "write a minus sign as -, and an undirected edge as --"),
     "\u2192": "write an edge as ->",
 }
+_HABITS = {
+    **dict.fromkeys(("COMPARE", "IN"), ("comparisons do not chain", "write a < b and b < c")),
+    "IF": ("`if` needs brackets here", "write (if condition then a else b); to filter a loop, use `where`"),
+    "_LINK": ("`--` is an undirected edge, which cannot stand here", "to subtract a negative, write a - -b"),
+    "_ARROW": ("`->` is a directed edge, which cannot stand here", "give each kind of edge its own statement"),
+    "_BAR": ("`|` can stand only once in a query, before its evidence", "write `or` for either of two"),
+    "_TILDE": ("`~` stands only in evidence", "a table is written P(A) = [0.3, 0.7]"),
+    "_EQUALS": ("`=` cannot stand here", "to compare, write =="),
+    "_FOR": ("`for` cannot stand here", "put it in a list: sum([x[i] for i in 1..N])"),
+    "leading _FOR": ("`for` goes after what it repeats", "write energy x[i] * x[i + 1] for i in 1..N - 1"),
+    "VAR _FOR": ("variables are not declared in a loop", "declare an array: var x[N] : bit"),
+    "VAR _EQUALS": ("a variable's states follow `:`", "write var A : {yes, no}"),
+}
 _WANTED = {
     "_THEN": ("`then`", "a choice is written: if condition then a else b"),
     "_ELSE": ("`else`", "a choice needs both sides: if condition then a else b"),
@@ -56,9 +69,7 @@ def _stray(tokens: list[Token], at: int) -> Error | None:
     if _kind(tokens, at) != "STRAY":
         return None
     token = tokens[at]
-    hint = _STRAY_HINTS.get(
-        token, "put an unusual name in `backticks`, and an unusual state in double quotes"
-    )
+    hint = _STRAY_HINTS.get(token, "put an unusual name in `backticks`, and an unusual state in double quotes")
     cause = f"this {token} is never closed" if token in '"`' else f"unexpected character {token}"
     return Error(cause, span_of(token), hint)
 
@@ -98,9 +109,7 @@ def _unbalanced(tokens: list[Token], at: int) -> Error | None:
             enclosing.pop()
     kind = _kind(tokens, at)
     if kind in CLOSERS and not enclosing:
-        return Error(
-            f"this {tokens[at]} closes nothing", span_of(tokens[at]), "remove it, or open it earlier"
-        )
+        return Error(f"this {tokens[at]} closes nothing", span_of(tokens[at]), "remove it, or open it earlier")
     if enclosing and (kind == "$END" or (kind in CLOSERS and kind != OPENERS[enclosing[-1].type])):
         opener = enclosing[-1]
         return Error(f"this {opener} is never closed", span_of(opener), f"add the missing {_CLOSING[opener]}")
@@ -120,25 +129,14 @@ def _habit(tokens: list[Token], at: int) -> Error | None:
         hint = f'write "{span.text}" for a state, `{span.text}` for a name, or * to multiply'
         return Error("a name cannot begin with a digit", span, hint)
     if last == "TIMES" and kind == "TIMES":
-        return Error(
-            f"there is no operator {tokens[at - 1]}{token}", span, "a power is a ^ b, and # starts a comment"
-        )
-    for applies, cause, hint in (
-        (kind in ("COMPARE", "IN") and last in _VALUES | CLOSERS, "comparisons do not chain", "write a < b and b < c"),
-        (kind == "IF", "`if` needs brackets here", "write (if condition then a else b); to filter a loop, use `where`"),
-        (kind == "_LINK", "`--` is an undirected edge, which cannot stand here", "to subtract a negative, write a - -b"),
-        (kind == "_ARROW", "`->` is a directed edge, which cannot stand here", "give each kind of edge its own statement"),
-        (kind == "_BAR", "`|` can stand only once in a query, before its evidence", "write `or` for either of two"),
-        (kind == "_TILDE", "`~` stands only in evidence", "a table is written P(A) = [0.3, 0.7]"),
-        (kind == "_FOR" and tokens[0].type in ("VAR", "LATENT"), "variables are not declared in a loop", "declare an array: var x[N] : bit"),
-        (kind == "_FOR" and at == 0, "`for` goes after what it repeats", "write energy x[i] * x[i + 1] for i in 1..N - 1"),
-        (kind == "_FOR", "`for` cannot stand here", "put it in a list: sum([x[i] for i in 1..N])"),
-        (kind == "_EQUALS" and tokens[0].type in ("VAR", "LATENT"), "a variable's states follow `:`", "write var A : {yes, no}"),
-        (kind == "_EQUALS" and last in _VALUES | CLOSERS, "`=` cannot stand here", "to compare, write =="),
-    ):  # fmt: skip
-        if applies:
-            return Error(cause, span, hint)
-    return None
+        return Error(f"there is no operator {tokens[at - 1]}{token}", span, "a power is a ^ b, and # starts a comment")
+    if kind in ("_FOR", "_EQUALS") and tokens[0].type in ("VAR", "LATENT"):
+        kind = f"VAR {kind}"
+    elif kind == "_FOR" and at == 0:
+        kind = "leading _FOR"
+    elif kind in ("COMPARE", "IN", "_EQUALS") and last not in _VALUES | CLOSERS:
+        return None
+    return Error(_HABITS[kind][0], span, _HABITS[kind][1]) if kind in _HABITS else None
 
 
 def _unexpected(tokens: list[Token], at: int, expected: set[str]) -> Error:

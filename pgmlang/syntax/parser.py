@@ -4,6 +4,7 @@ import sys
 from contextlib import suppress
 from functools import cache
 from importlib.resources import files
+from typing import Any
 from zlib import crc32
 
 from lark import Lark, Token, UnexpectedCharacters, UnexpectedToken
@@ -64,7 +65,7 @@ def is_unfinished(text: str) -> bool:
 
 def _tokens(text: str) -> list[Token]:
     """Every token. A stray character is one too, so that it does not hide later errors."""
-    thread = _lark().parse_interactive(text).lexer_thread
+    thread: Any = _lark().parse_interactive(text).lexer_thread
     tokens: list[Token] = []
     while True:
         try:
@@ -80,7 +81,7 @@ def _tokens(text: str) -> list[Token]:
 
 
 def _statement(tokens: list[Token]) -> list[tree.Statement]:
-    parser = _lark().parse_interactive("")
+    parser: Any = _lark().parse_interactive("")
     at = 0
     try:
         for at, token in enumerate(tokens):  # noqa: B007

@@ -52,15 +52,15 @@ _set_option = click.option(
 )
 
 
+_memory_option = click.option(
+    "--memory", default="4GB", callback=_memory, metavar="SIZE", help="A query's budget: 4GB."
+)
+_threads_option = click.option("--threads", type=click.IntRange(min=1), metavar="N", help="By default, one a core.")
+_seed_option = click.option("--seed", type=click.IntRange(min=0), default=0, metavar="N", help="Of all randomness: 0.")
+
+
 def _session_options(command: Command) -> Command:
-    for option in (
-        click.option("--memory", default="4GB", show_default=True, callback=_memory, metavar="SIZE", help="The budget of one query."),
-        click.option("--threads", type=click.IntRange(min=1), metavar="N", help="By default, one for each core."),
-        click.option("--seed", type=click.IntRange(min=0), default=0, metavar="N", help="The seed of all sampling; 0 by default."),
-        _set_option,
-    ):  # fmt: skip
-        command = option(command)
-    return command
+    return _set_option(_seed_option(_threads_option(_memory_option(command))))
 
 
 @contextmanager

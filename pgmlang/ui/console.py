@@ -27,7 +27,5 @@ def show(results: Iterable[Result], as_json: bool = False, with_source: bool = T
 def report(message: Error | str) -> None:
     """An error or a note. Quoted source lines are indented, and take no colour."""
     label = re.compile(r"^(\S.*?: )??(error:|hint:|note:)", re.M)
-    coloured = label.sub(
-        lambda m: (m[1] or "") + click.style(m[2], fg=_LABELS[m[2]], bold=True), str(message)
-    )
+    coloured = label.sub(lambda m: (m[1] or "") + click.style(m[2], fg=_LABELS[m[2]], bold=True), str(message))
     click.echo(coloured, err=True)

@@ -31,9 +31,7 @@ def render(result: Result, is_terminal: bool, with_source: bool = True) -> str:
     lines = _lines(result, is_terminal)
     if lines is None:
         return "  ".join(filter(None, [" = ".join(filter(None, [heading, _text(result.value)])), remark]))
-    return "\n".join(
-        filter(None, ["  ".join(filter(None, [heading, remark])), *(f"  {line}" for line in lines)])
-    )
+    return "\n".join(filter(None, ["  ".join(filter(None, [heading, remark])), *(f"  {line}" for line in lines)]))
 
 
 def _lines(result: Result, is_terminal: bool) -> list[str] | None:
@@ -101,8 +99,6 @@ def _aligned(rows: Sequence[Row]) -> list[str]:
         for at, cell in enumerate(row[:-1]):
             widths[at] = max(widths.get(at, 0), width(cell))
     return [
-        "  ".join(
-            [*(cell + " " * (widths[at] - width(cell)) for at, cell in enumerate(row[:-1])), *row[-1:]]
-        ).rstrip()
+        "  ".join([*(cell + " " * (widths[at] - width(cell)) for at, cell in enumerate(row[:-1])), *row[-1:]]).rstrip()
         for row in rows
     ]

@@ -22,7 +22,8 @@ _LEAVING = {"exit", "quit", "exit()", "quit()", ":quit", ":q"}
 def converse(session: Session) -> bool:
     """Run inputs until there are no more, and say whether all went well."""
     if not sys.stdin.isatty():
-        return all([_run(session, Source("<stdin>", text), True) for text in _piped()])
+        failures = sum(not _run(session, Source("<stdin>", text), with_source=True) for text in _piped())
+        return failures == 0
     click.echo(_GREETING)
     for number, text in zip(count(1), _typed()):
         _run(session, Source(f"<input {number}>", text), with_source="\n" in text.strip() or ";" in text)

@@ -1,0 +1,176 @@
+"""The numbers of a BIF file. They are converted and checked all together, which is most of its speed."""
+
+from __future__ import annotations
+
+import re
+from itertools import product
+from math import prod
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from pgmlang import limits
+from pgmlang.errors import Error, Source, Span, count, listing
+from pgmlang.formats.imported import is_off, to_floats
+from pgmlang.ir.arrays import normalisers, starts_of
+from pgmlang.ir.model import Block, Kind, Plate
+
+STRING = r'"(?:[^"\\\n]|\\.)*+"'
+_WORD = re.compile(rf'{STRING}|[^\s,|"]+')
+_ENTRY = re.compile(
+    rf'(?:\((?P<label>(?:[^)"]++|{STRING})*+)\)|(?P<keyword>table|default)\b)(?P<numbers>[^;]*+);', re.I
+)
+
+Label = tuple[str, ...]
+
+
+class Family(NamedTuple):
+    """A probability block. `entries` is its text less the properties, and begins at `start` in the file."""
+
+    head: Span
+    child: Block
+    parents: list[Block]
+    entries: str
+    start: int
+
+
+def span_of(source: Source, found: re.Match[str], group: str) -> Span:
+    return Span(source, found.start(group), found.start(group) + len(found[group].rstrip()))
+
+
+def split_names(text: str, expected: int | None = None) -> list[str]:
+    """Names, quoted or bare. Commas are white space, unless they alone give the expected number of names."""
+    if '"' in text:
+        return [re.sub(r"\\(.)", r"\1", word[1:-1]) if word[0] == '"' else word for word in _WORD.findall(text)]
+    words = text.replace(",", " ").replace("|", " ").split()
+    if expected is not None and len(words) != expected == text.count(",") + 1:
+        return [word.strip() for word in text.split(",")]
+    return words
+
+
+class Tables:
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.families: dict[str, Family] = {}
+        self.shapes: list[tuple[int, ...]] = []
+        self.cells = 0
+        self.words: list[str] = []  # every number, as written
+        self.rows: list[int] = []  # where each row of each table begins among them
+
+    def add(self, family: Family) -> None:
+        head, child, parents, _, _ = family
+        if self.families.setdefault(child.name, family) is not family:
+            raise Error(f"{child.name} already has a table", head, "remove one")
+        keys, width = [parent.domain.keys for parent in parents], len(child.domain.states)
+        self.shapes.append((*map(len, keys), width))
+        self.cells += prod(self.shapes[-1])
+        limits.require(self.cells, limits.STATEMENT_CELLS, "table cells", head)
+        rows = self._plain_rows(family.entries, keys, width) if parents else None
+        self.rows += self._any_rows(family, keys, width) if rows is None else rows
+
+    def _plain_rows(self, entries: str, keys: list[Label], width: int) -> list[int] | None:
+        """The usual block, one row of bare words for each setting, read a column at a time."""
+        words = entries.replace(",", " ").replace("(", " ").replace(")", " ) ").replace(";", " ; ").split()
+        depth, settings = len(keys), prod(map(len, keys))
+        stride = depth + width + 2
+        if len(words) != stride * settings or words[depth::stride] + words[stride - 1 :: stride] != (
+            [")"] * settings + [";"] * settings
+        ):
+            return None
+        first = len(self.words)
+        labels = zip(*[words[axis::stride] for axis in range(depth)], strict=True)
+        starts = dict(zip(labels, range(first, first + settings * width, width), strict=True))
+        rows = list(map(starts.get, product(*keys)))
+        if None in rows:
+            return None
+        del words[stride - 1 :: stride]
+        for left in range(stride - 1, width, -1):
+            del words[::left]
+        self.words += words
+        return cast(list[int], rows)
+
+    def _any_rows(self, family: Family, keys: list[Label], width: int) -> list[int]:
+        """A labelled row comes before a `table`, whose child changes slowest, and that before a `default`."""
+        settings = list(product(*keys))
+        starts: dict[Label | str, int] = {}
+        for entry in _ENTRY.finditer(family.entries):
+            key, words = _key(family, entry), entry["numbers"].replace(",", " ").split()
+            wanted = width * len(settings) if key == "table" else width
+            if isinstance(key, tuple):
+                self._check_label(family, entry, key)
+            if starts.setdefault(key, len(self.words)) != len(self.words):
+                raise Error("this entry is given twice", self._span(family, entry), "remove one")
+            if len(words) != wanted:
+                hint = f"{family.child.name} has {count(width, 'state')}; an entry ends with `;`, and 1/2 is 0.5"
+                raise Error(
+                    f"expected {count(wanted, 'number')}, but found {len(words)}", self._span(family, entry), hint
+                )
+            self.words += (
+                words if wanted == width else [w for at in range(len(settings)) for w in words[at :: len(settings)]]
+            )
+        rows = []
+        for at, setting in enumerate(settings):
+            start = starts.get(setting, starts["table"] + at * width if "table" in starts else starts.get("default"))
+            if start is None:
+                raise self._missing(family, setting)
+            rows.append(start)
+        return rows
+
+    def _span(self, family: Family, entry: re.Match[str]) -> Span:
+        return Span(self.source, family.start + entry.start(), family.start + entry.end())
+
+    def _check_label(self, family: Family, entry: re.Match[str], label: Label) -> None:
+        parents = family.parents
+        if len(label) != len(parents):
+            hint = f"give a state for each of {listing(p.name for p in parents)}" if parents else "use `table`"
+            message = f"this row names {count(len(label), 'state')}, not {len(parents)}"
+            raise Error(message, self._span(family, entry), hint)
+        for parent, state in zip(parents, label, strict=True):
+            if state not in parent.domain.keys:
+                message = f"{parent.name} has no state {state}"
+                raise Error(message, self._span(family, entry), parent.domain.suggest(state))
+
+    def _missing(self, family: Family, setting: Label) -> Error:
+        states = [f"{parent.name} = {state}" for parent, state in zip(family.parents, setting, strict=True)]
+        is_noisy = "property function" in self.source.text[family.start :][: len(family.entries)]
+        hint = "noisy-MAX (`property function`) is not read; export full tables" if is_noisy else "add it"
+        lacks = f"row for {listing(states)}" if states else "numbers"
+        return Error(f"{family.child.name} has no {lacks}", family.head, hint)
+
+    def plates(self) -> tuple[Plate, ...]:
+        families, shapes = self.families.values(), self.shapes
+        widths = np.repeat([shape[-1] for shape in shapes], [prod(shape[:-1]) for shape in shapes])
+        starts = starts_of(widths)[:-1]
+        values = to_floats(self.words)[np.repeat(self.rows - starts, widths) + np.arange(self.cells)]
+        sums = np.add.reduceat(np.minimum(values, 1e300), starts)
+        for row in is_off(sums)[:1].tolist():
+            raise self._bad_row(row, float(sums[row]))
+        values /= np.repeat(normalisers(sums), widths)
+
+        ids = np.array([[block.first for family in families for block in (*family.parents, family.child)]])
+        plates, cell, column = [], 0, 0
+        for family, shape in zip(families, shapes, strict=True):
+            scope, cells = ids[:, column : column + len(shape)], values[cell : cell + prod(shape)]
+            plates.append(Plate(Kind.TABLE, scope, shape, cells.reshape(1, *shape), family.head))
+            cell, column = cell + len(cells), column + len(shape)
+        return tuple(plates)
+
+    def _bad_row(self, row: int, total: float) -> Error:
+        firsts = starts_of(np.array([prod(shape[:-1]) for shape in self.shapes]))
+        at = int(np.searchsorted(firsts, row, side="right")) - 1
+        family = list(self.families.values())[at]
+        setting = list(product(*(parent.domain.keys for parent in family.parents)))[row - firsts[at]]
+        entries = {_key(family, entry): entry for entry in _ENTRY.finditer(family.entries)}
+        span = self._span(family, entries.get(setting) or entries.get("table") or entries["default"])
+        words = self.words[self.rows[row] :][: self.shapes[at][-1]]
+        if np.isnan(total):
+            word = words[int(np.isnan(to_floats(words)).argmax())]
+            return Error(f"{word} is not a probability", span, "write a number from 0 to 1")
+        hint = "each row must sum to 1; in a `table`, the child's state changes slowest"
+        return Error(f"these probabilities sum to {total:.6g}", span, hint)
+
+
+def _key(family: Family, entry: re.Match[str]) -> Label | str:
+    if entry["keyword"]:
+        return entry["keyword"].lower()
+    return tuple(split_names(entry["label"], len(family.parents)))

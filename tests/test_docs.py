@@ -1,0 +1,82 @@
+"""Every example in the manual and in examples/ runs, and prints what the manual shows.
+
+A `pgm` block is a session's input, and a `text` block right after it is its output. Each section starts a new
+session, except in the tutorial. `--update-messages` rewrites the outputs.
+"""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+import pgmlang
+from pgmlang import limits
+from pgmlang.compiler.functions import FUNCTIONS
+from pgmlang.compiler.templates import library_names
+from pgmlang.errors import Source
+from pgmlang.infer import jit
+from pgmlang.interpreter.registry import BUILT_INS
+from pgmlang.ui.cli import main
+from pgmlang.ui.console import show
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PART = re.compile(r"^## |^```(pgm|python|sh)\n(.*?)^```\n(?:```text\n(.*?)^```\n)?", re.M | re.S)
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(jit, "allowance", jit.Allowance())
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "examples").glob("*.pgm")))
+def test_example(name):
+    assert "\nassert " in (path := Path("examples", name)).read_text(encoding="utf-8")
+    pgmlang.load(path)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_page(page, capsys, request):
+    text = found = page.read_text(encoding="utf-8")
+    session = pgmlang.Session()
+    for part in PART.finditer(text):
+        language, code, output = part.groups()
+        if language is None and page.name != "tutorial.md":
+            session = pgmlang.Session()
+        elif language == "python":
+            exec(code, {})
+        elif language == "sh":
+            for arguments in re.findall(r"^uv run pgmlang (.*)", code, re.M):
+                assert CliRunner().invoke(main, shlex.split(arguments), catch_exceptions=False).exit_code == 0
+        elif language == "pgm":
+            try:
+                show(session.stream(Source("model.pgm", code)))
+            except pgmlang.Error as error:
+                if "error:" not in (output or ""):
+                    raise
+                print(error)
+            printed = capsys.readouterr().out
+            if output is not None:
+                found = found.replace(part[0], f"```pgm\n{code}```\n```text\n{printed}```\n")
+    if request.config.getoption("--update-messages"):
+        page.write_text(found, encoding="utf-8")
+    else:
+        assert found == text
+
+
+def test_the_manual_names_everything_and_its_links_lead_somewhere():
+    manual = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+    assert [
+        name for name in (*BUILT_INS, *FUNCTIONS, *library_names()) if not re.search(rf"[` ]{name}[( `]", manual)
+    ] == []
+    stated = (ROOT / "docs" / "limits.md").read_text(encoding="utf-8")
+    assert [name for name, most in vars(limits).items() if name.isupper() and f" {most:,}" not in stated] == []
+    for page in PAGES:
+        for name, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+            target = (page.parent / name if name else page).read_text(encoding="utf-8")
+            assert not heading or f"# {heading}\n".replace("-", " ") in target.lower().replace("-", " ")
