@@ -3,12 +3,16 @@
 from pgmlang.errors import Error, Span
 
 FILE_CHARACTERS = 256_000_000  # after decompression
+DATA_CHARACTERS = 2_000_000_000  # of one data file, after decompression
+COLUMNS = 100_000
 NESTING = 500
+OPERATIONS = 50_000  # in an expression that has a name
 TEMPLATE_NESTING = 50
 TEMPLATE_USES = 200_000
 VARIABLES = 5_000_000
 STATES = 1_000_000
 ALL_STATES = 100_000_000  # summed over the variables
+COMPONENTS = 1_000  # of a vector
 THREADS = 256
 AXES = 30
 ELEMENTS = 20_000_000  # of one array, one `for`, one written table or one statement's edges

@@ -3,6 +3,8 @@ from hypothesis import HealthCheck, settings
 
 import pgmlang
 from pgmlang.infer import jit
+from pgmlang.infer.rows import engine, series
+from pgmlang.infer.rows.stage import Stage
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -40,3 +42,22 @@ def refusal():
         return str(caught.value)
 
     return run
+
+
+@pytest.fixture(params=["lanes", "logs", "grounded"])
+def every_row_engine(request, monkeypatch):
+    """Run the test on lanes, on their logarithms, and with the rows written out; in chunks of a few steps."""
+    monkeypatch.setattr(series, "_FEWEST_STEPS", 3)
+    monkeypatch.setattr(series, "_CELLS_A_CHUNK", 1)
+    if request.param == "logs":
+        monkeypatch.setattr(Stage, "floor", float("inf"))
+        monkeypatch.setattr(series.Scanner, "run", lambda self, *given: self._run(*given, self._chain(given[0], True)))
+    if request.param == "grounded":
+        monkeypatch.setattr(engine, "_MOST_LANE_CELLS", -1)
+    return request.param
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path

@@ -4,6 +4,9 @@ import json
 from dataclasses import dataclass, field
 
 import numpy as np
+import polars as pl
+
+import pgmlang
 
 DOMAINS = [(0, 1), (-1, 1), ("lo", "mid", "hi"), (3, 1, 2), ("only",), ("b", "a")]
 
@@ -126,3 +129,13 @@ def marginal(logs, variables):
     """Log weights summed onto some variables, in their order."""
     moved = np.moveaxis(logs, variables, range(len(variables)))
     return np.logaddexp.reduce(moved.reshape(*moved.shape[: len(variables)], -1), axis=-1)
+
+
+def session_with(text, **frames):
+    """A quiet session with the model, and with each frame bound to its name. A column `n` is its weight, and `id` its series."""
+    session = pgmlang.Session(on_note=lambda _: None)
+    for name, columns in frames.items():
+        options = {option: column for option, column in (("weight", "n"), ("by", "id")) if column in columns}
+        session.bind(name, pl.DataFrame(columns, strict=False), **options)
+    session.run(text)
+    return session

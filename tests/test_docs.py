@@ -15,7 +15,7 @@ from click.testing import CliRunner
 import pgmlang
 from pgmlang import limits
 from pgmlang.compiler.functions import FUNCTIONS
-from pgmlang.compiler.templates import library_names
+from pgmlang.compiler.library import library_names
 from pgmlang.errors import Source
 from pgmlang.infer import jit
 from pgmlang.interpreter.registry import BUILT_INS
@@ -36,7 +36,8 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "examples").glob("*.pgm")))
 def test_example(name):
-    assert "\nassert " in (path := Path("examples", name)).read_text(encoding="utf-8")
+    path = Path("examples", name)
+    assert "\nassert " in path.read_text(encoding="utf-8")
     pgmlang.load(path)
 
 

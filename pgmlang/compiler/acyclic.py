@@ -1,11 +1,11 @@
 """Refuses a model whose directed edges, declared or implied by tables, form a cycle."""
 
 from pgmlang.errors import Error, Span, listing
-from pgmlang.ir.model import Kind, Model
+from pgmlang.ir.model import Model
 
 
 def require_acyclic(model: Model) -> None:
-    families = [(p.scopes, p.span) for p in model.plates if p.kind is Kind.TABLE and p.scopes.shape[1] > 1]
+    families = [(p.scopes, p.span) for p in model.plates if p.kind.has_child and p.scopes.shape[1] > 1]
     families += model.arcs
     if len(families) < 10 and all((scopes[:, :-1] < scopes[:, -1:]).all() for scopes, _ in families):
         return  # every edge runs from an earlier variable to a later one, as in a long chain

@@ -50,7 +50,7 @@ def parse_bytes(text: str) -> int:
 
 
 def format_bytes(amount: float) -> str:
-    for unit in ("bytes", "kB", "MB", "GB", "TB"):
+    for unit in ("B", "kB", "MB", "GB", "TB"):
         if amount < 999.5:
             return f"{amount:.3g} {unit}"
         amount /= 1000

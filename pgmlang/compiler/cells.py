@@ -10,6 +10,7 @@ import numpy as np
 from pgmlang import limits
 from pgmlang.compiler import operators, values
 from pgmlang.compiler.evaluator import Evaluator
+from pgmlang.compiler.gaussians import read_gaussian
 from pgmlang.compiler.names import Beside
 from pgmlang.compiler.values import Array, Value
 from pgmlang.errors import Error, Span, count, listing
@@ -21,18 +22,22 @@ _NESTED = tree.List | tree.Numbers | tree.Rows
 
 def read_cells(evaluator: Evaluator, node: tree.Expr, axes: Sequence[Beside], is_whole: bool = True) -> Array:
     """Numbers whose shape is that of the last few axes. If `is_whole`, a plain list must cover all."""
+    is_gaussian = bool(axes and axes[-1].leaf)
     if isinstance(node, tree.Rows):
         # In a branch of `if`, named numbers are for the innermost axes, as a list there would be.
-        is_innermost = not is_whole and not any(isinstance(row.value, _NESTED) for row in node.rows)
+        is_innermost = not is_whole and not is_gaussian and not any(isinstance(row.value, _NESTED) for row in node.rows)
         return _rows(evaluator, node, axes[-len(node.rows[0].keys) :] if is_innermost else axes)
     if isinstance(node, tree.Choice):
         chosen = operators.choice(evaluator, node, lambda branch: read_cells(evaluator, branch, axes, False))
-        return _fitted(chosen, axes, node.span, is_whole)
+        return _fitted(chosen, axes, node.span, is_whole and not is_gaussian)
     items = node.items if isinstance(node, tree.List) and is_whole and axes else ()
-    if any(isinstance(item, _NESTED) for item in items) and len(items) == len(axes[0].domain):
+    is_nested = len(axes) > 1 if is_gaussian else any(isinstance(item, _NESTED) for item in items)
+    if is_nested and items and len(items) == len(axes[0].domain):
         rest = tuple(len(axis.domain) for axis in axes[1:])
         rows = [_row(evaluator, item, axes[1:]) for item in items]
         return values.stack([row.broadcast(row.lanes, rest, node.span) for row in rows], node.span)
+    if is_gaussian:
+        return read_gaussian(evaluator, node, axes)
     return _fitted(evaluator.value(node), axes, node.span, is_whole)
 
 
@@ -50,6 +55,10 @@ def _fitted(value: Value, axes: Sequence[Beside], span: Span, is_whole: bool) ->
     shape, rank = tuple(len(axis.domain) for axis in axes), len(array.shape)
     must_cover = is_whole and array.is_constant and rank > 0
     if array.shape == (shape if must_cover else shape[len(shape) - rank :]):
+        for axis, over in zip(reversed(axes), reversed(array.axes), strict=False):
+            if over is not None and over != axis.domain:
+                hint = f"declare the param's axis over {axis.name}, or index it: T[..., {axis.name}]"
+                raise Error(f"this has an axis over other states than those of {axis.name}", span, hint)
         return array
     if not axes:
         hint = "a table for one state, such as P(A = yes | B), has one number for each setting of the parents"
@@ -58,13 +67,14 @@ def _fitted(value: Value, axes: Sequence[Beside], span: Span, is_whole: bool) ->
         message = f"{axes[0].name} has {count(shape[0], 'state')}, but this list has {count(array.size, 'number')}"
         raise Error(message, span, f"give one for each of {listing(map(spell, axes[0].domain.states))}, in that order")
     message = f"expected an array of {' x '.join(map(str, shape))}, but this is {values.describe(array)}"
-    raise Error(message, span, f"nest the lists by {listing(axis.name for axis in axes)}, outermost first")
+    hint = f"nest the lists by {listing(axis.name for axis in axes)}, outermost first"
+    raise Error(message, span, f"{hint}; to pair the elements of arrays, use `for`" if "[" in axes[0].name else hint)
 
 
 def _row(evaluator: Evaluator, node: tree.Expr, axes: Sequence[Beside]) -> Array:
     array = read_cells(evaluator, node, axes)
     if axes and array.is_constant and not array.shape:
-        name, domain, _ = axes[-1]
+        name, domain = axes[-1][:2]
         hint = f"give a list; or, for one state's probability, begin P({name} = {spell(domain.states[0])} | ...)"
         raise Error(f"expected a number for each state of {axes[0].name}, but this is one number", node.span, hint)
     return array
@@ -72,6 +82,7 @@ def _row(evaluator: Evaluator, node: tree.Expr, axes: Sequence[Beside]) -> Array
 
 def _rows(evaluator: Evaluator, node: tree.Rows, axes: Sequence[Beside]) -> Array:
     depth = len(node.rows[0].keys)
+    depth = min(depth, len(axes) - 1) if axes and axes[-1].leaf else depth
     keyed, rest = axes[:depth], tuple(len(axis.domain) for axis in axes[depth:])
     shape = tuple(len(axis.domain) for axis in keyed)
     limits.require(prod(shape) * prod(rest), limits.ELEMENTS, "table cells", node.span, "write it as an expression")

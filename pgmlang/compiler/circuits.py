@@ -29,9 +29,9 @@ class _NoGain(Exception):
 class Wiring:
     """Builds plates, and adds to `cards` the helpers that they need."""
 
-    def __init__(self, cards: list[int], span: Span) -> None:
-        self.cards, self.span = cards, span
-        self._parts: list[Plate] = []
+    def __init__(self, cards: list[int], span: Span, most_cells: float = limits.STATEMENT_CELLS) -> None:
+        self.cards, self.span, self.most_cells = cards, span, int(min(most_cells, limits.STATEMENT_CELLS))
+        self._helpers: list[tuple[Ints, Ints]] = []  # each one's scope, and its state for each setting of the rest
         self._cells_left = 0
 
     def plates(self, kind: Kind, expr: ex.Expr) -> list[Plate]:
@@ -62,19 +62,20 @@ class Wiring:
     def narrowed_lanes(self, group: Group) -> Iterator[tuple[Group, list[Plate]]]:
         """The group as it is, if that is narrow; else each lane over fewer variables, with its helpers' tables."""
         expr, scopes, shape, lanes = group
-        if prod(shape) <= _NARROW:
+        if prod(shape) <= _NARROW or ex.has_params(expr):
             yield group, []
             return
         for at in np.arange(len(scopes))[:, None]:
             known, one = len(self.cards), Group(ex.take(expr, at), scopes[at], shape, lanes[at])
-            self._parts, self._cells_left = [], min(prod(shape) // 2, limits.STATEMENT_CELLS)
+            self._helpers, self._cells_left = [], min(prod(shape) // 2, self.most_cells)
             try:
                 narrow = next(by_scope(self._narrow(one.expr), self.cards))
             except _NoGain:
                 del self.cards[known:]
                 yield one, []
             else:
-                yield narrow._replace(lanes=one.lanes) if self._parts else one, self._parts
+                parts = [self._helper_table(*helper) for helper in self._helpers]
+                yield narrow._replace(lanes=one.lanes) if parts else one, parts
 
     def _plate(self, kind: Kind, group: Group, finish: Callable[[ex.Expr, Ints], ex.Expr] | None) -> Plate:
         expr, scopes, shape, _ = group
@@ -109,18 +110,24 @@ class Wiring:
         shape = tuple(self.cards[v] for v in scope.tolist())
         if prod(shape) > self._cells_left:
             raise _NoGain
-        results, states = np.unique(compute(formula_over(scope[None], expr), 1, shape), return_inverse=True)
+        values = compute(formula_over(scope[None], expr), 1, shape)
+        order = np.argsort(values)
+        same = ex.apply("==", ex.Const(values[order[1:]]), ex.Const(values[order[:-1]]))
+        assert isinstance(same, ex.Const)
+        is_new = np.append(True, (same.values != 1) & ~np.isnan(values[order[:-1]]))
+        results, states = values[order[is_new]], (np.cumsum(is_new) - 1)[np.argsort(order)]
         self._cells_left -= len(states) * len(results)
         if self._cells_left < 0:
             raise _NoGain
-        table = np.zeros((1, len(states), len(results)))
-        table[0, np.arange(len(states)), states] = 1
-        helper, shape = len(self.cards), (*shape, len(results))
+        self._helpers.append((np.append(scope, len(self.cards)), states))
         self.cards.append(len(results))
-        self._parts.append(
-            Plate(Kind.TABLE, np.append(scope, helper)[None], shape, table.reshape(1, *shape), self.span)
-        )
-        return ex.lookup(results, ex.Var(np.array([helper])))
+        return ex.lookup(results, ex.Var(np.array([len(self.cards) - 1])))
+
+    def _helper_table(self, scope: Ints, states: Ints) -> Plate:
+        shape = tuple(self.cards[variable] for variable in scope.tolist())
+        table = np.zeros((len(states), shape[-1]))
+        table[np.arange(len(states)), states] = 1
+        return Plate(Kind.TABLE, scope[None], shape, table.reshape(1, *shape), self.span)
 
     def noisy_or(self, strengths: ex.Expr, child: int, on: int) -> Circuit:
         """A chain of bits: each is on if the one before is, or else with its cause's strength.

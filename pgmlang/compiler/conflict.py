@@ -16,7 +16,7 @@ from pgmlang.ir.arrays import NO_INTS, Ints, equal_rows
 from pgmlang.ir.model import Variables
 
 _SEARCH_OPERATIONS = 2e10
-_OPERATIONS_PER_TRIAL, _OPERATIONS_PER_FACTOR = 2e6, 2e3
+_OPERATIONS_PER_TRIAL, _OPERATIONS_PER_FACTOR, _OPERATIONS_PER_CELL = 2e6, 2e3, 100
 
 
 class _Search:
@@ -48,6 +48,7 @@ class _Search:
         self.operations_left -= _OPERATIONS_PER_TRIAL + _OPERATIONS_PER_FACTOR * len(self.network.graph.child)
         posterior = Posterior(self.network, evidence, NO_INTS)
         try:
+            self.operations_left -= _OPERATIONS_PER_CELL * len(posterior.base.graph.values)
             job = posterior.job(posterior.base, Goal(), NO_INTS, self.planner, self.budget)
             if job is None:
                 return True
@@ -95,6 +96,8 @@ def impossible(network: Network, evidence: ev.Evidence, planner: Planner, budget
 
 def spelt(finding: ev.Finding, variables: Variables, most: int | None = None) -> list[str]:
     """The finding as a program would write it, a variable at a time."""
+    if isinstance(finding, ev.Measurement):
+        return [finding.span.brief if finding.span else "a measurement"]
     if not isinstance(finding, ev.Assignment):
         return [finding.span.brief]
     words = variables.setting(finding.variables[:most].tolist(), finding.states[:most].tolist())

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from math import prod
 
 import numpy as np
 
 from pgmlang import limits
-from pgmlang.compiler import loops, templates, weights
+from pgmlang.compiler import loops, params, templates, variables, weights
 from pgmlang.compiler.draft import template_key
 from pgmlang.compiler.evaluator import Context, Evaluator
 from pgmlang.compiler.scope import TOP, Scope, each_group
-from pgmlang.compiler.values import UNKNOWN, Deferred, Namespace, Value
+from pgmlang.compiler.values import UNKNOWN, Deferred, Namespace, Step, Value, kept
 from pgmlang.errors import Error, Span
 from pgmlang.ir.arrays import Ints
 from pgmlang.ir.model import Edges, Model, Plate
@@ -30,6 +29,7 @@ class Declarer:
 
     context: Context
     settings: Mapping[str, Value]
+    remark: Callable[[str, Span], None]
     uses: int = 0
 
     def declare(self, node: tree.Declaration, scope: Scope = TOP) -> None:
@@ -43,9 +43,24 @@ class Declarer:
                     self._const(evaluator, node)
             case tree.Variable():
                 if self._is_new(node.name, scope):
-                    self._variable(evaluator, node)
+                    draft.add_variable(variables.read_variable(evaluator, node))
+            case tree.FromData():
+                for block in variables.from_data(evaluator, node, self.remark):
+                    if self._is_new(tree.Name(block.span, block.name), scope):
+                        draft.add_variable(block._replace(name=scope.prefix + block.name))
+            case tree.Param():
+                if self._is_new(node.name, scope):
+                    param = params.read_param(evaluator, node)
+                    draft.params[param.name] = param
+                    draft.define(param.name, param, param.span)
+            case tree.Prior():
+                for _, found in each_group(scope, lambda inner: params.read_priors(evaluator.within(inner), node)):
+                    for key, prior in found:
+                        params.add_prior(draft, key, prior)
+            case tree.Time():
+                self._time(node, scope)
             case tree.MarkLatent():
-                for _, ids in each_group(scope, lambda inner: _ids(evaluator.within(inner), node.items)):
+                for _, ids in each_group(scope, lambda inner: variables.tabled(evaluator.within(inner), node.items)):
                     self._mark_latent(set(ids.ravel().tolist()), node.span)
             case tree.Edges():
                 for _, edges in each_group(scope, lambda inner: _edges(evaluator.within(inner), node)):
@@ -53,6 +68,7 @@ class Declarer:
             case tree.Table() | tree.Function() | tree.Factor() | tree.Energy():
                 for _, plates in each_group(scope, lambda inner: _plates(evaluator.within(inner), node)):
                     for plate in plates:
+                        params.check_start(draft, plate)
                         draft.add_plate(plate)
             case tree.Template():
                 templates.check(node)
@@ -75,27 +91,26 @@ class Declarer:
 
     def _const(self, evaluator: Evaluator, node: tree.Const) -> None:
         key = evaluator.scope.prefix + node.name.text
-        value = self.settings[key] if key in self.settings else evaluator.value(node.value)
+        value = self.settings[key] if key in self.settings else kept(evaluator.value(node.value), node.span)
         if value is UNKNOWN:
             raise Deferred
         self.context.draft.define(key, value, node.name.span)
 
-    def _variable(self, evaluator: Evaluator, node: tree.Variable) -> None:
-        shape = tuple(evaluator.integer(length, "a length") for length in node.shape)
-        limits.require(len(shape), limits.AXES, "axes", node.span)
-        for length, written in zip(shape, node.shape, strict=True):
-            if length < 1:
-                raise Error(f"an array cannot have length {length}", written.span, "x[N] declares x[1..N]")
-        limits.require(prod(shape), limits.VARIABLES, "variables", node.name.span.to((node.name, *node.shape)[-1].span))
-        name, domain = evaluator.scope.prefix + node.name.text, evaluator.domain(node.domain)
-        self.context.draft.add_variable(name, shape, domain, node.name.span, node.latent)
+    def _time(self, node: tree.Time, scope: Scope) -> None:
+        """There is one axis. A template's name for it is the template's own."""
+        draft = self.context.draft
+        draft.has_time, earlier = True, draft.names.get(node.name.text)
+        if scope.templates:
+            scope.names[node.name.text] = Step(0)
+        elif not (earlier and isinstance(earlier.value, Step)) and self._is_new(node.name, scope):
+            draft.define(node.name.text, Step(0), node.name.span)
 
     def _mark_latent(self, ids: set[int], span: Span) -> None:
         blocks = self.context.draft.blocks
         for name, block in blocks.items():
-            if block.first in ids and ids.issuperset(own := range(block.first, block.first + block.size)):
+            if block.first in ids and ids.issuperset(block.ids[: block.size : block.domain.dims or 1]):
                 blocks[name] = block._replace(latent=True)
-                ids.difference_update(own)
+                ids.difference_update(block.ids)
         if ids:
             raise Error("only a whole array can be latent", span, "declare the latent part as its own array")
 
@@ -123,10 +138,7 @@ class Declarer:
             if block.name in draft.names or block.name in self.context.lets:
                 hint = "an imported variable cannot be declared again; rename the other"
                 raise Error(f"{block.name}, which this file declares, is already defined", span, hint)
-        added = [
-            draft.add_variable(block.name, block.shape, block.domain, block.span, block.latent)
-            for block in model.variables.blocks
-        ]
+        added = [draft.add_variable(block) for block in model.variables.blocks]
         shift = added[0].first
         for plate in model.plates:
             draft.add_plate(plate._replace(scopes=plate.scopes + shift) if shift else plate)
@@ -142,6 +154,7 @@ def _edges(evaluator: Evaluator, node: tree.Edges) -> Edges:
         limits.require(tails.size * heads.shape[1], limits.ELEMENTS, "edges", node.span)
         pairs.append(np.stack(np.broadcast_arrays(tails[:, :, None], heads[:, None, :]), axis=-1).reshape(-1, 2))
     edges = np.concatenate(pairs)
+    evaluator.context.draft.refuse_reals(edges[:, 0] if node.directed else edges, node.span)
     if (loop := edges[edges[:, 0] == edges[:, 1]]).size:
         name = evaluator.context.draft.variables().name(int(loop[0, 0]))
         hint = "remove it; in a loop over pairs, add: where i < j"

@@ -5,28 +5,30 @@ from __future__ import annotations
 from collections.abc import Iterator
 from copy import copy
 from dataclasses import dataclass, field
-from math import prod
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
 
 from pgmlang import limits
-from pgmlang.compiler.values import Array, Namespace, Value
+from pgmlang.compiler.values import Array, Namespace, Series, Step, Value
 from pgmlang.errors import Error, Span, listing
 from pgmlang.ir import expr as ex
 from pgmlang.ir.arrays import Ints
-from pgmlang.ir.domain import Domain
-from pgmlang.ir.model import Block, Edges, Formula, Kind, Model, Plate, Variables
+from pgmlang.ir.model import Block, Edges, Formula, Model, Param, Plate, Prior, Variables
 from pgmlang.syntax import tree
 
 
 class Definition(NamedTuple):
     """`turn` counts the session's inputs: a name defined twice in one is an error, in two a replacement."""
 
-    value: Value | Block | tree.Template
+    value: Value | Block | Param | tree.Template
     span: Span
     turn: int
     statement: tree.Statement | None
+
+
+Made = tuple[str, int | str | None]  # ("table", a child), ("prior", its key) or ("name", a name)
 
 
 class Replacing(Exception):
@@ -51,7 +53,12 @@ class Draft:
     table_of: dict[int, int] = field(default_factory=dict)  # a variable's place in `plates`
     arcs: list[Edges] = field(default_factory=list)
     links: list[Edges] = field(default_factory=list)
-    parents: dict[int, set[int]] = field(default_factory=dict)  # by declared edges
+    parents: dict[int, dict[int, None]] = field(default_factory=dict)  # by declared edges
+    params: dict[str, Param] = field(default_factory=dict)
+    priors: dict[int | str | None, tuple[Prior, int]] = field(default_factory=dict)  # each with its turn
+    reals: set[int] = field(default_factory=set)
+    has_time: bool = False
+    made: dict[int, list[Made]] = field(default_factory=dict)  # by the id() of the statement
     former_blocks: dict[str, Block] = field(default_factory=dict)  # whose ids a second reading reuses
     doubtful: set[str] = field(default_factory=set)  # names whose declarations a check could not read
     is_open: bool = False  # any name at all may be doubtful
@@ -65,7 +72,7 @@ class Draft:
     def copy(self) -> Draft:
         twin = copy(self)
         vars(twin).update({name: copy(part) for name, part in vars(self).items() if type(part) in (list, dict, set)})
-        twin.parents = {child: set(parents) for child, parents in self.parents.items()}
+        twin.parents = {child: dict(parents) for child, parents in self.parents.items()}
         return twin
 
     def emptied(self) -> Draft:
@@ -76,13 +83,24 @@ class Draft:
         return Variables(self.blocks.values(), np.array(self.cards, np.int64))
 
     def const_names(self) -> list[str]:
-        return [name for name, d in self.names.items() if not isinstance(d.value, Block | tree.Template | Namespace)]
+        return [
+            name
+            for name, d in self.names.items()
+            if not isinstance(d.value, Block | Param | tree.Template | Namespace | Step)
+        ]
 
     def value_of(self, name: str) -> Value:
         value = self.names[name].value
         assert not isinstance(value, tree.Template)
+        if isinstance(value, Param):
+            if name not in self._arrays:
+                cells = ex.Const(np.arange(value.cells.start, value.cells.stop, dtype=float))
+                self._arrays[name] = Array(ex.Theta(cells), 1, value.shape, axes=value.axes)
+            return self._arrays[name]
         if not isinstance(value, Block):
             return value
+        if value.is_series:
+            return Series(value)
         if name not in self._arrays:
             ids = np.arange(value.first, value.first + value.size)
             self._arrays[name] = Array(ex.Var(ids), 1, value.shape, value.domain)
@@ -92,6 +110,7 @@ class Draft:
         """Whether to go on and define this. With a `clash_hint`, it may not replace an earlier turn's."""
         earlier = self.names.get(key)
         if earlier is None or earlier.turn > self.turn:
+            self.record([("name", key)] if isinstance(self.statement, tree.Use | tree.Repeated) else [])
             return earlier is None
         if isinstance(earlier.statement, tree.Import):
             clash_hint = "an imported variable cannot be declared again; choose another name"
@@ -100,18 +119,44 @@ class Draft:
         error = Error(f"{key} is already defined", span, clash_hint or "remove one, or choose another name")
         raise error.note("it was first defined here", earlier.span)
 
-    def define(self, key: str, value: Value | Block | tree.Template, span: Span) -> None:
+    def define(self, key: str, value: Value | Block | Param | tree.Template, span: Span) -> None:
         self.names[key] = Definition(value, span, self.turn, self.statement)
 
-    def add_variable(self, name: str, shape: tuple[int, ...], domain: Domain, span: Span, latent: bool) -> Block:
-        size, former = prod(shape), self.former_blocks.get(name)
-        if former is not None and (former.shape, former.domain) == (shape, domain):
+    def add_variable(self, block: Block) -> Block:
+        """Give it ids."""
+        former = self.former_blocks.get(block.name)
+        if former and (former.shape, former.domain, former.is_series) == (block.shape, block.domain, block.is_series):
             first = former.first
         else:
-            first = self.add_helpers(size, len(domain), span)
-        self.blocks[name] = Block(name, shape, domain, first, span, latent)
-        self.define(name, self.blocks[name], span)
-        return self.blocks[name]
+            first = self.add_helpers(len(block.ids), len(block.domain.states), block.span)
+        self.blocks[block.name] = block = block if first == block.first else block._replace(first=first)
+        if block.domain.dims:
+            self.reals.update(block.ids)
+        self.define(block.name, block, block.span)
+        return block
+
+    def record(self, made: list[Made]) -> None:
+        self.made.setdefault(id(self.statement), []).extend(made)
+
+    def turn_of(self, made: Made) -> int:
+        """The turn whose table, prior or definition holds now."""
+        kind, key = made
+        if kind == "table" and isinstance(key, int):
+            return self.plate_turns[self.table_of[key]]
+        return self.priors[key][1] if kind == "prior" else self.names[str(key)].turn
+
+    def parents_of(self, child: int) -> list[int]:
+        """By its table if it has one, and else by its edges."""
+        if child not in self.table_of:
+            return list(self.parents.get(child, ()))
+        scopes = self.plates[self.table_of[child]].scopes
+        return list(scopes[scopes[:, -1] == child][0, :-1].tolist())
+
+    def refuse_reals(self, ids: Ints, span: Span) -> None:
+        for real in sorted(self.reals.intersection(ids.ravel().tolist()))[:1] if self.reals else ():
+            name = self.variables().name(real)
+            hint = "a real variable is a Gaussian leaf; to use it so, give it states such as {low, high}"
+            raise Error(f"{name} is real: giving it children, or putting it in a factor, is not supported", span, hint)
 
     def add_helpers(self, count: int, card: int, span: Span) -> int:
         """Reserve ids, and give the first."""
@@ -122,7 +167,7 @@ class Draft:
         return len(self.cards) - count
 
     def add_plate(self, plate: Plate) -> None:
-        if plate.kind is Kind.TABLE:
+        if plate.kind.has_child:
             self._claim_children(plate)
         self.plates.append(plate)
         self.plate_turns.append(self.turn)
@@ -140,14 +185,16 @@ class Draft:
                 raise error.note("its first table is here", self.plates[earlier].span)
             self.has_replaced_tables = True
         for *parents, child in plate.scopes.tolist() if self.parents else ():
-            if child in self.parents and self.parents[child] != set(parents):
-                raise self._disagreement(child, parents, self.parents[child], plate.span)
+            if child in self.parents and self.parents[child].keys() != set(parents):
+                raise self._disagreement(child, parents, set(self.parents[child]), plate.span)
         self.table_of.update(claimed)
+        if not isinstance(self.statement, tree.Import):
+            self.record(list(zip(repeat("table"), children)))
 
     def add_arcs(self, edges: Edges) -> None:
         tabled: dict[int, dict[int, list[int]]] = {}
         for parent, child in edges.pairs.tolist():
-            self.parents.setdefault(child, set()).add(parent)
+            self.parents.setdefault(child, {})[parent] = None
             if (at := self.table_of.get(child)) is not None:
                 scopes = self.plates[at].scopes
                 if at not in tabled and len(edges.pairs) > 8:
@@ -175,11 +222,12 @@ class Draft:
 
     def freeze(self) -> Model:
         plates = tuple(self._current_plates() if self.has_replaced_tables else self.plates)
-        return Model(self.variables(), plates, tuple(self.arcs), tuple(self.links))
+        priors = {key: prior for key, (prior, _) in self.priors.items()}
+        return Model(self.variables(), plates, tuple(self.arcs), tuple(self.links), tuple(self.params.values()), priors)
 
     def _current_plates(self) -> Iterator[Plate]:
         for at, plate in enumerate(self.plates):
-            if plate.kind is Kind.TABLE:
+            if plate.kind.has_child:
                 kept = np.flatnonzero([self.table_of[child] == at for child in plate.scopes[:, -1].tolist()])
                 if len(kept):
                     yield members_of(plate, kept)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,23 +11,27 @@ import numpy as np
 from pgmlang import limits
 from pgmlang.compiler import functions, indexing, loops, operators, values
 from pgmlang.compiler.draft import Draft, template_key
+from pgmlang.compiler.library import library_names
 from pgmlang.compiler.names import Beside, Names
 from pgmlang.compiler.scope import TOP, Scope
-from pgmlang.compiler.values import UNKNOWN, Array, Deferred, Namespace, Split, Value, as_array, as_numbers
+from pgmlang.compiler.values import UNKNOWN, Array, Deferred, Namespace, Series, Split, Value, as_array, as_numbers
 from pgmlang.errors import Error, Span, did_you_mean
 from pgmlang.ir import expr as ex
-from pgmlang.ir.arrays import Ints
-from pgmlang.ir.domain import NAMED_DOMAINS, Domain, State, spell, state_named
+from pgmlang.ir.arrays import Floats, Ints
+from pgmlang.ir.domain import NAMED_DOMAINS, REAL, Domain, State, spell, state_named
 from pgmlang.syntax import tree
 
 
 class Context(NamedTuple):
-    """`ask` answers a call of one of `queries`. In a declaration there is none."""
+    """A declaration has only the first three. A command also has `ask`, which answers a call of one of `queries`;
+    the number of `steps` that a bare series stands for; and `theta`, which gives the params' present values."""
 
     draft: Draft
     lets: Mapping[str, Value]
     queries: Collection[str]
     ask: Callable[[tree.Call, Evaluator], Value] | None = None
+    steps: int | None = None
+    theta: Callable[[], Floats] | None = None
     compared: list[tuple[tree.Expr, Value]] | None = None  # where comparisons record their sides
 
 
@@ -38,17 +43,34 @@ class Evaluator:
     def within(self, scope: Scope) -> Evaluator:
         return Evaluator(self.context, scope)
 
+    def replacing(self, **changes: Any) -> Evaluator:
+        return Evaluator(self.context._replace(**changes), self.scope)
+
     def value(self, node: tree.Argument, beside: Beside | None = None) -> Value:
         """The node's value. Names of states of the variable `beside` it stand for those states."""
+        found = self.unexpanded(node, beside)
+        return found.through(self.context.steps) if isinstance(found, Series) and self.context.steps else found
+
+    def unexpanded(self, node: tree.Argument, beside: Beside | None = None) -> Value:
+        """The same, but a bare series stays one."""
         try:
             return self._value(node, beside)
         except Deferred:
             return UNKNOWN
 
+    def _present(self, value: Value, span: Span) -> Value:
+        """In a command, a param stands for its present values."""
+        if self.context.theta is None or not isinstance(value, Array) or not ex.has_params(value.expr):
+            return value
+        bound = replace(value, expr=ex.bind(value.expr, self.context.theta()))
+        if bound.is_constant and np.isnan(bound.values).any():
+            raise Error(f"{span.brief} has no values yet", span, "`fit` the model, or give the param a start value")
+        return bound
+
     def _value(self, node: tree.Argument, beside: Beside | None) -> Value:
         match node:
             case tree.Name():
-                return self.names.resolve(node, beside)
+                return self._present(self.names.resolve(node, beside), node.span)
             case tree.Number():
                 return values.number(node.value)
             case tree.Numbers():
@@ -59,11 +81,11 @@ class Evaluator:
                     raise beside.lacks(state, node.span)
                 return values.states([state], ())
             case tree.Index():
-                return indexing.index(self, node)
+                return indexing.index(self, node, beside)
             case tree.Field():
                 base = self.value(node.base)
                 if isinstance(base, Namespace):
-                    return self.names.member(base, node.name)
+                    return self._present(self.names.member(base, node.name), node.span)
                 return indexing.field(base, node.name.text, node.name.span)
             case tree.Chain():
                 return operators.chain(self, node)
@@ -127,8 +149,10 @@ class Evaluator:
                 return UNKNOWN
             known = [*self.context.queries, *functions.FUNCTIONS]
             hint = did_you_mean(name, known, "docs/language.md lists the functions")
-            if template_key(name) in self.context.draft.names:
+            if template_key(name) in self.context.draft.names or name in library_names():
                 hint = f"{name} is a template: write use {name}(...)"
+            elif name in ("normal", "dirichlet", "bdeu", "beta", "normal_wishart"):
+                hint = "a distribution stands in a prior, or as the table of a `real` or `vector` variable"
             elif self.names.bound(name):
                 hint = f"to index an array, write {name}[...]"
             raise Error(f"there is no function {name}", node.name.span, hint)
@@ -157,7 +181,9 @@ class Evaluator:
         """A whole number in each lane, or one for all."""
         array = self.constant(node, what)
         if array.shape:
-            raise Error(f"{what} must be one number, not {values.describe(array)}", node.span, "pick one")
+            raise Error(
+                f"{what} must be one number, not {values.describe(array)}", node.span, "an array is x[N], from 1"
+            )
         return self.whole(array, node.span, what)
 
     def whole(self, array: Array, span: Span, what: str) -> Ints:
@@ -200,8 +226,23 @@ class Evaluator:
         """The states after a declaration's colon, where a name in a set is always a state."""
         if isinstance(node, tree.Name) and node.text in NAMED_DOMAINS:
             return NAMED_DOMAINS[node.text]
+        if isinstance(node, tree.Name) and node.text == "real":
+            return REAL
+        if isinstance(node, tree.Call) and node.name.text == "vector" and len(node.arguments) == 1:
+            dims = self.integer(node.arguments[0], "a vector's length")
+            if not 1 <= dims <= limits.COMPONENTS:
+                raise Error(
+                    f"a vector cannot have {dims:,} components", node.span, f"the limit is {limits.COMPONENTS:,}"
+                )
+            return replace(REAL, dims=dims, is_vector=True)
+        if isinstance(node, tree.List) and any(
+            isinstance(i, tree.Name) and not self.names.may_exist(i.text) for i in node.items
+        ):
+            raise Error("a variable's states go in braces", node.span, f"write {{{node.span.brief[1:-1]}}}")
         if isinstance(node, tree.Name) and not self.names.may_exist(node.text):
-            hint = did_you_mean(node.text, NAMED_DOMAINS, "write states as {yes, no}, 1..6, bit, spin or bool")
+            hint = did_you_mean(
+                node.text, [*NAMED_DOMAINS, "real"], "write {yes, no}, 1..6, bit, spin, bool, real or vector(2)"
+            )
             raise Error(f"there is no domain {node.text}", node.span, hint)
         if isinstance(node, tree.Range):
             limits.require(int(self.bounds(node)[1].max()), limits.STATES, "states", node.span)
@@ -245,16 +286,22 @@ class Evaluator:
                     found.append(value)
                 elif not isinstance(value, Array) or value.size:
                     hint = "name a variable, an array of them or a list; to give an expression a name, use :="
+                    hint = "give it a step: x[t], x[t-1] or x[1]" if isinstance(value, Series) else hint
                     raise Error(f"expected a variable, but this is {values.describe(value)}", node.span, hint)
         return found
 
     def ids(self, arrays: Sequence[Array]) -> Ints:
-        """(lanes, count): the ids of arrays of variables, side by side."""
+        """(lanes, count): the ids of arrays of variables, side by side. A vector has one id."""
         lanes = self.scope.lanes
         limits.require(lanes * sum(array.size for array in arrays), limits.ELEMENTS, "elements", None)
         columns = [np.zeros((lanes, 0), np.int64)]
         for array in arrays:
             assert isinstance(array.expr, ex.Var)
             ids = array.expr.ids.reshape(array.lanes, array.size)
-            columns.append(ids if array.lanes == lanes else np.broadcast_to(ids, (lanes, array.size)))
+            if array.labels is not None and array.labels.is_vector:
+                dims = array.labels.dims
+                if array.shape[-1:] != (dims,) or (np.diff(ids.reshape(-1, dims)) != 1).any():
+                    raise Error("a part of a vector cannot stand here", None, "name the whole vector")
+                ids = ids[:, ::dims]
+            columns.append(ids if array.lanes == lanes else np.broadcast_to(ids, (lanes, ids.shape[1])))
         return np.concatenate(columns, axis=1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,12 +13,12 @@ from pgmlang.compiler.arguments import refuse_query_parts
 from pgmlang.compiler.cells import read_cells
 from pgmlang.compiler.evaluator import Evaluator
 from pgmlang.compiler.names import Beside
-from pgmlang.compiler.values import UNKNOWN, Array, Deferred, Value
+from pgmlang.compiler.values import UNKNOWN, Array, Deferred, Longer, Series, Value
 from pgmlang.errors import Error, Span
 from pgmlang.ir import expr as ex
 from pgmlang.ir.arrays import NO_INTS, Ints
 from pgmlang.ir.domain import state_named
-from pgmlang.ir.evidence import Assignment, Constraint, Evidence, Finding, Likelihood
+from pgmlang.ir.evidence import Assignment, Constraint, Evidence, Finding, Fixing, Likelihood, Measurement
 from pgmlang.syntax import tree
 
 
@@ -61,7 +62,7 @@ def _condition(evaluator: Evaluator, node: tree.Argument) -> Sequence[Finding] |
         return evaluator.ids(evaluator.variables([node])).ravel()
     condition = values.as_array(value, node.span)
     if not condition.is_truth:
-        hint = "write A = a, a comparison such as A + B > 2, or a variable alone"
+        hint = "write A = a, a comparison such as A + B > 2, or a variable alone, which := can define"
         raise Error(f"expected a variable or a condition, but this is {values.describe(condition)}", node.span, hint)
     if condition.shape:
         hint = f"count them, as in sum({node.span.brief}) == {condition.size}"
@@ -80,7 +81,9 @@ def _constraint(condition: Array, span: Span) -> Constraint:
 
 
 def _equation(evaluator: Evaluator, left: tree.Expr, right: tree.Expr, span: Span, is_fixed: bool) -> list[Finding]:
-    subject = evaluator.value(left)
+    subject = evaluator.unexpanded(left)
+    if isinstance(subject, Series):
+        subject = _steps_given(evaluator, subject, right)
     if subject is UNKNOWN:
         raise Deferred
     if _is_variables(subject):
@@ -91,6 +94,22 @@ def _equation(evaluator: Evaluator, left: tree.Expr, right: tree.Expr, span: Spa
         hint = "evidence is written Variable = state"
         raise Error(f"expected a variable, but this is {values.describe(pair[0])}", left.span, hint)
     return [_constraint(operators.equality("==", *pair, span), span)]
+
+
+def _steps_given(evaluator: Evaluator, series: Series, node: tree.Expr) -> Array:
+    """A list gives the first steps, and one state gives them all."""
+    steps = length = evaluator.context.steps or 1
+    if isinstance(node, tree.List):
+        length = len(node.items)
+    elif not isinstance(node, tree.Blank):
+        given = evaluator.value(node, Beside(series.block.name, series.block.domain, True))
+        if isinstance(given, list):
+            length = len(given)
+        elif isinstance(given, Array) and len(given.shape) > len(series.block.shape):
+            length = given.shape[0]
+    if length > steps:
+        raise Longer(length)
+    return series.through(length)
 
 
 def _match(
@@ -123,42 +142,46 @@ def _match(
     if isinstance(node, tree.String) and (at := subject.labels.positions.get(state_named(node.text))) is not None:
         return [Assignment(ids, np.full(len(ids), at), span)]
 
-    given = values.as_array(evaluator.value(node, beside), node.span)
+    value = evaluator.value(node, None if subject.labels.dims else beside)
+    if isinstance(value, list) and subject.shape == (len(value),):  # a column of data, whose holes observe nothing
+        shown = [at for at, item in enumerate(value) if item is not None]
+        value, subject, ids = [value[at] for at in shown], subject.pick(np.array([shown], np.int64)), ids[shown]
+    given = values.as_array(value, node.span)
     if given.shape not in ((), subject.shape):
         raise _misfit(name, subject.shape, given.shape, node.span)
     if not given.is_constant:
         return [_constraint(operators.equality("==", subject, given, span), span)]
+    if beside.domain.dims:
+        numbers = values.as_numbers(given, node.span).broadcast(1, subject.shape).values.ravel()
+        if not np.isfinite(numbers).all():
+            raise Error(f"{name} cannot be infinite", node.span, "write a number, or _ for unobserved")
+        return [Measurement(ids, numbers, span)]
     states = evaluator.require_states(given, beside, node.span).broadcast(1, subject.shape)
     return [Assignment(ids, states.values.ravel().astype(np.int64), span)]
 
 
 def _merged(findings: list[Finding], span: Span) -> list[Finding]:
-    assignments = [finding for finding in findings if isinstance(finding, Assignment)]
-    if len(assignments) < max(2, len(findings)):
+    fixings = [finding for finding in findings if isinstance(finding, Fixing)]
+    if len(fixings) < max(2, len(findings)):
         return findings
-    variables, states = np.concatenate([(a.variables, a.states) for a in assignments], axis=1)
-    return [Assignment(variables, states, span)]
+    variables, states = np.concatenate([f.variables for f in fixings]), np.concatenate([f.states for f in fixings])
+    return [type(fixings[0])(variables, states, span)]
 
 
 def _misfit(name: str, wanted: tuple[int, ...], got: tuple[int, ...], span: Span) -> Error:
-    sizes = [" x ".join(map(str, shape)) for shape in (wanted, got)]
+    has, gives = (" x ".join(map(str, shape)) for shape in (wanted, got))
     if not wanted:
-        return Error(
-            f"{name} is one variable, but this gives {sizes[1]} states",
-            span,
-            f"for any of several, write {name} in {{...}}",
-        )
+        hint = f"for any of them, write {name} in {{...}}"
+        return Error(f"{name} is one variable, but this is a list of {gives}", span, hint)
     return Error(
-        f"{name} has {sizes[0]} variables here, but this gives {sizes[1]} states",
-        span,
-        "write _ for each that is unobserved",
+        f"{name} has length {has} here, but this has length {gives}", span, "write _ for each that is unobserved"
     )
 
 
 def _likelihood(evaluator: Evaluator, node: tree.Weighting) -> list[Finding]:
     arrays = evaluator.variables([node.left])
-    if len(arrays) != 1 or arrays[0].shape or arrays[0].labels is None:
-        raise Error("a likelihood is for one variable", node.left.span, "write one for each")
+    if len(arrays) != 1 or arrays[0].shape or arrays[0].labels is None or arrays[0].labels.dims:
+        raise Error("a likelihood is for one discrete variable", node.left.span, "write one for each")
     weights = read_cells(evaluator, node.right, [Beside(node.left.span.brief, arrays[0].labels, is_fixed=True)])
     hint = "give each state a weight of 0 or more, as in X ~ {a: 0.8, b: 0.2}"
     if not weights.is_constant or not weights.shape:
@@ -171,7 +194,7 @@ def _likelihood(evaluator: Evaluator, node: tree.Weighting) -> list[Finding]:
 def _interventions(evaluator: Evaluator, node: tree.Call) -> list[Finding]:
     refuse_query_parts(node)
     evidence, bare = read_conditions(evaluator, node.arguments)
-    assignments = [f for f in evidence if isinstance(f, Assignment) and not f.imposed]
+    assignments = [f for f in evidence if isinstance(f, Fixing) and not f.imposed]
     if len(bare) or not node.arguments or len(assignments) < len(evidence):
         raise Error("`do` must set each variable to one state", node.span, "write do(X = a)")
-    return [Assignment(a.variables, a.states, a.span, imposed=True) for a in assignments]
+    return [replace(assignment, imposed=True) for assignment in assignments]

@@ -61,7 +61,7 @@ class Inquiry(NamedTuple):
         return Cost(sum(cost.operations for cost in costs), memory, any(cost.is_floor for cost in costs))
 
     def _planned(self, planner: Planner, budget: Budget) -> list[tuple[Run, Job | None]]:
-        budget.require(Cost(0, self.answer_bytes), "the answer alone")
+        budget.require(Cost(0, self.answer_bytes), "a table over all that is asked")
         return [pair for run in self.runs(budget) for pair in self._jobs(run, planner, budget)]
 
     def _jobs(self, run: Run, planner: Planner, budget: Budget) -> Iterator[tuple[Run, Job | None]]:

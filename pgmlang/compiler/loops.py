@@ -12,7 +12,7 @@ from pgmlang import limits
 from pgmlang.compiler import values
 from pgmlang.compiler.names import Beside
 from pgmlang.compiler.scope import Scope, each_group
-from pgmlang.compiler.values import UNKNOWN, Array, Deferred, Split, Value
+from pgmlang.compiler.values import UNKNOWN, Array, Deferred, Series, Split, Value
 from pgmlang.errors import Error
 from pgmlang.ir import expr as ex
 from pgmlang.ir.arrays import ranks_within
@@ -55,6 +55,8 @@ def _apply(outer: Evaluator, clause: tree.Loop | tree.Filter, scope: Scope) -> l
     over = evaluator.value(clause.over)
     if over is UNKNOWN:
         raise Deferred
+    if isinstance(over, Series):
+        over = [over]
     if isinstance(over, Data):
         over = [over.row(at) for at in range(over.rows)]
     if isinstance(over, list | dict):
@@ -63,7 +65,9 @@ def _apply(outer: Evaluator, clause: tree.Loop | tree.Filter, scope: Scope) -> l
         hint = "write a range such as 1..N, a list, or an array of variables"
         raise Error(f"`for` cannot walk {values.describe(over)}", clause.over.span, hint)
     # An array of variables is walked one variable at a time, and one of numbers a row at a time.
-    over = over.reshape((over.size,)) if over.is_variables else over
+    if over.is_variables and over.labels is not None:
+        dims = over.labels.dims
+        over = over.reshape((over.size // dims, dims) if over.labels.is_vector else (over.size,))
     length = over.shape[0]
     places = over.broadcast(scope.lanes, over.shape, clause.span)
     item = Array(places.expr, scope.lanes * length, over.shape[1:], over.labels, over.is_truth)

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import combinations
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
+from pgmlang.compiler.complete import touched, with_learned
+from pgmlang.compiler.series import Unrolling, parts_of
+from pgmlang.errors import Source, Span
 from pgmlang.infer.graph import NO_VALUES, FactorGraph
 from pgmlang.ir.arrays import NO_INTS, Bools, Ints, starts_of
-from pgmlang.ir.model import Circuit, Kind, Model, Plate
+from pgmlang.ir.learned import Learned
+from pgmlang.ir.model import Kind, Model, Plate, Variables
 
 
 def opened(plates: Iterable[Plate]) -> list[Plate]:
     """The plates, with each circuit's parts in its place."""
-    return [p for plate in plates for p in (plate.values.parts if isinstance(plate.values, Circuit) else [plate])]
+    return [part for plate in plates for part in parts_of(plate)]
 
 
 def flatten(plates: Sequence[Plate], cards: Ints) -> FactorGraph:
@@ -52,56 +57,44 @@ def flatten(plates: Sequence[Plate], cards: Ints) -> FactorGraph:
     )
 
 
+@dataclass(frozen=True, eq=False)
 class Network:
-    """A model's factor graph, with a valueless factor for each table or factor that is free or waiting."""
+    """A model with its present numbers and a definite length. What is free or waiting is a valueless factor.
 
-    def __init__(self, model: Model) -> None:
-        self.model, self.variables = model, model.variables
-        self.is_touched: Bools = np.zeros(len(model.variables.cards), bool)
-        for plate in model.plates:
-            if plate.kind is not Kind.TABLE:
-                self.is_touched[plate.scopes] = True
-        for edges in model.links:
-            self.is_touched[edges.pairs] = True
-        self.plates = opened([*model.plates, *self._free_tables(), *self._free_links()])
-        self.graph = flatten(self.plates, model.variables.cards)
+    `dense` turns the ids in a query's text into those of `variables`. `most_cells` bounds a query's helper tables.
+    """
 
-    def _free_tables(self) -> Iterator[Plate]:
-        """A variable without a table has a free one, unless it has no parents and a factor touches it."""
-        model = self.model
-        lacks = np.zeros(len(self.is_touched), bool)
-        lacks[model.variables.declared] = True
-        lacks[np.concatenate([NO_INTS, *(p.scopes[:, -1] for p in model.plates if p.kind is Kind.TABLE)])] = False
-        parents: dict[int, dict[int, None]] = {}
-        for pairs, _ in model.arcs:
-            for parent, child in pairs[lacks[pairs[:, 1]]].tolist():
-                parents.setdefault(child, {})[parent] = None
-        for child, above in parents.items():
-            block, scope = model.variables.block_of(child), [*above, child]
-            assert block is not None
-            yield Plate(Kind.TABLE, np.array([scope]), tuple(model.variables.cards[scope].tolist()), None, block.span)
-        lacks[list(parents)] = False
-        lacks &= ~self.is_touched
-        for block in model.variables.blocks if lacks.any() else ():
-            if (roots := np.flatnonzero(lacks[block.first : block.first + block.size])).size:
-                yield Plate(Kind.TABLE, block.first + roots[:, None], (len(block.domain),), None, block.span)
+    variables: Variables
+    plates: list[Plate]
+    normals: list[Plate]
+    is_touched: Bools
+    dense: Callable[[Ints], Ints]
+    most_cells: float
 
-    def _free_links(self) -> Iterator[Plate]:
-        """An undirected edge that no factor or energy covers has a free factor."""
-        model, count = self.model, len(self.is_touched)
-        covered: set[int] = set()
-        for plate in model.plates if model.links else ():
-            if plate.kind is not Kind.TABLE:
-                for low, high in combinations(np.sort(plate.scopes, axis=1).T, 2):
-                    covered.update((low * count + high).tolist())
-        for pairs, span in model.links:
-            for a, b in pairs.tolist():
-                if (key := min(a, b) * count + max(a, b)) not in covered:
-                    covered.add(key)
-                    yield Plate(
-                        Kind.FACTOR,
-                        np.array([[a, b]]),
-                        tuple(model.variables.cards[[a, b]].tolist()),
-                        None,
-                        span,
-                    )
+    @cached_property
+    def graph(self) -> FactorGraph:
+        return flatten(self.plates, self.variables.cards)
+
+
+def lower(model: Model, learned: Learned, steps: int, memory_bytes: float) -> Network:
+    plates, variables, is_touched, dense = with_learned(model, learned), model.variables, touched(model), np.asarray
+    if variables.has_time:
+        unrolling = Unrolling(variables, steps)
+        plates = list(unrolling.plates(plates))
+        variables, is_touched, dense = unrolling.variables(), unrolling.marks(is_touched), unrolling.of_query  # type: ignore[assignment]
+        # A step that no factor reaches, such as a lone first one, still has its states.
+        for block in variables.blocks:
+            if (ids := block.first + np.flatnonzero(is_touched[block.first : block.first + block.size])).size:
+                plates.append(ones(ids[:, None], variables.cards))
+    normals = [plate for plate in plates if plate.kind is Kind.NORMAL]
+    discrete = opened(plate for plate in plates if plate.kind is not Kind.NORMAL)
+    return Network(variables, discrete, normals, is_touched, dense, memory_bytes / 32)
+
+
+_NOWHERE = Span(Source("", ""), 0, 0)
+
+
+def ones(scopes: Ints, cards: Ints) -> Plate:
+    """Factors that change no weight, but put each scope's variables together."""
+    shape = tuple(cards[scopes[0]].tolist())
+    return Plate(Kind.FACTOR, scopes, shape, np.ones((1, *shape)), _NOWHERE)

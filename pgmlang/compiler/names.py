@@ -26,6 +26,7 @@ class Beside(NamedTuple):
     name: str
     domain: Domain
     is_fixed: bool = False
+    leaf: str = ""  # for a real variable: the distribution whose numbers are this axis
 
     def lacks(self, state: object, span: Span, when: str = "") -> Error:
         shown = str(state).lower() if isinstance(state, bool) else spell(state) if isinstance(state, str) else state
@@ -81,6 +82,8 @@ class Names:
         return [*self.scope.names, *self.lets, *declared]
 
     def _hint(self, name: str) -> str:
+        if name == "t":
+            return "declare the time axis first: time t"
         for block in self.draft.blocks.values():
             if name in block.domain.positions:
                 return f'it is a state of {block.name}; away from its variable, write it as "{name}"'
@@ -98,7 +101,7 @@ def _written(name: str) -> str:
 
 def _is_rival(value: Value, sort: str, beside: Beside) -> bool:
     """Whether a defined name could be meant in a place where a state could."""
-    _, domain, is_fixed = beside
+    domain, is_fixed = beside.domain, beside.is_fixed
     if isinstance(value, Array) and not value.is_constant:
         shared = value.labels is not None and not domain.positions.keys().isdisjoint(value.labels.states)
         return shared or not is_fixed

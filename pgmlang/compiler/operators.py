@@ -10,7 +10,7 @@ import numpy as np
 
 from pgmlang.compiler import values
 from pgmlang.compiler.names import Beside
-from pgmlang.compiler.values import UNKNOWN, Array, Value, as_array, as_numbers, as_truth, elementwise
+from pgmlang.compiler.values import UNKNOWN, Array, Step, Value, as_array, as_numbers, as_truth, elementwise
 from pgmlang.errors import Error, Span
 from pgmlang.ir import expr as ex
 from pgmlang.ir.domain import state_named
@@ -30,10 +30,15 @@ def unary(evaluator: Evaluator, node: tree.Unary) -> Array:
     return elementwise("negate", [array], node.span) if node.op == "-" else array
 
 
-def chain(evaluator: Evaluator, node: tree.Chain) -> Array:
+def chain(evaluator: Evaluator, node: tree.Chain) -> Array | Step:
     if node.ops[0] in ("and", "or"):
         return _logic(evaluator, node)
     found = [evaluator.value(operand) for operand in node.operands]
+    if isinstance(found[0], Step):
+        if found[0].lag or node.ops != ("-",) or evaluator.integer(node.operands[1], "a lag") != 1:
+            hint = "for a longer memory, add a series that copies the last step: before[t] := x[t-1]"
+            raise Error("a step is t, t-1 or 1", node.span, hint)
+        return Step(1)
     arrays = [as_numbers(value, operand.span) for value, operand in zip(found, node.operands, strict=True)]
     if len(arrays) > _LONG_CHAIN and (set(node.ops) <= {"+", "-"} or set(node.ops) == {"*"}):
         signed = zip(("+", *node.ops), arrays, strict=True)

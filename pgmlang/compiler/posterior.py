@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from math import prod
 from typing import Any, NamedTuple
@@ -14,16 +15,32 @@ from pgmlang.compiler import tabulate
 from pgmlang.compiler.budget import Budget
 from pgmlang.compiler.circuits import Wiring
 from pgmlang.compiler.draft import members_of
-from pgmlang.compiler.lower import Network, flatten, opened
+from pgmlang.compiler.lower import Network, flatten, ones, opened
 from pgmlang.compiler.terms import conjuncts
-from pgmlang.errors import Error, Source, Span
+from pgmlang.errors import Error
 from pgmlang.infer.exact import Cost, Goal, Job, Planner
 from pgmlang.infer.graph import NO_VALUES, FactorGraph, ancestry, joined_to
 from pgmlang.ir import evidence as ev
 from pgmlang.ir.arrays import NO_INTS, Bools, Ints, starts_of
-from pgmlang.ir.model import Formula, Kind, Plate
+from pgmlang.ir.model import Formula, Kind, Plate, Variables
 
 _OPERATIONS_PER_LEAF = 30  # what one step of a formula costs beside one multiply-add
+
+
+class NoValues(Error):
+    """A table or a factor is needed that has no numbers yet."""
+
+
+def no_values(variables: Variables, plate: Plate, member: int = 0) -> NoValues:
+    names = [variables.name(variable) for variable in plate.scopes[member].tolist()]
+    names = names if len(names) <= 8 else [*names[:6], "...", names[-1]]
+    head = f"factor({', '.join(names)})"
+    if plate.kind.has_child:
+        head = f"P({' | '.join(filter(None, [names[-1], ', '.join(names[:-1])]))})"
+    hint = "`fit` the model to data; or write the numbers, or give its params start values"
+    error = NoValues(f"this needs {head}, which has no values", None, hint)
+    error.note("it comes from here", plate.span)
+    return error
 
 
 class Slice(NamedTuple):
@@ -69,11 +86,7 @@ class Slice(NamedTuple):
                 weights = finding.weights
                 plates.append(Plate(Kind.FACTOR, finding.variables[None], weights.shape, weights[None], finding.span))
             elif isinstance(finding, ev.Constraint):
-                try:
-                    wiring = Wiring(all_cards, finding.span)
-                    plates += [p for part in conjuncts(finding.expr) for p in wiring.plates(Kind.FACTOR, part)]
-                except tabulate.BadCell as bad:
-                    raise bad.error(network.variables, finding.span, "condition") from None
+                plates += _indicators(finding, Wiring(all_cards, finding.span, network.most_cells), network)
         return sliced.plus(plates, all_cards)
 
     def origin(self, factor: int) -> tuple[Plate, int]:
@@ -84,6 +97,16 @@ class Slice(NamedTuple):
 
     def needed(self, targets: Ints) -> Ints:
         return ancestry(self.graph, self.usable, np.concatenate([targets, np.flatnonzero(self.seen >= 0)]))
+
+
+def _indicators(finding: ev.Constraint, wiring: Wiring, network: Network) -> list[Plate]:
+    """A factor for each part of a conjunction; or one for the whole, where a part guards another."""
+    with suppress(tabulate.BadCell):
+        return [plate for part in conjuncts(finding.expr) for plate in wiring.plates(Kind.FACTOR, part)]
+    try:
+        return wiring.plates(Kind.FACTOR, finding.expr)
+    except tabulate.BadCell as bad:
+        raise bad.error(network.variables, finding.span, "condition") from None
 
 
 def _padded(array: NDArray[Any], length: int, filler: int) -> NDArray[Any]:
@@ -136,22 +159,13 @@ class Posterior:
                 walls[self.given] = True
                 missed &= joined_to(graph, factors, walls, self.targets, np.zeros(len(is_free), bool))
             if missed.any():
-                raise self._no_values(whole, int(factors[missed.argmax()]))
+                plate, member = whole.origin(int(factors[missed.argmax()]))
+                raise no_values(self.network.variables, plate, member)
             whole.usable[factors[is_free[factors]]] = False
         if not self.is_absolute:
             joined = joined_to(graph, factors, blocked, self.targets, graph.has_zero | is_waiting)
             whole.usable[factors[~joined]] = False
         return whole
-
-    def _no_values(self, whole: Slice, factor: int) -> Error:
-        plate, _ = whole.origin(factor)
-        names = [self.network.variables.name(variable) for variable in whole.graph.scope(factor).tolist()]
-        names = names if len(names) <= 8 else [*names[:6], "...", names[-1]]
-        head = f"factor({', '.join(names)})"
-        if plate.kind is Kind.TABLE:
-            head = f"P({' | '.join(filter(None, [names[-1], ', '.join(names[:-1])]))})"
-        hint = f"write {head} = ...; what is left out is for `fit` to learn, which this version cannot do"
-        return Error(f"this needs {head}, which has no values", None, hint).note("it comes from here", plate.span)
 
     def job(self, whole: Slice, goal: Goal, wanted: Ints, planner: Planner, budget: Budget) -> Job | None:
         """The job over the factors that the `wanted` variables need; None if their product is plainly 0.
@@ -183,11 +197,10 @@ class Posterior:
             cells, operations = cells + size, operations + size * tabulate.leaves_per_cell(plate.values)
             pins.append(pinned)
             try:
-                budget.require(
-                    Cost(_OPERATIONS_PER_LEAF * operations, 4 * 8 * cells), f"computing a {plate.kind.value}"
-                )
+                budget.require(Cost(_OPERATIONS_PER_LEAF * operations, 4 * 8 * cells), "one table")
             except Error as error:
-                raise error.note(f"the {plate.kind.value} is here", plate.span) from None
+                error.hint = f"{error.hint}; a long sum is cheap only while its running total takes few values"
+                raise error.note("it is this one", plate.span) from None
         usable = whole.usable.copy()
         usable[waiting] = False
         return whole._replace(usable=usable).plus([self._computed(*pair) for pair in zip(members, pins, strict=True)])
@@ -200,12 +213,3 @@ class Posterior:
             return Plate(plate.kind, scopes, shape, tabulate.checked(plate.kind, values, scopes), plate.span)
         except tabulate.BadCell as bad:
             raise bad.error(self.network.variables, plate.span) from None
-
-
-_NOWHERE = Span(Source("", ""), 0, 0)
-
-
-def ones(scopes: Ints, cards: Ints) -> Plate:
-    """Factors that change no weight, but put each scope's variables together."""
-    shape = tuple(cards[scopes[0]].tolist())
-    return Plate(Kind.FACTOR, scopes, shape, np.ones((1, *shape)), _NOWHERE)

@@ -9,22 +9,23 @@ from math import prod
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from pgmlang.compiler import tabulate
+from pgmlang import limits
+from pgmlang.compiler import reals, tabulate
 from pgmlang.compiler.budget import Budget
 from pgmlang.compiler.circuits import Wiring
 from pgmlang.compiler.inquiry import Inquiry, Run
-from pgmlang.compiler.lower import Network
-from pgmlang.compiler.posterior import Posterior, Slice, ones
+from pgmlang.compiler.lower import Network, ones
+from pgmlang.compiler.posterior import Posterior, Slice
 from pgmlang.compiler.terms import summands
 from pgmlang.errors import Span
 from pgmlang.infer.exact import Cost, Goal, Outcome, Weights
 from pgmlang.ir import evidence as ev
 from pgmlang.ir import expr as ex
 from pgmlang.ir.arrays import NO_INTS, Floats, Ints
-from pgmlang.ir.data import Data
 
-_BYTES_PER_ENTRY = 120  # of a Python dictionary of floats
+_BYTES_PER_ENTRY = 250  # of nested Python dictionaries of floats, and their text
 _BYTES_PER_CELL = 48  # of the arrays that a formula over a joint table passes through
 
 
@@ -58,6 +59,8 @@ def probability(
     keep = np.concatenate([given, targets])
     posterior = Posterior(network, evidence, np.concatenate([keep, ev.mentioned(event)]), given)
     shape = tuple(network.graph.cards[keep].tolist())
+    if _cells(network, keep) < 2**40:
+        limits.require(len(keep), 2 * limits.AXES, "axes", None, "ask for marginals")
 
     def runs(_: Budget) -> list[Run]:
         if not event:
@@ -74,20 +77,27 @@ def probability(
     return Inquiry(posterior, runs, divide, _BYTES_PER_ENTRY * _cells(network, keep))
 
 
-def marginals(network: Network, evidence: ev.Evidence, targets: Ints) -> Inquiry:
-    posterior = Posterior(network, evidence, targets)
+def marginals(network: Network, evidence: ev.Evidence, targets: Ints, measured: reals.Measured) -> Inquiry:
+    """A real variable gets its mean and spread, from the belief over its parents."""
+    is_real = network.variables.dims[targets] > 0
+    discrete, families = targets[~is_real], measured.families(targets[is_real])
+    parents = np.concatenate([NO_INTS, *(scopes[:, :-1].ravel() for scopes, _, _ in families)])
+    posterior = Posterior(network, evidence, np.concatenate([discrete, parents]))
 
     def read(outcome: Outcome) -> dict[str, dict[str, float]]:
         numbers = iter(outcome.beliefs().tolist())
         described = zip(*network.variables.describe(outcome.job.goal.marginals.tolist()), strict=True)
         return {name: dict(zip(domain.keys, numbers, strict=False)) for name, domain in described}
 
-    return Inquiry(
-        posterior,
-        lambda _: [Run(posterior.base, Goal(marginals=targets), targets, read)],
-        lambda found: reduce(operator.ior, found[::-1]),
-        _BYTES_PER_ENTRY * float(network.graph.cards[targets].sum()),
-    )
+    def runs(_: Budget) -> list[Run]:
+        base = posterior.base
+        probed = base.plus([ones(scopes[:, :-1], base.graph.cards) for scopes, _, _ in families])
+        goal = Goal(beliefs=np.arange(len(base.usable), len(probed.usable)))
+        of_reals = [Run(probed, goal, parents, lambda outcome: measured.summaries(families, outcome.beliefs()))]
+        return [*(of_reals if families else []), Run(base, Goal(marginals=discrete), discrete, read)]
+
+    answer_bytes = _BYTES_PER_ENTRY * float(network.graph.cards[targets].sum())
+    return Inquiry(posterior, runs, lambda found: reduce(operator.ior, found[::-1]), answer_bytes)
 
 
 def most_probable(network: Network, evidence: ev.Evidence, targets: Ints) -> Inquiry:
@@ -131,7 +141,7 @@ def expectation(
 
     def runs(budget: Budget) -> list[Run]:
         whole, cards = posterior.base, posterior.base.graph.cards.tolist()
-        wiring, helpers, groups = Wiring(cards, span), [], []
+        wiring, helpers, groups = Wiring(cards, span, network.most_cells), [], []
         for term, owners in summands(expr):
             for group in tabulate.by_scope(term, cards):
                 for narrow, parts in wiring.narrowed_lanes(group):
@@ -160,6 +170,9 @@ def expectation(
 
 def entropies(network: Network, evidence: ev.Evidence, signed_groups: list[tuple[int, Ints]]) -> Inquiry:
     """The sum of sign * H(group), where H = -sum of p log p over the group's joint states."""
+    is_certain = network.graph.cards == 1
+    is_certain[ev.assigned(evidence)] = True
+    signed_groups = [(sign, group[~is_certain[group]]) for sign, group in signed_groups]
     targets = np.unique(np.concatenate([group for _, group in signed_groups]))
     posterior = Posterior(network, evidence, targets)
     cells = _cells(network, targets)
@@ -188,7 +201,9 @@ def _whole_entropy(posterior: Posterior, targets: Ints) -> Inquiry | None:
     whole = posterior.base
     graph, factors = whole.graph, whole.needed(targets)
     in_play = np.unique(graph.members[np.repeat(np.isin(np.arange(len(graph.child)), factors), np.diff(graph.starts))])
-    if not np.isin(in_play[whole.seen[in_play] < 0], targets).all() or (graph.offsets[factors] < 0).any():
+    if (graph.offsets[factors] < 0).any() or not np.isin(
+        in_play[whole.seen[in_play] < 0], np.append(targets, _determined(whole, targets))
+    ).all():
         return None
 
     def read(outcome: Outcome) -> float:
@@ -205,25 +220,37 @@ def _whole_entropy(posterior: Posterior, targets: Ints) -> Inquiry | None:
     return Inquiry(posterior, lambda _: [Run(whole, Goal(beliefs=factors), targets, read)], lambda found: found[0])
 
 
-def samples(network: Network, evidence: ev.Evidence, rows: int, random: np.random.Generator) -> Inquiry:
-    """Exact draws: the engine for the evidence's ancestors and the undirected part, then down the tables."""
+def samples(
+    network: Network, evidence: ev.Evidence, rows: int, random: np.random.Generator, measured: reals.Measured
+) -> Inquiry:
+    """Exact draws: the engine for the evidence's ancestors and the undirected part, then down the tables.
+
+    The answer is a (variables, rows) array for each block.
+    """
     variables = network.variables
-    posterior = Posterior(network, evidence, variables.declared)
+    is_real = variables.dims[variables.declared] != 0
+    discrete, families = variables.declared[~is_real], measured.families(np.flatnonzero(variables.dims > 0))
+    posterior = Posterior(network, evidence, discrete)
     code = np.min_scalar_type(-int(variables.cards.max(initial=1)))
 
     def runs(budget: Budget) -> list[Run]:
-        whole = posterior.filled(posterior.base, variables.declared, budget)
-        needed = whole.needed(variables.declared)
+        whole = posterior.filled(posterior.base, discrete, budget)
+        needed = whole.needed(discrete)
         below = needed[~np.isin(needed, whole.needed(NO_INTS))]
 
-        def read(outcome: Outcome) -> Data:
-            codes, first = np.empty((len(variables.declared), rows), code), 0
-            for block in outcome.draws(rows, below, random):
-                codes[:, first : first + block.shape[1]] = block[variables.declared]
-                first += block.shape[1]
-            names, domains = variables.describe(variables.declared.tolist())
-            return Data(tuple(names), tuple(domains), codes)
+        def read(outcome: Outcome) -> list[NDArray[Any]]:
+            drawn = [np.empty((b.size, rows), float if b.domain.dims else code) for b in variables.blocks]
+            first = 0
+            for states in outcome.draws(rows, below, random):
+                numbers = measured.draw(families, states, random) if families else states
+                for block, own in zip(variables.blocks, drawn, strict=True):
+                    source = numbers if block.domain.dims else states
+                    own[:, first : first + states.shape[1]] = source[block.first : block.first + block.size]
+                first += states.shape[1]
+            return drawn
 
         return [Run(whole, Goal(draws=True), NO_INTS, read)]
 
-    return Inquiry(posterior, runs, lambda found: found[0], float(rows) * len(variables.declared) * code.itemsize)
+    return Inquiry(
+        posterior, runs, lambda found: found[0], float(rows) * (len(discrete) * code.itemsize + 8 * is_real.sum())
+    )

@@ -12,7 +12,7 @@ from pgmlang import limits
 from pgmlang.errors import Error, Span, listing
 from pgmlang.ir import expr as ex
 from pgmlang.ir.arrays import Bools, Floats, Ints, equal_rows, normalisers, starts_of
-from pgmlang.ir.model import Formula, Kind, Plate, Variables
+from pgmlang.ir.model import Circuit, Formula, Kind, Plate, Variables
 
 ROW_TOLERANCE = 0.001
 _EAGER_CELLS = 1 << 20  # a larger table waits for a query, whose evidence may cut it down
@@ -33,8 +33,12 @@ class BadCell(Exception):
         self.kind, self.scope, self.states, self.value = kind, scope, states, value
 
     def error(self, variables: Variables, span: Span, what: str | None = None) -> Error:
-        setting = variables.setting(self.scope[: len(self.states)], self.states)
+        shown = len(self.scope) - 1 if self.kind is Kind.NORMAL else len(self.states)
+        setting = variables.setting(self.scope[:shown], self.states[:shown])
         when = f" when {listing(setting)}" if setting else ""
+        if self.kind is Kind.NORMAL:
+            hint = "a mean is finite, an `sd` is above 0, and a `cov` is symmetric and positive definite"
+            return Error(f"this is no Gaussian for {variables.name(self.scope[-1])}{when}", span, hint)
         if len(self.states) < len(self.scope):
             message = f"the probabilities of {variables.name(self.scope[-1])} sum to {self.value:.6g}{when}"
             return Error(message, span, "each row must sum to 1; in a nested list, the child is innermost")
@@ -100,10 +104,10 @@ def formula_over(scopes: Ints, expr: ex.Expr, width: int = 1) -> Formula:
 
 
 def make_plate(kind: Kind, scopes: Ints, shape: tuple[int, ...], formula: Formula, span: Span) -> Plate:
-    """A plate with its cells computed and checked, unless they are many."""
+    """A plate with its cells computed and checked, unless they are many or depend on params."""
     cells = prod(shape)
     is_written_out = isinstance(formula.expr, ex.Const) and formula.width == cells
-    if not is_written_out and (cells > _EAGER_CELLS or len(shape) > limits.AXES):
+    if ex.has_params(formula.expr) or (not is_written_out and (cells > _EAGER_CELLS or len(shape) > limits.AXES)):
         return Plate(kind, scopes, shape, formula, span)
     members = 1 if _repeats(formula.expr, len(scopes)) else len(scopes)
     limits.require(members * cells, limits.STATEMENT_CELLS, "table cells", span)
@@ -117,7 +121,7 @@ def _repeats(expr: ex.Expr, members: int) -> bool:
         case ex.Const(leaves) | ex.Var(leaves):
             rows = leaves.reshape(members, -1)
             return members == 1 or bool((rows == rows[0]).all())
-        case ex.Lookup(_, operand) | ex.Reduce(_, operand):
+        case ex.Lookup(_, operand) | ex.Reduce(_, operand) | ex.Theta(operand):
             return _repeats(operand, members)
         case ex.Apply(_, args):
             return all(_repeats(arg, members) for arg in args)
@@ -133,25 +137,52 @@ def leaves_per_cell(formula: Formula) -> int:
 
 def compute(formula: Formula, members: int, shape: tuple[int, ...], pinned: Ints | None = None) -> Floats:
     """The cells of the first members, flat. A column whose `pinned` state is not -1 has only that state."""
-    expr, width = formula.expr, formula.width
-    if isinstance(expr, ex.Const) and width == prod(shape) and pinned is None:
-        return expr.values[: members * width].copy()
+    if isinstance(formula.expr, ex.Const) and formula.width == prod(shape) and pinned is None:
+        return formula.expr.values[: members * formula.width].copy()
+    cells = ground(formula, members, shape, pinned)
+    assert isinstance(cells, ex.Const)
+    return cells.values
+
+
+def ground(formula: Formula, members: int, shape: tuple[int, ...], pinned: Ints | None = None) -> ex.Expr:
+    """The same cells as an expression, in which only params are left."""
     pinned = np.full(len(shape), -1) if pinned is None else pinned
     lengths, origins = np.where(pinned < 0, np.array(shape, np.int64), 1), np.maximum(pinned, 0)
     cells = prod(lengths.tolist())
-    strides = cells // np.cumprod(lengths)
-    result = np.empty(members * cells)
+    strides, parts = cells // np.cumprod(lengths), []
     chunk = max(1, _LEAVES_AT_ONCE // max(leaves_per_cell(formula), len(shape)))
-    for first in range(0, len(result), chunk):
-        member, cell = np.divmod(np.arange(first, min(first + chunk, len(result))), cells)
+    for first in range(0, members * cells, chunk):
+        member, cell = np.divmod(np.arange(first, min(first + chunk, members * cells)), cells)
         digits = origins[:, None] + cell // strides[:, None] % lengths[:, None]
-        lanes, covered = member * width, 1
+        lanes, covered = member * formula.width, 1
         for column in reversed(range(len(shape))):
-            if covered < width:
+            if covered < formula.width:
                 lanes, covered = lanes + digits[column] * covered, covered * shape[column]
-        state_of = lambda columns, points: digits[columns, points]  # noqa: B023, E731
-        result[first : first + chunk] = ex.evaluate(ex.take(expr, lanes), state_of)
-    return result
+        state_of = lambda columns, points: ex.Const(digits[columns, points].astype(float))  # noqa: B023, E731
+        parts.append(ex.substitute(ex.take(formula.expr, lanes), state_of, np.arange(len(lanes))))
+    return ex.merge(parts)
+
+
+def with_params(plate: Plate, theta: Floats) -> Plate:
+    """The plate at these params; valueless if it uses one that is NaN, which marks having no value."""
+    formula = plate.values
+    if isinstance(formula, Circuit):
+        parts = tuple(with_params(part, theta) for part in formula.parts)
+        return plate._replace(values=None if any(part.values is None for part in parts) else Circuit(parts))
+    if not isinstance(formula, Formula) or not ex.has_params(formula.expr):
+        return plate
+    if _lacks_values(formula.expr, theta):
+        return plate._replace(values=None)
+    bound = Formula(ex.bind(formula.expr, theta), formula.width)
+    return plate._replace(values=make_plate(plate.kind, plate.scopes, plate.shape, bound, plate.span).values)
+
+
+def _lacks_values(expr: ex.Expr, theta: Floats) -> bool:
+    """A param has all its values or none, so one cell of each use tells."""
+    if not isinstance(expr, ex.Theta):
+        return any(_lacks_values(operand, theta) for operand in ex.operands(expr))
+    cells = ex.evaluate(expr.index, lambda ids, _: np.zeros(len(ids), np.int64))
+    return bool(np.isnan(theta[cells[~np.isnan(cells)].astype(np.int64)]).any())
 
 
 def checked(kind: Kind, values: Floats, scopes: Ints) -> Floats:
@@ -165,6 +196,16 @@ def checked(kind: Kind, values: Floats, scopes: Ints) -> Floats:
 
     if kind is Kind.ENERGY:
         refuse(~((np.abs(values) < 1e300) | (values == np.inf)), values)
+        return values
+    if kind is Kind.NORMAL:
+        d = int(np.sqrt(values.shape[-1]))
+        refuse(~np.isfinite(values), values)
+        cov = values[..., d:].reshape(*values.shape[:-1], d, d)
+        sd = np.sqrt(np.maximum(np.diagonal(cov, axis1=-2, axis2=-1), 1e-320))
+        with np.errstate(over="ignore"):
+            unit = np.clip(cov / sd[..., None] / sd[..., None, :], -2, 2)
+        is_lopsided = (np.abs(unit - unit.swapaxes(-1, -2)) > 1e-9).any(axis=(-1, -2))
+        refuse(is_lopsided | (np.linalg.eigvalsh(unit)[..., 0] < 1e-14), np.zeros(values.shape[:-1]))
         return values
     if kind is Kind.FACTOR:
         refuse(~((values >= 0) & (values < np.inf)), values)

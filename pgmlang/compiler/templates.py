@@ -1,30 +1,15 @@
 """Finds templates, in the program or the standard library, and binds their arguments."""
 
-from functools import cache
-from importlib.resources import files
 
 from pgmlang import limits
 from pgmlang.compiler.arguments import refuse_query_parts, split_options
 from pgmlang.compiler.draft import Draft, template_key
 from pgmlang.compiler.evaluator import Evaluator
+from pgmlang.compiler.library import from_library, library_names
 from pgmlang.compiler.scope import Scope
-from pgmlang.compiler.values import Deferred, Value
-from pgmlang.errors import Error, Source, did_you_mean, listing, raise_all
+from pgmlang.compiler.values import Deferred, Value, kept
+from pgmlang.errors import Error, did_you_mean, listing
 from pgmlang.syntax import tree
-from pgmlang.syntax.parser import parse
-
-
-def library_names() -> list[str]:
-    return sorted(f.name.removesuffix(".pgm") for f in files("pgmlang.stdlib").iterdir() if f.name.endswith(".pgm"))
-
-
-@cache
-def _from_library(name: str) -> tree.Template:
-    text = files("pgmlang.stdlib").joinpath(f"{name}.pgm").read_text(encoding="utf-8")
-    (template,), errors = parse(Source(f"stdlib/{name}.pgm", text, is_library=True))
-    raise_all(errors)
-    assert isinstance(template, tree.Template)
-    return template
 
 
 def check(template: tree.Template) -> None:
@@ -44,7 +29,7 @@ def find(draft: Draft, call: tree.Call, scope: Scope) -> tree.Template:
     if own is not None and isinstance(own.value, tree.Template):
         return own.value
     if name in library_names():
-        return _from_library(name)
+        return from_library(name)
     if draft.is_open or name in draft.doubtful:
         raise Deferred
     known = [d.value.name.text for d in draft.names.values() if isinstance(d.value, tree.Template)]
@@ -67,7 +52,7 @@ def bind(caller: Evaluator, template: tree.Template, call: tree.Call, prefix: st
     inner = Scope(scope.trail, bound, (), prefix, (*scope.templates, template.name.text))
     for name, (_, _, default) in zip(names, template.parameters, strict=True):
         if name in named:
-            bound[name] = caller.within(scope).value(named[name])
+            bound[name] = kept(caller.within(scope).value(named[name]), named[name].span)
         elif default is not None:
             bound[name] = caller.within(inner).value(default)
         else:

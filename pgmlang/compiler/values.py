@@ -21,6 +21,9 @@ from pgmlang.ir import expr as ex
 from pgmlang.ir.arrays import Floats, Ints
 from pgmlang.ir.data import Data
 from pgmlang.ir.domain import Domain, State, spell, state_named
+from pgmlang.ir.model import Block
+
+STEP_SHIFT = 32
 
 
 class Split(Exception):
@@ -32,6 +35,13 @@ class Split(Exception):
 
 class Deferred(Exception):
     """A check has met a value that only running, or mending an earlier error, will give."""
+
+
+class Longer(Exception):
+    """A query names a later step than it has been given, and must be read again with that many."""
+
+    def __init__(self, steps: int) -> None:
+        self.steps = steps
 
 
 class Unknown(Enum):
@@ -48,11 +58,35 @@ class Namespace:
     prefix: str
 
 
+@dataclass(frozen=True)
+class Step:
+    """`t` or `t - 1`."""
+
+    lag: int
+
+
+@dataclass(frozen=True, eq=False)
+class Series:
+    """A series with no step chosen. In a query, step k of id i is the id `(k << STEP_SHIFT) + i`."""
+
+    block: Block
+
+    def copy(self, which: int) -> Array:
+        block = self.block
+        return Array(ex.Var(np.arange(block.size) + block.first + which * block.size), 1, block.shape, block.domain)
+
+    def through(self, steps: int) -> Array:
+        limits.require(steps * self.block.size, limits.VARIABLES, "variables", None)
+        ids = (np.arange(1, steps + 1)[:, None] << STEP_SHIFT) + self.block.first + np.arange(self.block.size)
+        return Array(ex.Var(ids.ravel()), 1, (steps, *self.block.shape), self.block.domain)
+
+
 @dataclass(eq=False, slots=True)
 class Array:
     """An array of `shape` in each lane, or one for all lanes. It may depend on variables.
 
-    With `labels`, its elements are states, held as positions in that domain.
+    With `labels`, its elements are states, held as positions in that domain. `axes` are the domains that a
+    param's axes were declared over.
     """
 
     expr: ex.Expr
@@ -60,6 +94,7 @@ class Array:
     shape: tuple[int, ...] = ()
     labels: Domain | None = None
     is_truth: bool = False
+    axes: tuple[Domain | None, ...] = ()
 
     @property
     def size(self) -> int:
@@ -95,11 +130,11 @@ class Array:
         return self.pick(np.broadcast_to(places, (lanes, *shape)))
 
     def reshape(self, shape: tuple[int, ...]) -> Array:
-        return replace(self, shape=shape)
+        return replace(self, shape=shape, axes=())
 
 
 # Queries give plain Python values. A list holds what no one array can, such as variables of mixed domains.
-Value = Array | Namespace | Data | Unknown | dict[str, Any] | list[Any] | float | str | None
+Value = Array | Series | Step | Namespace | Data | Unknown | dict[str, Any] | list[Any] | float | str | None
 
 
 def numbers(values: NDArray[Any], is_truth: bool = False) -> Array:
@@ -118,22 +153,21 @@ def states(items: Sequence[State], shape: tuple[int, ...]) -> Array:
     return Array(ex.Const(np.array([domain.positions[item] for item in items], float)), 1, shape, domain)
 
 
+_KINDS = {
+    dict: "a table of named values", list: "a list", Data: "data", Namespace: "a template's group", str: "a state",
+    Series: "a whole series", Step: "the time", type(None): "nothing",
+}  # fmt: skip
+
+
 def describe(value: Value) -> str:
     """What kind of thing it is, for a message."""
     if not isinstance(value, Array):
-        kinds = {
-            dict: "a table of named values",
-            list: "a list",
-            Data: "data",
-            Namespace: "a template's group",
-        }
-        return kinds.get(
-            type(value), "nothing" if value is None else "a state" if isinstance(value, str) else "a number"
-        )
+        return _KINDS.get(type(value), "a number")
     if value.shape:
         return f"an array of {' x '.join(map(str, value.shape))}"
     if not value.is_constant:
-        return "a variable" if value.is_variables else "an expression over variables"
+        over = "params" if ex.has_params(value.expr) else "variables"
+        return "a variable" if value.is_variables else f"an expression over {over}"
     return "true or false" if value.is_truth else "a state" if value.labels else "a number"
 
 
@@ -153,6 +187,7 @@ def as_array(value: Value, span: Span) -> Array:
             return states([state_named(item) for item in value], (len(value),))
         return stack([as_array(item, span) for item in value], span)
     hint = "pick one part with .name or [key]" if value is not None else "this gives no value to use"
+    hint = "a series takes a step: x[t], x[t-1] or x[1]" if isinstance(value, Series | Step) else hint
     raise Error(f"expected a number, a state or an array, but this is {describe(value)}", span, hint)
 
 
@@ -178,7 +213,7 @@ def as_truth(value: Value, span: Span) -> Array:
     if array.is_truth:
         return array
     possible = array.labels.numbers if array.labels else array.values if array.is_constant else np.zeros(0)
-    if not np.isin(possible, (0, 1)).all():
+    if not np.isin(possible, (0, 1)).all() or (array.labels and array.labels.dims):
         example = spell(array.labels.states[0]) if array.labels else "1"
         hint = f"compare it, as in {span.brief} == {example}"
         raise Error(f"expected true or false, but {span.brief} is {describe(array)} that is neither", span, hint)
@@ -312,11 +347,22 @@ def take_lanes(value: Value, lanes: Ints) -> Value:
     return value.pick((lanes[:, None] * value.size + np.arange(value.size)).reshape(len(lanes), *value.shape))
 
 
+def kept(value: Value, span: Span) -> Value:
+    """A value that is given a name. Reuse can double an expression's size each time, so that is bounded."""
+    pending = [item.expr for item in (value if isinstance(value, list) else [value]) if isinstance(item, Array)]
+    nodes = 0
+    while pending:
+        pending += ex.operands(pending.pop())
+        nodes += 1
+        limits.require(nodes, limits.OPERATIONS, "or more operations", span, "give a part to a variable, with :=")
+    return value
+
+
 def is_plain(value: Value) -> bool:
     """Whether it is free of variables."""
     if isinstance(value, list | dict):
         return all(map(is_plain, value.values() if isinstance(value, dict) else value))
-    return value.is_constant if isinstance(value, Array) else not isinstance(value, Namespace)
+    return value.is_constant if isinstance(value, Array) else not isinstance(value, Namespace | Series | Step)
 
 
 def to_python(value: Value, lane: int = 0) -> Any:

@@ -11,6 +11,7 @@ from pgmlang.compiler import functions, values
 from pgmlang.compiler.cells import locate, read_cells
 from pgmlang.compiler.circuits import Wiring
 from pgmlang.compiler.evaluator import Evaluator
+from pgmlang.compiler.gaussians import gaussian_axis
 from pgmlang.compiler.names import Beside
 from pgmlang.compiler.tabulate import BadCell, Group, Stranger, by_scope, formula_over, make_plate
 from pgmlang.compiler.terms import summands
@@ -26,6 +27,12 @@ def table(evaluator: Evaluator, node: tree.Table) -> list[Plate]:
     """An array as the child gives each of its variables the same table."""
     children, child = _child(evaluator, node.child)
     parents, axes = _axes(evaluator, node.parents)
+    kind = Kind.NORMAL if child.domain.dims else Kind.TABLE
+    if child.domain.dims:
+        if node.state is not None:
+            hint = f"write P({child.name}) = normal(0, sd = 1)"
+            raise Error(f"{child.name} is real, so it has no states", node.state.span, hint)
+        child = gaussian_axis(child.name, child.domain.dims, "normal")
     copies = np.repeat(np.arange(evaluator.scope.lanes), children.shape[1])
     scopes = _distinct(evaluator, np.column_stack([parents[copies], children.ravel()]), node.head.span)
     shape = tuple(len(axis.domain) for axis in (*axes, child))
@@ -40,7 +47,9 @@ def table(evaluator: Evaluator, node: tree.Table) -> list[Plate]:
             formula_over(parents, chance.broadcast(len(parents), chance.shape).expr, chance.size)
             cells = _with_complement(chance, on, node.span)
         expr = _spread(cells, copies, node.span).expr
-        return [make_plate(Kind.TABLE, scopes, shape, formula_over(scopes, expr, cells.size), node.span)]
+        if kind is Kind.NORMAL:
+            formula_over(scopes[:, :-1], expr, cells.size)
+        return [make_plate(kind, scopes, shape, formula_over(scopes, expr, cells.size), node.span)]
 
 
 def _spread(array: Array, lanes: Ints, span: Span) -> Array:
@@ -63,8 +72,9 @@ def _axes(evaluator: Evaluator, nodes: Sequence[tree.Expr]) -> tuple[Ints, list[
         for array in evaluator.variables([node]):
             assert array.labels is not None
             arrays.append(array)
-            name = node.span.brief
-            names = [f"{name}[{i + 1}]" for i in range(array.size)] if array.shape else [name]
+            assert isinstance(array.expr, ex.Var)
+            evaluator.context.draft.refuse_reals(array.expr.ids, node.span)
+            names = [f"{node.span.brief}[{i + 1}]" for i in range(array.size)] if array.shape else [node.span.brief]
             axes += [Beside(name, array.labels, is_fixed=True) for name in names]
     return evaluator.ids(arrays), axes
 
@@ -121,7 +131,13 @@ def _noisy_or(
 def function(evaluator: Evaluator, node: tree.Function) -> list[Plate]:
     children, child = _child(evaluator, node.child)
     child, draft = child._replace(is_fixed=False), evaluator.context.draft
+    if isinstance(node.value, tree.Rows):
+        raise Error("`:=` takes an expression, not rows", node.value.span, "write: if A == a then ... else ...")
     result = values.as_array(evaluator.value(node.value, child), node.value.span)
+    if child.domain.dims or ex.has_params(result.expr):
+        hint = "write a table, P(...) = ..., which may be a Gaussian and may use params"
+        raise Error("`:=` gives a discrete variable from others, with no params", node.span, hint)
+    draft.refuse_reals(ex.variables_in(result.expr), node.value.span)
     target = evaluator.variables([node.child])[0]
     if result.shape not in ((), target.shape):
         message = f"{child.name} is {values.describe(target)}, but this is {values.describe(result)}"
@@ -144,7 +160,7 @@ def function(evaluator: Evaluator, node: tree.Function) -> list[Plate]:
             )
         except BadCell as bad:
             raise _not_a_state(evaluator, bad, result, children, child, node.value.span) from None
-    return plates
+    return [plate._replace(is_function=True) for plate in plates]
 
 
 def _not_a_state(evaluator: Evaluator, bad: BadCell, result: Array, children: Ints, child: Beside, span: Span) -> Error:
@@ -196,6 +212,7 @@ def energy(evaluator: Evaluator, node: tree.Energy) -> list[Plate]:
     if total.shape:
         hint = f"add up its elements: sum({node.value.span.brief})"
         raise Error(f"an energy is one number, but this is {values.describe(total)}", node.value.span, hint)
+    evaluator.context.draft.refuse_reals(ex.mentions(total.expr)[1], node.value.span)
     wiring = Wiring(evaluator.context.draft.cards, node.span)
     with _reporting(evaluator, node, ()):
         terms = summands(total.broadcast(evaluator.scope.lanes, ()).expr)
@@ -214,9 +231,18 @@ def _reporting(
     except Stranger as stranger:
         name = draft.variables().name(stranger.variable)
         if isinstance(node, tree.Table):
-            raise Error(f"{name} is not a parent here", node.value.span, "list each parent after the |") from None
+            raise Error(
+                f"{name} is not a parent here",
+                node.value.span,
+                "list each parent after the |; a variable is not its own",
+            ) from None
         raise Error(f"{name} is not in this factor", node.value.span, "list it in factor(...)") from None
     except BadCell as bad:
+        if isinstance(node.value, tree.Call) and node.value.name.text == "noisy_or" and np.isnan(bad.value):
+            message = (
+                f"a strength is not a probability when {listing(draft.variables().setting(bad.scope, bad.states))}"
+            )
+            raise Error(message, node.value.span, "each lies between 0 and 1") from None
         is_located = len(bad.scope) >= len(axes) > 0 and evaluator.scope.lanes == 1
         span = locate(evaluator, node.value, axes, bad.states[: len(axes)]) if is_located else node.value.span
         raise bad.error(draft.variables(), span) from None

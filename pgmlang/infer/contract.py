@@ -6,6 +6,7 @@ weight is ever lost, and a zero stays a zero.
 """
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,7 +57,7 @@ def run(plan: Plan, graph: FactorGraph, factors: Ints, support: Support, threads
     tensors.cells[plan.steps[ONE, OFFSET]] = 1
     steps = _run.costing(40 * len(plan.steps) + 1.5 * plan.operations)
 
-    def call(first: int, end: int, part: int = 0, parts: int = 1) -> None:
+    def call(first: int, end: int, parts: int = 1, part: int = 0) -> None:
         steps(plan.steps, plan.axes, graph, factors, support, tensors, first, end, part, parts)
 
     done = 1
@@ -66,9 +67,9 @@ def run(plan: Plan, graph: FactorGraph, factors: Ints, support: Support, threads
         is_overdue = np.diff(np.cumsum(work) // _UNINTERRUPTED_WORK, prepend=0) > 0
         for step in np.flatnonzero(is_large | is_overdue).tolist():
             parts = threads * (1 + int(work[step]) // _UNINTERRUPTED_WORK) if is_large[step] else 1
-            call(done, step + 1, 0, 1 if parts == 1 else 0)
+            call(done, step + 1, 1 if parts == 1 else 0)
             if parts > 1:
-                share(lambda part: call(step, step + 1, part, parts), range(parts), threads)  # noqa: B023
+                list(share(partial(call, step, step + 1, parts), range(parts), threads))
             done = step + 1
     call(done, len(plan.steps))
     return tensors

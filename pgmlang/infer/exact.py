@@ -14,7 +14,7 @@ from pgmlang.infer.support import Scopes, Support, propagate
 from pgmlang.ir.arrays import NO_INTS, Bools, Floats, Ints
 
 _CACHED_PLANS = 8
-_DRAWS_AT_ONCE = 1 << 16
+_DRAWS_AT_ONCE = 1 << 18
 
 
 class Goal(NamedTuple):

@@ -36,7 +36,9 @@ class FactorGraph(NamedTuple):
             more.cards,
             np.concatenate([self.starts, more.starts[1:] + len(self.members)]),
             np.concatenate([self.members, more.members]),
-            np.concatenate([self.offsets, more.offsets + len(self.values)]),
+            np.concatenate(
+                [self.offsets, np.where(more.offsets == NO_VALUES, NO_VALUES, more.offsets + len(self.values))]
+            ),
             np.concatenate([self.values, more.values]),
             np.concatenate([self.is_energy, more.is_energy]),
             np.concatenate([self.has_zero, more.has_zero]),

@@ -60,6 +60,7 @@ class kernel(Generic[F]):
 
     def __init__(self, function: F) -> None:
         self.plain = function
+        self.fastmath: set[str] = set()
 
     def costing(self, microseconds: float) -> F:
         return self.plain if allowance.spend(microseconds) else self.compiled
@@ -71,9 +72,16 @@ class kernel(Generic[F]):
 
         while _unregistered:
             register_jitable(error_model="numpy")(_unregistered.pop())
-        compiled: F = njit(cache=True, nogil=True, error_model="numpy")(self.plain)
+        compiled: F = njit(cache=True, nogil=True, error_model="numpy", fastmath=self.fastmath or False)(self.plain)
         _listen_for_compiling()
         return compiled
+
+
+def vector_kernel(function: F) -> kernel[F]:
+    """Mark a kernel whose sums may be reordered to suit vector units. Call it only as `name.compiled(...)`."""
+    marked = kernel(function)
+    marked.fastmath = {"reassoc", "contract"}
+    return marked
 
 
 _listening = False

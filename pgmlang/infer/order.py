@@ -1,6 +1,7 @@
 """Chooses the order in which variables are eliminated, with effort in proportion to what is at stake."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -43,17 +44,14 @@ def search(cards: Ints, stages: Ints, scopes: Scopes, threads: int) -> Order:
     """The best order found that takes the stages in turn. The result depends on neither time nor threads."""
     weights = np.minimum(cards, 256)
     eliminate = _eliminate.costing(40 * len(scopes.axes))
-    best = eliminate(cards, stages, scopes, Rule(weights, 1.0, 0.01, np.zeros(len(cards))), HOPELESS)
+    best = eliminate(cards, stages, scopes, HOPELESS, Rule(weights, 1.0, 0.01, np.zeros(len(cards))))
     effort, tries = best.effort, 0
     while tries < _MOST_TRIES and effort < min(best.cells / _CELLS_PER_EFFORT, _MOST_EFFORT):
         if best.cells >= HOPELESS and tries >= 4:
             break
-        eliminate, ceiling = _eliminate.costing(2 * best.effort), best.cells
-        found = share(
-            lambda rule: eliminate(cards, stages, scopes, rule, ceiling),  # noqa: B023
-            [_rule(number, weights, scopes) for number in (tries, tries + 1)],
-            threads if best.effort > 20_000 else 1,
-        )
+        attempt = partial(_eliminate.costing(2 * best.effort), cards, stages, scopes, best.cells)
+        rules = [_rule(number, weights, scopes) for number in (tries, tries + 1)]
+        found = list(share(attempt, rules, threads if best.effort > 20_000 else 1))
         effort += sum(order.effort for order in found)
         best = min([best, *found], key=lambda order: order.cells)
         tries += 2
@@ -108,7 +106,7 @@ _LOG_UNIT = 1 << 20
 
 
 @kernel
-def _eliminate(cards: Ints, stages: Ints, scopes: Scopes, rule: Rule, ceiling: float) -> Order:
+def _eliminate(cards: Ints, stages: Ints, scopes: Scopes, ceiling: float, rule: Rule) -> Order:
     """One greedy pass, given up once its tables pass `ceiling` cells."""
     starts = scopes.starts
     edges = 64

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pgmlang.infer.graph import FactorGraph
+from pgmlang.infer.graph import NO_VALUES, FactorGraph
 from pgmlang.infer.jit import helper, kernel
 from pgmlang.ir.arrays import Bools, Ints, starts_of
 
@@ -33,6 +33,7 @@ def propagate(graph: FactorGraph, factors: Ints, allowed: Bools) -> tuple[Suppor
     `allowed` has a flag for each state of each variable. Gives the live states, and each factor's scope
     less the variables that have only one; or None if a variable is left with none.
     """
+    assert (graph.offsets[factors] != NO_VALUES).all()
     starts = starts_of(graph.cards)
     support = Support(np.zeros(len(graph.cards), np.int64), starts, np.empty(starts[-1], np.int64))
     scopes = Scopes(np.zeros(len(factors) + 1, np.int64), np.empty(len(graph.members), np.int64))

@@ -1,7 +1,8 @@
 """Runs independent pieces of compiled work on several threads."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import copy_context
 from functools import cache
 from typing import TYPE_CHECKING, TypeVar
 
@@ -24,10 +25,15 @@ def _pool(threads: int, process: int) -> "ThreadPoolExecutor":
     return ThreadPoolExecutor(threads, thread_name_prefix="pgmlang")
 
 
-def share(work: Callable[[Piece], Outcome], pieces: Sequence[Piece], threads: int) -> list[Outcome]:
-    """`work` on each piece, in rounds of `threads`. The caller takes a piece, so Ctrl-C is soon heard."""
-    outcomes = []
-    for first in range(0, len(pieces), threads):
-        others = [_pool(threads - 1, os.getpid()).submit(work, p) for p in pieces[first + 1 : first + threads]]
-        outcomes += [work(pieces[first]), *(other.result() for other in others)]
-    return outcomes
+def share(work: Callable[[Piece], Outcome], pieces: Sequence[Piece], threads: int, each: int = 1) -> Iterator[Outcome]:
+    """`work` on every piece, in order. A thread takes `each` at a time, so that Ctrl-C is soon heard."""
+
+    def stripe(own: Sequence[Piece]) -> list[Outcome]:
+        return [work(piece) for piece in own]
+
+    for first in range(0, len(pieces), threads * each):
+        batch = pieces[first : first + threads * each]
+        stripes = [batch[at::threads] for at in range(min(threads, len(batch)))]
+        others = [_pool(threads - 1, os.getpid()).submit(copy_context().run, stripe, own) for own in stripes[1:]]
+        outcomes = [stripe(stripes[0]), *(other.result() for other in others)]
+        yield from (outcomes[at % threads][at // threads] for at in range(len(batch)))

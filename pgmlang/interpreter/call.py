@@ -2,87 +2,138 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
+from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
+from pgmlang.compiler import values
 from pgmlang.compiler.arguments import refuse_query_parts, require_count, split_options
 from pgmlang.compiler.budget import INSISTED_OPERATIONS, Budget
 from pgmlang.compiler.evaluator import Evaluator
 from pgmlang.compiler.findings import Conditions, read_conditions
 from pgmlang.compiler.inquiry import Inquiry
 from pgmlang.compiler.lower import Network
-from pgmlang.compiler.values import UNKNOWN, Deferred, Value
-from pgmlang.errors import Error
+from pgmlang.compiler.posterior import NoValues
+from pgmlang.compiler.values import UNKNOWN, Deferred, Longer, Value
+from pgmlang.compiler.variables import read_data
+from pgmlang.errors import Error, did_you_mean, listing
 from pgmlang.interpreter.registry import BUILT_INS
 from pgmlang.interpreter.state import Runtime
 from pgmlang.ir import evidence as ev
 from pgmlang.ir.arrays import NO_INTS, Ints
+from pgmlang.ir.data import Data
 from pgmlang.syntax import tree
+
+T = TypeVar("T")
+Options = dict[str, tree.Expr]
 
 
 class Call:
     def __init__(self, node: tree.Call, evaluator: Evaluator, runtime: Runtime) -> None:
-        self.node, self.evaluator, self.runtime = node, evaluator, runtime
+        self.node, self.runtime = node, runtime
+        self.evaluator = evaluator.replacing(steps=runtime.state.steps)
         self.built_in = BUILT_INS[node.name.text]
 
     def value(self) -> Value:
+        self.method  # noqa: B018  (checks it)
         if not self.built_in.is_query:
-            refuse_query_parts(self.node)
-            found = self.built_in.run(self)
+            refuse_query_parts(self.node._replace(using=None))
+            found = self._at_full_length(lambda: self.built_in.run(self))
             assert not isinstance(found, Inquiry)
             return found
         inquiry = self.inquiry()
+        self.runtime.has_asked = True
         answer: Value = UNKNOWN if self.runtime.is_check else inquiry.answer(self.runtime.engine.planner, self.budget)
         return answer
 
+    def _at_full_length(self, read: Callable[[], T]) -> T:
+        """A time model is as long as the latest step named, which shows only as the call is read."""
+        while True:
+            try:
+                return read()
+            except Longer as longer:
+                self.evaluator = self.evaluator.replacing(steps=longer.steps)
+
     def inquiry(self) -> Inquiry:
         """The query, checked as far as it can be without running."""
-        self.budget  # noqa: B018
-        inquiry = self.built_in.run(self)
-        assert isinstance(inquiry, Inquiry)
         state = self.runtime.state
-        if not state.declared.draft.is_partial and not state.is_evidence_partial:
+        try:
+            inquiry = self._at_full_length(lambda: self.built_in.run(self))
+            assert isinstance(inquiry, Inquiry)
             inquiry.posterior.base  # noqa: B018
+        except NoValues:
+            if state.is_vague or state.declared.draft.is_partial:
+                raise Deferred from None
+            raise
         return inquiry
 
     @property
+    def steps(self) -> int:
+        return self.evaluator.context.steps or 1
+
+    @property
     def network(self) -> Network:
-        return self.runtime.state.declared.network
+        if self.runtime.state.declared.is_invalid:
+            raise Deferred
+        return self.runtime.state.declared.network(self.steps, self.budget.memory_bytes)
+
+    def remark(self, text: str) -> None:
+        self.runtime.remark(text, self.node.span)
 
     @cached_property
-    def method_options(self) -> dict[str, tree.Expr]:
-        method = self.node.using
+    def method(self) -> tuple[str | None, Options]:
+        method, methods = self.node.using, self.built_in.methods
         if method is None:
-            return {}
-        if method.name.text != "exact":
-            raise Error(f"there is no method {method.name.text}", method.name.span, "this version has only `exact`")
+            return None, {}
+        if method.name.text not in methods:
+            usual = (
+                f"{self.node.name.text} takes {listing(methods)}"
+                if methods
+                else f"{self.node.name.text} takes no `using`"
+            )
+            raise Error(
+                f"there is no method {method.name.text} here",
+                method.name.span,
+                did_you_mean(method.name.text, methods, usual),
+            )
         refuse_query_parts(method)
-        plain, options = split_options(method, ("seed",) if self.node.name.text == "sample" else ())
-        require_count(method, plain, 0, 0, "using exact")
-        return options
+        plain, options = split_options(method, methods[method.name.text])
+        require_count(
+            method,
+            plain,
+            0,
+            0,
+            f"{method.name.text}({', '.join(f'{name} = ...' for name in methods[method.name.text])})",
+        )
+        return method.name.text, options
 
     @cached_property
     def budget(self) -> Budget:
         budget = self.runtime.engine.budget
-        self.method_options  # noqa: B018
-        return budget._replace(operations=INSISTED_OPERATIONS) if self.node.using else budget
+        return budget._replace(operations=INSISTED_OPERATIONS) if self.method[0] == "exact" else budget
 
-    def arguments(
-        self, least: int, most: int | None, options: Sequence[str] = ()
-    ) -> tuple[list[tree.Expr], dict[str, tree.Expr]]:
+    def arguments(self, least: int, most: int | None, options: Sequence[str] = ()) -> tuple[list[tree.Expr], Options]:
         plain, named = split_options(self.node, options)
         require_count(self.node, plain, least, most, self.built_in.usage)
         return plain, named
 
+    def read(self, nodes: Sequence[tree.Argument]) -> Conditions:
+        """Findings and bare variables, by the network's ids."""
+        evidence, bare = read_conditions(self.evaluator, nodes)
+        return Conditions(self._dense(evidence), self.network.dense(bare))
+
+    def _dense(self, evidence: ev.Evidence) -> ev.Evidence:
+        return ev.renamed(evidence, self.network.dense) if self.runtime.state.declared.draft.has_time else evidence
+
     def conditions(self, nodes: Sequence[tree.Argument]) -> Conditions:
         """The standing evidence as the nodes update it, and the variables that stand bare among them."""
-        evidence, bare = read_conditions(self.evaluator, nodes)
-        standing = self.runtime.state.evidence
-        joined = ev.updated(standing, evidence)
-        self.runtime.used_evidence = joined[: len(joined) - len(evidence)]
-        return Conditions(joined, self.distinct(bare))
+        evidence, bare = self.read(nodes)
+        joined = ev.updated(self._dense(self.runtime.state.evidence), evidence)
+        self.runtime.used_evidence = (joined[: len(joined) - len(evidence)], self.network.variables)
+        return Conditions(joined, self.discrete(self.distinct(bare)))
 
     def evidence(self, nodes: Sequence[tree.Argument] | None = None) -> ev.Evidence:
         """The conditions of a query that has no use for a bare variable."""
@@ -96,20 +147,30 @@ class Call:
             hint = f"give it one, as in {variables.setting([variable], [variables.cards[variable] - 1])[0]}"
             raise Error(f"{variables.name(variable)} has no value here", self.node.span, hint)
 
-    def variables(self, nodes: Sequence[tree.Argument], evidence: ev.Evidence, bare: Ints = NO_INTS) -> Ints:
-        """The variables named, where `all` is every one that the conditions do not fix."""
-        found = [NO_INTS]
+    def variables(
+        self, nodes: Sequence[tree.Argument], evidence: ev.Evidence, bare: Ints = NO_INTS, reals: bool = False
+    ) -> Ints:
+        """The variables named, where `all` is every one that the conditions do not fix; with `reals`, real ones too."""
+        found, variables = [NO_INTS], self.network.variables
         for node in nodes:
             if isinstance(node, tree.All):
                 if self.runtime.state.declared.draft.is_partial:
                     raise Deferred
-                declared = self.network.variables.declared
-                is_left = np.ones(len(self.network.variables.cards), bool)
+                is_left = np.ones(len(variables.cards), bool)
                 is_left[ev.assigned(evidence)] = is_left[bare] = False
-                found.append(declared[is_left[declared]])
+                left = variables.declared[is_left[variables.declared]]
+                found.append(variables.heads(left) if reals else left[variables.dims[left] == 0])
             else:
-                found.append(self.evaluator.ids(self.evaluator.variables([node]))[0])
-        return np.concatenate(found)
+                found.append(self.network.dense(self.evaluator.ids(self.evaluator.variables([node]))[0]))
+        return np.concatenate(found) if reals else self.discrete(np.concatenate(found))
+
+    def discrete(self, ids: Ints) -> Ints:
+        variables = self.network.variables
+        for real in ids[variables.dims[ids] != 0][:1].tolist():
+            name = variables.name(real)
+            hint = f"ask marginals({name}) for its mean and spread, or about a range, as in P({name} > 1)"
+            raise Error(f"{name} is real, so it has no table of states", self.node.span, hint)
+        return ids
 
     def distinct(self, variables: Ints) -> Ints:
         """Each once, where it first stands."""
@@ -117,13 +178,58 @@ class Call:
             return variables
         return variables[np.sort(np.unique(variables, return_index=True)[1])]
 
-    def random(self, options: dict[str, tree.Expr]) -> np.random.Generator:
+    def data(self, node: tree.Expr) -> Data:
+        """A check stops here."""
+        data = read_data(self.evaluator, node)
+        if self.runtime.is_check:
+            raise Deferred
+        return data
+
+    def text(self, node: tree.Expr, what: str) -> str:
+        found = self.evaluator.constant(node, what)
+        if found.shape or found.is_truth or (found.labels is None and values.uniform(found) % 1):
+            raise Error(f"{what} must be a string, not {values.describe(found)}", node.span, "put it in double quotes")
+        return str(values.to_python(found))
+
+    def path(self, node: tree.Expr) -> Path:
+        return node.span.source.folder / self.text(node, "a path")
+
+    def word(self, node: tree.Expr | None, choices: Collection[str]) -> str | None:
+        """A word given to an option, which is never looked up as a name."""
+        if node is None:
+            return None
+        word = node.text if isinstance(node, tree.Name | tree.String) else node.span.brief
+        if word not in choices:
+            raise Error(
+                f"{word} is not a choice here", node.span, did_you_mean(word, choices, f"they are {listing(choices)}")
+            )
+        return word
+
+    def flag(self, node: tree.Expr | None, default: bool) -> bool:
+        return default if node is None else bool(self.number(node, "this option", 0, 1, is_whole=True))
+
+    def number(self, node: tree.Expr, what: str, low: float, high: float = 1e18, is_whole: bool = False) -> float:
+        found = values.as_numbers(self.evaluator.constant(node, what), node.span)
+        if found.shape or not low <= (number := float(values.uniform(found))) <= high or (is_whole and number % 1):
+            wanted = (
+                "true or false"
+                if (low, high, is_whole) == (0, 1, True)
+                else f"a {'whole ' * is_whole}number from {low:g}"
+            )
+            raise Error(
+                f"{what} cannot be {node.span.brief}",
+                node.span,
+                f"write {wanted}{f' to {high:g}' * (high < 1e18 and not is_whole)}",
+            )
+        return number
+
+    def count(self, node: tree.Expr, what: str, low: int) -> int:
+        return int(self.number(node, what, low, is_whole=True))
+
+    def random(self, options: Options) -> np.random.Generator:
         """A stream from the call's own seed, or else the next from the session's."""
-        if (node := {**options, **self.method_options}.get("seed")) is not None:
-            seed = self.evaluator.integer(node, "a seed")
-            if seed < 0:
-                raise Error("a seed cannot be negative", node.span, "write 0 or more")
-            return np.random.default_rng([seed, 0])
+        if (node := {**options, **self.method[1]}.get("seed")) is not None:
+            return np.random.default_rng([self.count(node, "a seed", 0), 0])
         state = self.runtime.state
         self.runtime.state = state._replace(random_calls=state.random_calls + 1)
         return np.random.default_rng([self.runtime.engine.seed, state.random_calls])

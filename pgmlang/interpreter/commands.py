@@ -1,19 +1,23 @@
 """Runs the statements that are not declarations: a bare expression, `let` and `assert`."""
 
 import json
+from functools import partial
 from time import perf_counter
 
 from pgmlang.compiler import values
+from pgmlang.compiler.complete import present_theta
 from pgmlang.compiler.conflict import spelt
 from pgmlang.compiler.evaluator import Context, Evaluator
 from pgmlang.compiler.values import UNKNOWN, Array, Deferred, Value
 from pgmlang.errors import Error, listing
-from pgmlang.interpreter import observing, queries  # noqa: F401  (they fill the registry)
+from pgmlang.interpreter import bayesian, files, learning, observing, predicting, queries  # noqa: F401  (they fill the registry)
 from pgmlang.interpreter.call import Call
+from pgmlang.interpreter.fitted import restore
 from pgmlang.interpreter.registry import BUILT_INS
 from pgmlang.interpreter.result import Result
 from pgmlang.interpreter.state import Runtime
 from pgmlang.ir import evidence as ev
+from pgmlang.ir.arrays import Floats
 from pgmlang.ir.data import Data
 from pgmlang.syntax import tree
 
@@ -24,15 +28,30 @@ def run_command(statement: tree.Command, runtime: Runtime) -> Result | None:
     state = runtime.state
     compared: list[tuple[tree.Expr, Value]] = []
     ask = lambda node, evaluator: Call(node, evaluator, runtime).value()  # noqa: E731
-    evaluator = Evaluator(Context(state.declared.draft, state.lets, BUILT_INS, ask, compared))
+    theta = partial(_theta, runtime)
+    evaluator = Evaluator(Context(state.declared.draft, state.lets, BUILT_INS, ask, state.steps, theta, compared))
+    for name in state.qualities.keys() & tree.names_in(statement) if state.qualities else ():
+        runtime.rate(state.qualities[name])
     match statement:
         case tree.Let():
             _let(statement, evaluator, runtime)
         case tree.Assert():
             _assert(statement, evaluator, compared, runtime.is_check)
+        case tree.Fitted():
+            try:
+                learned = restore(statement, evaluator, state.declared)
+                runtime.state = state._replace(declared=state.declared.with_learned(learned))
+            except Deferred:
+                runtime.state = state._replace(is_vague=True)
         case tree.Show():
             return _show(statement, evaluator, runtime)
     return None
+
+
+def _theta(runtime: Runtime) -> Floats:
+    if runtime.state.is_vague:
+        raise Deferred
+    return present_theta(runtime.state.declared.model, runtime.state.declared.learned)
 
 
 def _let(statement: tree.Let, evaluator: Evaluator, runtime: Runtime) -> None:
@@ -42,7 +61,7 @@ def _let(statement: tree.Let, evaluator: Evaluator, runtime: Runtime) -> None:
         raise error.note("it is defined here", earlier.span)
     found: Value = UNKNOWN
     try:
-        found = evaluator.value(statement.value)
+        found = values.kept(evaluator.value(statement.value), statement.span)
         if found is None and isinstance(statement.value, tree.Call):
             raise Error(
                 f"{statement.value.name.text} gives no value to keep",
@@ -50,7 +69,9 @@ def _let(statement: tree.Let, evaluator: Evaluator, runtime: Runtime) -> None:
                 "leave out the `let`",
             )
     finally:  # so that a check does not go on to call the name undefined
-        runtime.state = runtime.state._replace(lets={**runtime.state.lets, name: found})
+        qualities = {key: quality for key, quality in runtime.state.qualities.items() if key != name}
+        qualities |= {} if runtime.quality == "exact" else {name: runtime.quality}
+        runtime.state = runtime.state._replace(lets={**runtime.state.lets, name: found}, qualities=qualities)
 
 
 def _assert(
@@ -68,7 +89,7 @@ def _assert(
         sides = [(side, value) for side, value in compared[-4:] if values.is_plain(value)]
         shown = [f"{side.span.brief} is {_brief(value)}" for side, value in sides if not isinstance(side, tree.Number)]
         is_equality = isinstance(node, tree.Comparison) and node.op == "=="
-        hint = "to allow for rounding, write abs(a - b) < 1e-9" if is_equality else "mend the model, or the claim"
+        hint = "to allow a margin, write abs(a - b) < 1e-6" if is_equality else "mend the model, or the claim"
         raise Error(f"the assertion is false{': ' if shown else ''}{listing(shown)}", node.span, hint)
 
 
@@ -90,15 +111,23 @@ def _show(statement: tree.Show, evaluator: Evaluator, runtime: Runtime) -> Resul
     if query is None and not values.is_plain(value):
         is_condition = isinstance(value, Array) and (value.is_truth or value.is_variables)
         hint = f"ask about it, as in {'P' if is_condition else 'expect'}({node.span.brief})"
+        hint = "an edge points the other way: A -> B" if "<-" in node.span.text else hint
         raise Error(f"{node.span.brief} is {values.describe(value)}, which has no one value", node.span, hint)
     if runtime.is_check:
         return None
-    plain = value if query and not isinstance(value, Data) else values.to_python(value)
+    plain = value if query and not isinstance(value, Data | list) else values.to_python(value)
     return Result(
         plain,
         statement.span.text,
         statement.span.line,
         perf_counter() - start,
+        runtime.method,
+        # Arithmetic on a bound need not be one.
+        "approximate"
+        if runtime.quality == "lower_bound" and not query and not isinstance(node, tree.Name | tree.Field)
+        else runtime.quality,
+        runtime.std_error if query else None,
+        runtime.has_asked,
         data=value if isinstance(value, Data) else None,
         query=query,
         axes=runtime.axes if query in ("P", "logP") else (),
@@ -107,10 +136,9 @@ def _show(statement: tree.Show, evaluator: Evaluator, runtime: Runtime) -> Resul
 
 
 def _standing(runtime: Runtime) -> str:
-    evidence = runtime.used_evidence
-    if not evidence:
+    if not runtime.used_evidence or not runtime.used_evidence[0]:
         return ""
-    variables = runtime.state.declared.model.variables
+    evidence, variables = runtime.used_evidence
     words = [word for finding in evidence[:_FINDINGS_SHOWN] for word in spelt(finding, variables, _FINDINGS_SHOWN)]
     more = sum(len(f.variables) if isinstance(f, ev.Assignment) else 1 for f in evidence) - _FINDINGS_SHOWN
     return listing([*words[:_FINDINGS_SHOWN], *([f"{more:,} more"] if more > 0 else [])])

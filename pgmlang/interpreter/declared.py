@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
 from pgmlang.compiler.acyclic import require_acyclic
+from pgmlang.compiler.complete import all_plates
 from pgmlang.compiler.declare import Declarer
-from pgmlang.compiler.draft import Draft, Replacing
+from pgmlang.compiler.draft import Draft, Replacing, template_key
 from pgmlang.compiler.evaluator import Context
-from pgmlang.compiler.lower import Network
-from pgmlang.compiler.values import Deferred, Value
+from pgmlang.compiler.lower import Network, lower
+from pgmlang.compiler.series import Steps, Unrolling
+from pgmlang.compiler.values import Deferred, Value, to_python
 from pgmlang.errors import Error, Span
 from pgmlang.interpreter.program import Step
 from pgmlang.interpreter.registry import BUILT_INS
-from pgmlang.ir.model import Model
+from pgmlang.ir.learned import Learned
+from pgmlang.ir.model import Model, Plate
 from pgmlang.syntax import tree
 
 
@@ -35,14 +38,65 @@ class Declared:
     consts: Mapping[str, Value]
     draft: Draft = field(default_factory=Draft)
     history: tuple[Entry, ...] = ()
+    learned: Learned = field(default_factory=Learned)
+    is_invalid: bool = False  # a check has found a fault of the whole, and goes on
 
     @cached_property
     def model(self) -> Model:
         return self.draft.freeze()
 
     @cached_property
-    def network(self) -> Network:
-        return Network(self.model)
+    def _networks(self) -> dict[int, Network]:
+        return {}
+
+    def network(self, steps: int, memory_bytes: float) -> Network:
+        steps = steps if self.draft.has_time else 1
+        if steps not in self._networks:
+            if len(self._networks) > 2:
+                self._networks.clear()
+            self._networks[steps] = lower(self.model, self.learned, steps, memory_bytes)
+        return self._networks[steps]
+
+    @cached_property
+    def let_names(self) -> set[str]:
+        return {name for entry in self.history for name in entry.lets}
+
+    @cached_property
+    def _plates_by_child(self) -> dict[int, tuple[Plate, int]]:
+        plates = (plate for plate in all_plates(self.model, self.learned) if plate.kind.has_child)
+        return {child: (plate, at) for plate in plates for at, child in enumerate(plate.scopes[:, -1].tolist())}
+
+    def plate_of(self, child: int) -> tuple[Plate, int] | None:
+        """The plate with the variable's table, written or free, and its place there."""
+        return self._plates_by_child.get(child)
+
+    def with_learned(self, learned: Learned) -> Declared:
+        twin = replace(self, learned=learned)
+        vars(twin).update({name: vars(self)[name] for name in ("model", "_plates_by_child") if name in vars(self)})
+        return twin
+
+    def with_const(self, name: str, value: Value) -> Declared:
+        """Every declaration read again, with another value for a const."""
+        draft, consts = self.draft.emptied(), {**self.consts, name: value}
+        for entry in self.history:
+            try:
+                _declare(draft, entry, consts, lambda text, span: None)
+            except Error as error:
+                error.message = f"with {name} = {to_python(value)}, {error.message}"
+                raise
+        declared = Declared(consts, draft, self.history)
+        declared.require_valid()
+        return declared
+
+    def require_valid(self) -> None:
+        require_acyclic(self.model)
+        if self.model.variables.has_time:
+            Steps(self.model.variables).require_valid(self.model)
+            unrolling = Unrolling(self.model.variables, 1)
+            plates = tuple(
+                unrolling.plates([plate._replace(values=None) for plate in all_plates(self.model, Learned())])
+            )
+            require_acyclic(Model(unrolling.variables(), plates))
 
     def extended(self, entries: Sequence[Entry], errors: list[Error], remark: Callable[[str, Span], None]) -> Declared:
         """With more declarations. One that fails adds to `errors`, and puts the names it defines in doubt."""
@@ -51,7 +105,7 @@ class Declared:
             statement = entry.step.statement
             try:
                 try:
-                    _declare(draft, entry, consts)
+                    _declare(draft, entry, consts, remark)
                     history.append(entry)
                 except Replacing as replacing:
                     consts.pop(replacing.key, None)
@@ -62,12 +116,13 @@ class Declared:
                 _doubt(draft, statement)
             for text, span in entry.step.model.remarks if entry.step.model else ():
                 remark(text, span)
-        declared = Declared(consts, draft, tuple(history))
+        declared = Declared(consts, draft, tuple(history), self.learned)
         try:
-            require_acyclic(declared.model)
-        except Error as cycle:
-            errors.append(cycle)
+            declared.require_valid()
+        except Error as fault:
+            errors.append(fault)
             draft.is_partial = True
+            return replace(declared, is_invalid=True)
         return declared
 
 
@@ -80,23 +135,28 @@ def located(error: Error, statement: Span) -> Error:
     return error
 
 
-def _declare(draft: Draft, entry: Entry, consts: Mapping[str, Value]) -> None:
+def _declare(draft: Draft, entry: Entry, consts: Mapping[str, Value], remark: Callable[[str, Span], None]) -> None:
     statement, _, imported = entry.step
     assert not isinstance(statement, tree.Command)
     draft.turn, draft.statement = entry.turn, statement
-    declarer = Declarer(Context(draft, entry.lets, BUILT_INS), consts)
+    declarer = Declarer(Context(draft, entry.lets, BUILT_INS), consts, remark)
     declarer.include(imported.model, statement.span) if imported else declarer.declare(statement)
 
 
 def _defined_by(statement: tree.Statement) -> str | None:
-    if isinstance(statement, tree.Const | tree.Variable | tree.Template):
+    if isinstance(statement, tree.Const | tree.Variable | tree.Param | tree.Time | tree.Template):
         return statement.name.text
     return statement.alias.text if isinstance(statement, tree.Use) and statement.alias else None
 
 
+def key_defined_by(statement: tree.Statement) -> str | None:
+    name = _defined_by(statement)
+    return template_key(name) if name and isinstance(statement, tree.Template) else name
+
+
 def _doubt(draft: Draft, statement: tree.Statement) -> None:
     draft.is_partial = True
-    draft.is_open |= isinstance(statement, tree.Import | tree.Use)
+    draft.is_open |= isinstance(statement, tree.Import | tree.Use | tree.FromData)
     draft.doubtful.update(statement.names if isinstance(statement, tree.Unreadable) else [_defined_by(statement) or ""])
 
 
@@ -128,7 +188,7 @@ def _reread(
         inner = statement.declaration if isinstance(statement, tree.Repeated) else statement
         is_table = isinstance(inner, tree.Table | tree.Function) and entry is not new
         try:
-            _declare(draft, entry, consts)
+            _declare(draft, entry, consts, remark if entry is new else lambda text, span: None)
         except Error as error:
             if entry is new:
                 raise

@@ -4,13 +4,15 @@ import numpy as np
 
 from pgmlang.compiler import values
 from pgmlang.compiler.findings import read_conditions
-from pgmlang.compiler.values import Array, Deferred
+from pgmlang.compiler.values import STEP_SHIFT, Array, Deferred, Longer
 from pgmlang.errors import Error, count
 from pgmlang.formats import uai
 from pgmlang.formats.files import read_source
 from pgmlang.interpreter.call import Call
 from pgmlang.interpreter.registry import built_in
 from pgmlang.ir import evidence as ev
+from pgmlang.ir import expr as ex
+from pgmlang.ir.arrays import NO_INTS
 from pgmlang.syntax import tree
 
 
@@ -24,11 +26,17 @@ def observe(call: Call) -> None:
             new = _from_file(call, path)
         else:
             new, bare = read_conditions(call.evaluator, arguments)
-            call.refuse_bare(bare)
+            call.refuse_bare(call.discrete(call.network.dense(bare)) if len(bare) else bare)
     except (Error, Deferred):
-        runtime.state = runtime.state._replace(is_evidence_partial=True)
+        runtime.state = runtime.state._replace(is_vague=runtime.is_check)
         raise
-    runtime.state = runtime.state._replace(evidence=ev.updated(runtime.state.evidence, new))
+    if (latest := _latest_step(new)) > call.steps:
+        raise Longer(latest)
+    runtime.state = runtime.state._replace(evidence=ev.updated(runtime.state.evidence, new), steps=call.steps)
+
+
+def _latest_step(evidence: ev.Evidence) -> int:
+    return max(1, int(ev.mentioned(evidence).max(initial=0)) >> STEP_SHIFT)
 
 
 def _path(call: Call, node: tree.Argument) -> str | None:
@@ -40,7 +48,8 @@ def _path(call: Call, node: tree.Argument) -> str | None:
 def _from_file(call: Call, path: str) -> ev.Evidence:
     """A UAI evidence file, whose variables are those that a UAI model declares."""
     (node,), options = call.arguments(1, 1, ("sample",))
-    samples = uai.read_evidence(read_source(node.span.source.folder / path, node.span))
+    samples = uai.read_evidence(read_source(call.path(node), node.span))
+    call.runtime.note_read([call.path(node)])
     number = call.evaluator.integer(options["sample"], "the sample") if options else 1
     if not 1 <= number <= len(samples) or (len(samples) > 1 and not options):
         raise Error(
@@ -64,7 +73,8 @@ def _from_file(call: Call, path: str) -> ev.Evidence:
 @built_in("forget(A, B)", is_query=False)
 def forget(call: Call) -> None:
     nodes, state = call.arguments(1, None)[0], call.runtime.state
-    if any(isinstance(node, tree.All) for node in nodes):
-        call.runtime.state = state._replace(evidence=(), is_evidence_partial=False)
-    else:
-        call.runtime.state = state._replace(evidence=ev.without(state.evidence, call.variables(nodes, ())))
+    evidence: ev.Evidence = ()
+    if not any(isinstance(node, tree.All) for node in nodes):
+        ids = [ex.variables_in(array.expr) for array in call.evaluator.variables(nodes)]
+        evidence = ev.without(state.evidence, np.concatenate([NO_INTS, *ids]))
+    call.runtime.state = state._replace(evidence=evidence, steps=_latest_step(evidence))

@@ -12,6 +12,7 @@ from pgmlang.compiler.draft import Draft
 from pgmlang.compiler.evaluator import Context, Evaluator
 from pgmlang.compiler.values import Array, Value
 from pgmlang.errors import Error, Source, Span
+from pgmlang.ir.data import Data
 from pgmlang.syntax import tree
 from pgmlang.syntax.parser import parse
 
@@ -24,6 +25,8 @@ def const_value(name: str, given: Any) -> Value:
         return given
     if isinstance(given, Mapping):
         return {str(key): const_value(name, item) for key, item in given.items()}
+    if isinstance(given, set | frozenset):
+        given = sorted(given, key=lambda item: (isinstance(item, str), item))
     if isinstance(given, list | tuple | range):
         return values.gather([const_value(name, item) for item in given], span)
     if isinstance(given, str) or (isinstance(given, int | float) and abs(given) < 1e308):
@@ -34,6 +37,8 @@ def const_value(name: str, given: Any) -> Value:
 
 def setting_value(text: str) -> Value:
     """The right side of `--set NAME=text`: a constant expression or, failing that, a string."""
+    if re.fullmatch(r"\d{4}-\d\d-\d\d", text):  # a date, not a subtraction
+        return values.states([text], ())
     statements, errors = parse(Source("--set", text))
     is_bracketed = text.lstrip()[:1] in ("[", "{", '"')
     try:
@@ -45,6 +50,22 @@ def setting_value(text: str) -> Value:
         if is_bracketed:
             raise
     return values.states([text], ())
+
+
+def data_of(frame: Any, weight: str | None, by: str | None, missing: Sequence[str]) -> Data:
+    import polars as pl
+
+    from pgmlang.data import frames, reading
+
+    if isinstance(frame, Data):
+        return frame
+    if type(frame).__module__.startswith("pandas") and hasattr(frame, "columns"):
+        if not frame.columns.is_unique:
+            raise Error("two columns have the same name", None, "give each its own")
+        frame = frames.from_pandas(frame)
+    if not isinstance(frame, pl.DataFrame):
+        raise Error(f"cannot use a {type(frame).__name__} as data", None, "pass a pandas or Polars DataFrame")
+    return reading.from_frame(frame, reading.Options(weight, by, [str(code) for code in missing], decimal="."))
 
 
 def query_text(targets: Sequence[str], given: Mapping[str, Any], declared: Container[str]) -> str:

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pgmlang.compiler import questions, values
 from pgmlang.compiler.budget import format_bytes
-from pgmlang.compiler.findings import read_conditions
 from pgmlang.compiler.inquiry import Inquiry
-from pgmlang.compiler.values import UNKNOWN, Value
-from pgmlang.errors import Error
+from pgmlang.compiler.reals import discretised
+from pgmlang.compiler.values import UNKNOWN, Longer, Value
+from pgmlang.errors import Error, count
 from pgmlang.infer.exact import Weights
 from pgmlang.interpreter.call import Call
 from pgmlang.interpreter.registry import BUILT_INS, built_in
 from pgmlang.ir import evidence as ev
-from pgmlang.ir.arrays import NO_INTS, Floats
+from pgmlang.ir import expr as ex
+from pgmlang.ir.arrays import NO_INTS, Floats, Ints
+from pgmlang.ir.data import Column, Data
+from pgmlang.ir.model import Block, Variables
 from pgmlang.syntax import tree
 
 
@@ -53,11 +58,11 @@ def _probability(call: Call, numbers: Callable[[Weights], Floats]) -> Inquiry:
         if isinstance(argument, tree.All):
             parts.append(call.variables([argument], evidence, given))
             continue
-        findings, bare = read_conditions(call.evaluator, [argument])
+        findings, bare = call.read([argument])
         if any(isinstance(finding, ev.Likelihood) or ev.is_imposed(finding) for finding in findings):
             raise Error("this is evidence, not an event", argument.span, "put it after the |")
         event += findings
-        parts.append(bare)
+        parts.append(call.discrete(bare))
     targets, variables = np.concatenate(parts), call.network.variables
     keep = np.concatenate([given, targets])
     if len(call.distinct(keep)) < len(keep):
@@ -66,47 +71,66 @@ def _probability(call: Call, numbers: Callable[[Weights], Floats]) -> Inquiry:
     def finish(ratio: Weights) -> Any:
         names, domains = variables.describe(keep.tolist())
         call.runtime.axes = tuple(names)
-        return _nested(numbers(ratio), [domain.keys for domain in domains], len(given))
+        table = numbers(ratio)
+        impossible = np.isnan(table.reshape(*table.shape[: len(given)], -1)[..., 0]).ravel()
+        rows = nested(table.ravel().tolist(), [domain.keys for domain in domains[len(given) :]], is_whole=False)
+        return nested(
+            [None if is_null else row for row, is_null in zip(rows, impossible, strict=True)],
+            [d.keys for d in domains[: len(given)]],
+        )
 
-    return questions.probability(call.network, evidence, event, targets, given, finish)
+    network, evidence, event, _, _ = discretised(call.network, evidence, event)
+    return questions.probability(network, evidence, event, targets, given, finish)
 
 
-def _nested(table: Floats, keys: Sequence[tuple[str, ...]], conditions: int) -> Any:
-    """`{state: {state: number}}`, with None for each setting of the first axes that is impossible."""
-    level: list[Any] = table.ravel().tolist()
-    for axis in range(len(keys), -1, -1):
-        if axis == conditions:
-            for at in np.flatnonzero(np.isnan(table.reshape(len(level), -1)[:, 0])).tolist():
-                level[at] = None
-        if axis:
-            items, own = iter(level), keys[axis - 1]
-            level = [dict(zip(own, items, strict=False)) for _ in range(len(level) // len(own))]
-    return level[0]
+def nested(leaves: list[Any], keys: Sequence[tuple[str, ...]], is_whole: bool = True) -> Any:
+    """`{state: {state: leaf}}` from leaves in row-major order; unless `is_whole`, a list of as many as they make."""
+    for own in reversed(keys):
+        items = iter(leaves)
+        leaves = [dict(zip(own, items, strict=False)) for _ in range(len(leaves) // len(own))]
+    return leaves[0] if is_whole else leaves
 
 
 @built_in("marginals(all | evidence)")
 def marginals(call: Call) -> Inquiry:
     evidence = call.evidence()
-    targets = call.variables(call.arguments(1, None)[0], evidence)
-    return questions.marginals(call.network, evidence, call.distinct(targets))
+    targets = call.distinct(call.variables(call.arguments(1, None)[0], evidence, reals=True))
+    _refuse_ranges(call, evidence, targets)
+    network, evidence, _, _, measured = discretised(call.network, evidence)
+    return questions.marginals(network, evidence, targets, measured)
+
+
+def _refuse_ranges(call: Call, evidence: ev.Evidence, wanted: Ints) -> None:
+    """A real variable that the evidence confines is no longer Gaussian."""
+    variables = call.network.variables
+    for finding in evidence:
+        heads = variables.heads(finding.variables) if isinstance(finding, ev.Constraint) else NO_INTS
+        for real in np.intersect1d(heads[variables.dims[heads] > 0], wanted)[:1].tolist() if len(heads) else ():
+            hint = f"ask about the others, or expect({variables.name(real)} | ...)"
+            raise Error(f"{call.node.name.text} cannot give {variables.name(real)} within a range", finding.span, hint)
 
 
 @built_in("argmax(A, B | evidence)")
 def argmax(call: Call) -> Inquiry:
     evidence = call.evidence()
     targets = call.variables(call.arguments(1, None)[0], evidence)
-    return questions.most_probable(call.network, evidence, call.distinct(targets))
+    return questions.most_probable(*discretised(call.network, evidence)[:2], call.distinct(targets))
 
 
 @built_in("logZ(evidence)")
 def log_partition(call: Call) -> Inquiry:
-    return questions.log_partition(call.network, call.evidence(call.node.arguments + call.node.given))
+    evidence = call.evidence(call.node.arguments + call.node.given)
+    return questions.log_partition(*discretised(call.network, evidence)[:2])
 
 
 @built_in("expect(expression | evidence)")
 def expect(call: Call) -> Inquiry:
     (node,), _ = call.arguments(1, 1)
     evidence, array = call.evidence(), values.as_numbers(call.evaluator.value(node), node.span)
+    network, evidence, _, expr, _ = discretised(
+        call.network, evidence, (), (ex.rename(array.expr, call.network.dense), node.span)
+    )
+    assert expr is not None
 
     def finish(means: Floats) -> Any:
         if np.isnan(means).any():
@@ -114,7 +138,7 @@ def expect(call: Call) -> Inquiry:
             raise Error(f"{node.span.brief} is undefined in a state that can occur", node.span, hint)
         return means.reshape(array.shape).tolist()
 
-    return questions.expectation(call.network, evidence, array.expr, node.span, finish)
+    return questions.expectation(network, evidence, expr, node.span, finish)
 
 
 @built_in("entropy(A, B | evidence)")
@@ -122,7 +146,9 @@ def entropy(call: Call) -> Inquiry:
     """H(A | C) = H(A, C) - H(C)."""
     evidence, given = call.conditions(call.node.given)
     targets = call.variables(call.arguments(1, None)[0], evidence, given)
-    return questions.entropies(call.network, evidence, [(1, np.concatenate([targets, given])), (-1, given)])
+    return questions.entropies(
+        *discretised(call.network, evidence)[:2], [(1, np.concatenate([targets, given])), (-1, given)]
+    )
 
 
 @built_in("information(A, B | evidence)")
@@ -130,16 +156,55 @@ def information(call: Call) -> Inquiry:
     """I(A; B | C) = H(A, C) + H(B, C) - H(A, B, C) - H(C)."""
     evidence, given = call.conditions(call.node.given)
     a, b = (np.concatenate([call.variables([node], evidence, given), given]) for node in call.arguments(2, 2)[0])
-    return questions.entropies(call.network, evidence, [(1, a), (1, b), (-1, np.concatenate([a, b])), (-1, given)])
+    groups = [(1, a), (1, b), (-1, np.concatenate([a, b])), (-1, given)]
+    return questions.entropies(*discretised(call.network, evidence)[:2], groups)
 
 
-@built_in("sample(n | evidence)")
+@built_in("sample(n | evidence)", methods={"exact": ("seed",)})
 def sample(call: Call) -> Inquiry:
-    (node,), options = call.arguments(1, 1, ("seed",))
-    rows = call.evaluator.integer(node, "the number of rows")
-    if rows < 0:
-        raise Error("the number of rows cannot be negative", node.span, "write 0 or more")
-    return questions.samples(call.network, call.evidence(), rows, call.random(options))
+    (node,), options = call.arguments(1, 1, ("seed", "steps"))
+    rows, model = call.count(node, "the number of rows", 0), call.runtime.state.declared.model
+    if "steps" in options:
+        steps = call.count(options["steps"], "the number of steps", 1)
+        if steps > call.steps:
+            raise Longer(steps)
+        if not model.variables.has_time or steps < call.steps:
+            hint = f"the evidence names step {call.steps}" if model.variables.has_time else "the model has no series"
+            raise Error(f"there cannot be {count(steps, 'step')}", options["steps"].span, hint)
+    evidence = call.evidence()
+    _refuse_ranges(call, evidence, call.network.variables.declared)
+    network, evidence, _, _, measured = discretised(call.network, evidence)
+    inquiry = questions.samples(network, evidence, rows, call.random(options), measured)
+    return inquiry._replace(finish=lambda found: _as_data(model.variables, inquiry.finish(found), rows, call.steps))
+
+
+def _as_data(variables: Variables, drawn: list[NDArray[Any]], count: int, steps: int) -> Data:
+    """In a time model, a row for each step of each series."""
+    steps, columns = steps if variables.has_time else 1, []
+    for block, cells in zip(variables.blocks, drawn, strict=True):
+        cells = cells.reshape(-1, block.size, count) if count else np.zeros((1, block.size, 0), cells.dtype)
+        cells = np.broadcast_to(cells, (steps, block.size, count)).transpose(1, 2, 0).reshape(block.size, count * steps)
+        names = block.columns if block.columns and not block.is_span else _spanned(block) or block.names()
+        pairs = zip(names, cells, strict=True)
+        columns += [
+            Column.of_numbers(*pair) if block.domain.dims else Column.of_states(*pair, block.domain) for pair in pairs
+        ]
+    if not variables.has_time:
+        return Data(tuple(columns), count)
+    by = next(
+        name for name in ("series" + "_" * n for n in range(len(columns) + 1)) if all(c.name != name for c in columns)
+    )
+    return Data((Column.of_numbers(by, np.repeat(np.arange(1.0, count + 1), steps)), *columns), count * steps, by=by)
+
+
+def _spanned(block: Block) -> list[str]:
+    """Names from the first of a span to its last, so that the model can read its own samples."""
+    if not block.is_span or block.size == 1:
+        return list(block.columns[:1])
+    first, last = (re.fullmatch(r"(.*?)(\d+)", name) for name in block.columns)
+    if first and last and first[1] == last[1] and int(last[2]) - int(first[2]) + 1 == block.size:
+        return [f"{first[1]}{n:0{len(first[2])}}" for n in range(int(first[2]), int(last[2]) + 1)]
+    return [block.columns[0], *block.names()[1:-1], block.columns[1]]
 
 
 @built_in("explain(query)", is_query=False)
@@ -151,7 +216,7 @@ def explain(call: Call) -> Value:
     runtime = call.runtime
     query, before = Call(node, call.evaluator, runtime), runtime.state
     inquiry = query.inquiry()
-    runtime.state = before  # a plan draws no random numbers
+    runtime.state, runtime.has_asked = before, False  # a plan draws no random numbers
     if runtime.is_check:
         return UNKNOWN
     cost, budget = inquiry.cost(runtime.engine.planner, query.budget), query.budget

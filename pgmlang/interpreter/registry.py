@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 if TYPE_CHECKING:
@@ -19,14 +19,19 @@ class BuiltIn(NamedTuple):
     usage: str
     run: Callable[[Call], Inquiry | Value]
     is_query: bool
+    methods: Mapping[str, Sequence[str]]  # what may follow `using`, each with its options
 
 
 BUILT_INS: dict[str, BuiltIn] = {}
 
 
-def built_in(usage: str, is_query: bool = True) -> Callable[[Function], Function]:
+def built_in(
+    usage: str, is_query: bool = True, methods: Mapping[str, Sequence[str]] | None = None
+) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        BUILT_INS[usage.partition("(")[0]] = BuiltIn(usage, function, is_query)
+        BUILT_INS[usage.partition("(")[0]] = BuiltIn(
+            usage, function, is_query, methods or ({"exact": ()} if is_query else {})
+        )
         return function
 
     return register

@@ -1,11 +1,16 @@
 """What a statement that prints gives."""
 
+from __future__ import annotations
+
 import json
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pgmlang.ir.data import Data
+
+if TYPE_CHECKING:
+    import polars as pl
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,8 @@ class Result:
     seconds: float
     method: str = "exact"
     quality: str = "exact"
+    std_error: Any = None
+    is_answer: bool = field(default=False, repr=False)  # as against plain arithmetic
     data: Data | None = field(default=None, repr=False)
     query: str | None = field(default=None, repr=False)
     axes: tuple[str, ...] = field(default=(), repr=False)
@@ -29,11 +36,31 @@ class Result:
 
     def to_json(self) -> str:
         record = {name: getattr(self, name) for name in ("line", "source", "value", "method", "quality")}
+        record |= {} if self.std_error is None else {"std_error": self.std_error}
         record["seconds"] = round(self.seconds, 6)
         try:
             return json.dumps(record, allow_nan=False)
         except ValueError:
             return json.dumps(_strict(record), allow_nan=False)
+
+    def to_polars(self) -> pl.DataFrame:
+        """All the rows of data; or any other value as a table, with a row for each number."""
+        return frame_of(self.data or self.value, self.query, self.axes)
+
+    def to_pandas(self) -> Any:
+        import pandas
+
+        return pandas.DataFrame({column.name: column.to_numpy() for column in self.to_polars().iter_columns()})
+
+
+def frame_of(value: Any, query: str | None, axes: tuple[str, ...]) -> pl.DataFrame:
+    from pgmlang.data import frames, writing
+
+    if isinstance(value, Data):
+        return frames.to_polars(value.columns)
+    if query == "select":
+        value = value["table"]
+    return writing.table_of(value, ("variable", "state", "P") if query == "marginals" else (*axes, query or "value"))
 
 
 def _strict(value: Any) -> Any:

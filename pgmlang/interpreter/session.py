@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 from pgmlang import limits
-from pgmlang.compiler import values
 from pgmlang.compiler.budget import DEFAULT_MEMORY, Budget, parse_bytes
 from pgmlang.errors import Error, Source, Span, did_you_mean, listing, printable, raise_all
 from pgmlang.infer import jit
@@ -23,10 +22,9 @@ from pgmlang.infer.workers import available_threads
 from pgmlang.interpreter.commands import run_command
 from pgmlang.interpreter.declared import Declared, Entry, located
 from pgmlang.interpreter.program import Program, Step
-from pgmlang.interpreter.python_values import const_value, query_text
+from pgmlang.interpreter.python_values import const_value, data_of, query_text
 from pgmlang.interpreter.result import Result
 from pgmlang.interpreter.state import Engine, Runtime, State
-from pgmlang.ir import evidence as ev
 from pgmlang.syntax import tree
 
 Input = Path | Source
@@ -47,6 +45,7 @@ class Session:
 
     `memory` is the budget of one query, in bytes or as "4GB". `consts` override `const` statements.
     `on_note` receives remarks that are not errors, and by default logs them as warnings.
+    `on_progress` receives a line at each step of a long computation.
     """
 
     def __init__(
@@ -57,6 +56,7 @@ class Session:
         memory: int | str = DEFAULT_MEMORY,
         consts: Mapping[str, Any] | None = None,
         on_note: Callable[[str], None] = _log,
+        on_progress: Callable[[str], None] = lambda text: None,
     ) -> None:
         threads = available_threads() if threads is None else threads
         for name, given, least in (("seed", seed, 0), ("threads", threads, 1)):
@@ -66,7 +66,7 @@ class Session:
         self._engine = Engine(planner, Budget(parse_bytes(str(memory))), int(seed))
         settings = {name: const_value(name, given) for name, given in (consts or {}).items()}
         self._state = State(Declared(settings), {}, {})
-        self._on_note, self._has_announced_compiling = on_note, False
+        self._on_note, self._on_progress, self._has_announced_compiling = on_note, on_progress, False
 
     def run(self, text: str) -> Result | None:
         """Run statements, and give the last result. What an earlier call defined may be replaced."""
@@ -80,12 +80,23 @@ class Session:
 
     def query(self, *variables: str | Sequence[str], given: Mapping[str, Any] | None = None) -> Result:
         """`P(variables | given)` or, with no variables, `marginals(all | given)`."""
+        if not isinstance(given or {}, Mapping):
+            raise Error("`given` must be a dictionary", None, 'write given={"A": "yes"}, or use run for any condition')
         targets: list[Any] = [
             name for item in variables for name in (item if isinstance(item, list | tuple) else [item])
         ]
         result = self.run(query_text(targets, given or {}, self._state.declared.draft.blocks))
         assert result is not None
         return result
+
+    def bind(
+        self, name: str, frame: Any, *, weight: str | None = None, by: str | None = None, missing: Sequence[str] = ()
+    ) -> None:
+        """Give a name to a pandas or Polars frame, as data. The options are those of `read`."""
+        if not isinstance(name, str) or name in self._state.declared.draft.names:
+            raise Error(f"{name!r} cannot name data", None, "choose a name that the model does not use")
+        data = data_of(frame, weight, by, missing)
+        self._state = self._state._replace(lets={**self._state.lets, name: data})
 
     def check(self, *inputs: Input) -> None:
         """Raise an error that lists every fault which shows without running the inputs."""
@@ -126,22 +137,26 @@ class Session:
         rehearsed = state
         # A command that comes alone checks itself before it does anything.
         for turn, steps in batches[done:] if is_final or errors or len(batches) > 1 else ():
-            rehearsed, _ = self._advance(rehearsed, turn, steps, errors, is_check=True)
+            if not rehearsed.is_unknowable:
+                rehearsed, _ = self._advance(rehearsed, turn, steps, errors, is_check=True)
         distinct = {(error.message, error.span): error for error in errors}.values()
         raise_all(sorted(distinct, key=_position))
-        _require_consts(rehearsed.declared)
+        if not rehearsed.is_unknowable:
+            _require_consts(rehearsed.declared)
         return state, batches[done:]
 
     def _advance(
         self, state: State, turn: int, steps: list[Step], errors: list[Error], is_check: bool
     ) -> tuple[State, Result | None]:
         statement = steps[0].statement
-        runtime = Runtime(state, self._engine, (lambda text, span: None) if is_check else self._remark, is_check)
+        remark = (lambda text, span: None) if is_check else self._remark
+        runtime = Runtime(state, self._engine, remark, self._on_progress, is_check)
         try:
             with _guarded(), jit.announcing(self._announce_compiling):
                 if not isinstance(statement, tree.Command):
                     entries = [Entry(step, turn, state.lets) for step in steps]
-                    return _with_model(runtime, state.declared.extended(entries, errors, runtime.remark), steps), None
+                    runtime.adopt(state.declared.extended(entries, errors, runtime.remark), steps[-1].statement.span)
+                    return runtime.state, None
                 result = run_command(statement, runtime)
                 return runtime.state, result
         except Error as error:
@@ -171,24 +186,11 @@ def _position(error: Error) -> tuple[int, int]:
 def _is_idle(step: Step) -> bool:
     """Whether it is a query in an imported program, whose answer nobody would see."""
     statement = step.statement
-    return step.is_quiet and isinstance(statement, tree.Show) and not tree.names_in(statement) & {"observe", "forget"}
-
-
-def _with_model(runtime: Runtime, declared: Declared, steps: list[Step]) -> State:
-    """The state with a new model, less the evidence and values that held a variable now replaced."""
-    state = runtime.state._replace(declared=declared)
-    blocks, former = declared.draft.blocks, runtime.state.declared.draft.blocks
-    gone = [b for name, b in former.items() if name not in blocks or blocks[name].first != b.first]
-    if not gone or declared.draft.is_partial:
-        return state
-    ids = np.concatenate([np.arange(block.first, block.first + block.size) for block in gone])
-    lost = [name for name, value in state.lets.items() if not values.is_plain(value)]
-    if np.isin(ev.mentioned(state.evidence), ids).any():
-        runtime.remark(f"the evidence on {listing(b.name for b in gone)} is forgotten", steps[-1].statement.span)
-    if lost:
-        runtime.remark(f"`let` must define {listing(lost)} again", steps[-1].statement.span)
-    lets = {name: value for name, value in state.lets.items() if name not in lost}
-    return state._replace(evidence=ev.without(state.evidence, ids), lets=lets)
+    return (
+        step.is_quiet
+        and isinstance(statement, tree.Show)
+        and not tree.names_in(statement) & {"observe", "forget", "fit", "select"}
+    )
 
 
 def _require_consts(declared: Declared) -> None:

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from pgmlang.compiler.budget import Budget
-from pgmlang.compiler.values import Value
-from pgmlang.errors import Span
+from pgmlang.compiler.values import STEP_SHIFT, Value, is_plain
+from pgmlang.errors import Span, listing
 from pgmlang.infer.exact import Planner
 from pgmlang.interpreter.declared import Declared
+from pgmlang.ir import evidence as ev
 from pgmlang.ir.evidence import Evidence
+from pgmlang.ir.model import Variables
 
 
 class State(NamedTuple):
@@ -21,7 +27,11 @@ class State(NamedTuple):
     lets: Mapping[str, Value]
     files: dict[str, int]
     evidence: Evidence = ()
-    is_evidence_partial: bool = False  # a check could not read some of it
+    steps: int = 1  # the latest that the evidence names
+    data_files: frozenset[str] = frozenset()
+    qualities: Mapping[str, str] = {}  # of the `let`s that are not exact
+    is_vague: bool = False  # a check does not know all the evidence, or what has been fitted
+    is_unknowable: bool = False  # nor even the variables' states
     turn: int = 0
     random_calls: int = 0
 
@@ -32,13 +42,55 @@ class Engine(NamedTuple):
     seed: int
 
 
+_QUALITIES = ("exact", "lower_bound", "estimate", "approximate")
+
+
 @dataclass
 class Runtime:
-    """One statement's run or, if `is_check`, its rehearsal without the numbers."""
+    """One statement's run or, if `is_check`, its rehearsal without the numbers. It gathers what the result will say."""
 
     state: State
     engine: Engine
     remark: Callable[[str, Span], None]
+    progress: Callable[[str], None]
     is_check: bool
+    has_asked: bool = False
+    method: str = "exact"
+    quality: str = "exact"
+    std_error: Any = None
     axes: tuple[str, ...] = ()  # what the nested keys of the latest answer are states of
-    used_evidence: Evidence = ()  # the standing findings that answers rested on
+    used_evidence: tuple[Evidence, Variables] | None = None  # the standing findings that answers rested on
+
+    def rate(self, quality: str, method: str | None = None) -> None:
+        """A result is as good as the worst of its parts."""
+        self.has_asked, self.method = True, method or self.method
+        self.quality = max(self.quality, quality, key=_QUALITIES.index)
+
+    def note_read(self, paths: Iterable[Path]) -> None:
+        self.state = self.state._replace(data_files=self.state.data_files.union(map(os.path.realpath, paths)))
+
+    def adopt(self, declared: Declared, span: Span) -> None:
+        """Take a new model, and drop the evidence and the values that held a variable now replaced."""
+        blocks, former = declared.draft.blocks, self.state.declared.draft.blocks
+        self.state = state = self.state._replace(declared=declared)
+        gone = [block for name, block in former.items() if name not in blocks or blocks[name].first != block.first]
+        if not gone or declared.draft.is_partial:
+            return
+        mentioned = ev.mentioned(state.evidence)
+        dead = mentioned[np.isin(mentioned % (1 << STEP_SHIFT), np.concatenate([block.ids for block in gone]))]
+        lost = [name for name, value in state.lets.items() if not is_plain(value)]
+        if len(dead):
+            self.remark(f"the evidence on {listing(block.name for block in gone)} is forgotten", span)
+        if lost:
+            self.remark(f"`let` must define {listing(lost)} again", span)
+        for block in gone:
+            if (
+                block.name in blocks
+                and block.domain != (new := blocks[block.name].domain)
+                and set(block.domain.states) == set(new.states)
+            ):
+                self.remark(
+                    f"the states of {block.name} are in a new order, which its tables written as lists now follow", span
+                )
+        lets = {name: value for name, value in state.lets.items() if name not in lost}
+        self.state = state._replace(evidence=ev.without(state.evidence, dead), lets=lets)

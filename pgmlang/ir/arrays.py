@@ -41,4 +41,4 @@ def equal_rows(keys: NDArray[Any]) -> Iterator[Ints]:
 
 def normalisers(sums: Floats) -> Floats:
     """What to divide rows with these sums by. One that is 1 but for rounding stays as it was written."""
-    return np.where(np.abs(sums - 1) > 1e-15, sums, 1)
+    return np.where(np.abs(sums - 1) > 1e-13, sums, 1)

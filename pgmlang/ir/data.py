@@ -1,34 +1,128 @@
-"""Rows of states."""
+"""A table of cells as a file or a frame gave them, before any model has read them."""
 
-from dataclasses import dataclass
-from typing import Any
+from __future__ import annotations
 
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
 from numpy.typing import NDArray
 
+from pgmlang.errors import Error, did_you_mean, listing
+from pgmlang.ir.arrays import NO_INTS, Floats, Ints
 from pgmlang.ir.domain import Domain, State
+
+MISSING_WORDS = frozenset({"na", "n/a", "nan", "null", "?"})
+Cell = State | float | None
+
+
+class Column(NamedTuple):
+    """Each row's code is a place in `levels`, or -1 for an empty cell. `numbers` is what each level reads as, or NaN.
+
+    A column of many numbers has no codes, and one number for each row. With `are_states`, the levels are a
+    variable's own, so that `NA` among them is no hole.
+    """
+
+    name: str
+    codes: NDArray[Any] | None
+    levels: tuple[State, ...]
+    numbers: Floats
+    are_states: bool = False
+
+    @staticmethod
+    def of_states(name: str, codes: NDArray[Any], domain: Domain) -> Column:
+        return Column(name, codes, domain.states, domain.numbers, are_states=True)
+
+    @staticmethod
+    def of_numbers(name: str, numbers: Floats) -> Column:
+        return Column(name, None, (), numbers)
+
+    def is_hole(self, level: State) -> bool:
+        return not self.are_states and str(level).casefold() in MISSING_WORDS
+
+    def level_cells(self) -> list[Cell]:
+        """What each level prints as: a number if all of them are, and None for a hole. Then None, for code -1."""
+        holes = [self.is_hole(level) for level in self.levels]
+        if self.are_states or np.isnan(self.numbers[~np.array(holes, bool)]).any() or any(map(_is_padded, self.levels)):
+            return [None if is_hole else level for level, is_hole in zip(self.levels, holes, strict=True)] + [None]
+        return [*_plain(self.numbers), None]
+
+    def cells(self, rows: slice = slice(None)) -> list[Cell]:
+        if self.codes is None:
+            return _plain(self.numbers[rows])
+        levels = self.level_cells()
+        return [levels[code] for code in self.codes[rows].tolist()]
+
+    def take(self, rows: Ints) -> Column:
+        return (
+            self._replace(numbers=self.numbers[rows]) if self.codes is None else self._replace(codes=self.codes[rows])
+        )
+
+
+def _is_padded(level: State) -> bool:
+    """Whether it is a code such as 007, or too long for a float, and so is better kept as text."""
+    text = str(level)
+    return text.isdigit() and (len(text) > 15 or (len(text) > 1 and text[0] == "0"))
+
+
+def _plain(numbers: Floats) -> list[Cell]:
+    return [None if x != x else int(x) if x.is_integer() and abs(x) < 2**53 else x for x in numbers.tolist()]
+
+
+class Origin(NamedTuple):
+    """Where each row came from: a place in `files`, and its row number there as a spreadsheet would show it."""
+
+    files: tuple[str, ...]
+    file_of: NDArray[Any]
+    numbers: NDArray[Any]
 
 
 @dataclass(frozen=True, eq=False)
 class Data:
-    """`codes[column, row]` is a position in the column's domain."""
+    """`weight` and `by` name the columns that count identical rows and tell series apart.
 
-    columns: tuple[str, ...]
-    domains: tuple[Domain, ...]
-    codes: NDArray[Any]
+    `gaps` are the rows that came right after an empty one.
+    """
 
-    @property
-    def rows(self) -> int:
-        return int(self.codes.shape[1])
+    columns: tuple[Column, ...]
+    rows: int
+    origin: Origin | None = None
+    weight: str | None = None
+    by: str | None = None
+    gaps: Ints = field(default_factory=lambda: NO_INTS)
 
-    def row(self, index: int) -> dict[str, State]:
-        cells = zip(self.columns, self.domains, self.codes[:, index].tolist(), strict=True)
-        return {name: domain.states[code] for name, domain, code in cells}
+    @cached_property
+    def names(self) -> dict[str, Column]:
+        return {column.name: column for column in self.columns}
 
-    def column(self, name: str) -> list[State]:
-        at = self.columns.index(name)
-        states = self.domains[at].states
-        return [states[code] for code in self.codes[at].tolist()]
+    def place(self, row: int) -> str:
+        if self.origin is None:
+            return f"row {row + 1}"
+        return f"{self.origin.files[self.origin.file_of[row]]}, row {self.origin.numbers[row]}"
+
+    def row(self, index: int) -> dict[str, Cell]:
+        return {column.name: column.cells(slice(index, index + 1))[0] for column in self.columns}
+
+    def column(self, name: str) -> list[Cell]:
+        if name not in self.names:
+            raise Error(
+                f"the data has no column {name}", None, did_you_mean(name, self.names, f"it has {listing(self.names)}")
+            )
+        return self.names[name].cells()
 
     def summary(self) -> dict[str, Any]:
-        head = [self.row(index) for index in range(min(self.rows, 5))]
-        return {"rows": self.rows, "columns": list(self.columns), "head": head}
+        head = [column.cells(slice(5)) for column in self.columns]
+        rows = [dict(zip(self.names, cells, strict=True)) for cells in zip(*head, strict=True)]
+        return {"rows": self.rows, "columns": list(self.names), "head": rows}
+
+    def take(self, rows: Ints) -> Data:
+        origin = self.origin and Origin(self.origin.files, self.origin.file_of[rows], self.origin.numbers[rows])
+        gaps = np.flatnonzero(np.isin(rows, self.gaps)) if len(self.gaps) else NO_INTS
+        return replace(
+            self, columns=tuple(c.take(rows) for c in self.columns), rows=len(rows), origin=origin, gaps=gaps
+        )
+
+    def with_columns(self, columns: list[Column]) -> Data:
+        """Each replaces the column of its name, or goes last."""
+        return replace(self, columns=tuple((self.names | {column.name: column for column in columns}).values()))

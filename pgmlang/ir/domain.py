@@ -39,7 +39,11 @@ def spell(state: State) -> str:
 
 @dataclass(frozen=True)
 class Domain:
+    """A real variable has one state and `dims` components, each with an id. The first stands for it in a scope."""
+
     states: tuple[State, ...]
+    dims: int = 0
+    is_vector: bool = False
 
     def __len__(self) -> int:
         return len(self.states)
@@ -55,6 +59,8 @@ class Domain:
     @cached_property
     def numbers(self) -> Floats:
         """What each state stands for in arithmetic: NaN where it is only a name."""
+        if self.dims:
+            return np.zeros(1)
         return np.array([s if isinstance(s, int) else _TRUTH.get(s, np.nan) for s in self.states], float)
 
     def suggest(self, wrong: State) -> str:
@@ -65,4 +71,5 @@ class Domain:
         return f"its states are {listing(map(spell, self.states))}"
 
 
+REAL = Domain(("real",), dims=1)
 NAMED_DOMAINS = {"bit": Domain((0, 1)), "spin": Domain((-1, 1)), "bool": Domain(("false", "true"))}

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from pgmlang.errors import Span
 from pgmlang.ir.arrays import NO_INTS, Floats, Ints
-from pgmlang.ir.expr import Expr
+from pgmlang.ir.expr import Expr, rename
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +18,16 @@ class Assignment:
 
     variables: Ints
     states: Ints
+    span: Span | None
+    imposed: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Measurement:
+    """Each real component has that value."""
+
+    variables: Ints
+    states: Floats
     span: Span | None
     imposed: bool = False
 
@@ -40,7 +50,8 @@ class Constraint:
     span: Span
 
 
-Finding = Assignment | Likelihood | Constraint
+Fixing = Assignment | Measurement
+Finding = Fixing | Likelihood | Constraint
 Evidence = tuple[Finding, ...]
 
 
@@ -53,11 +64,11 @@ def mentioned(evidence: Evidence) -> Ints:
 
 
 def assigned(evidence: Evidence) -> Ints:
-    return _joined(finding for finding in evidence if isinstance(finding, Assignment))
+    return _joined(finding for finding in evidence if isinstance(finding, Fixing))
 
 
 def is_imposed(finding: Finding) -> bool:
-    return isinstance(finding, Assignment) and finding.imposed
+    return isinstance(finding, Fixing) and finding.imposed
 
 
 def _is_observation(finding: Finding) -> bool:
@@ -73,8 +84,8 @@ def without(evidence: Evidence, variables: Ints) -> Evidence:
         others = ~np.isin(finding.variables, variables)
         if others.all():
             kept.append(finding)
-        elif isinstance(finding, Assignment) and others.any():
-            kept.append(replace(finding, variables=finding.variables[others], states=finding.states[others]))
+        elif isinstance(finding, Fixing) and others.any():
+            kept.append(replace(finding, variables=finding.variables[others], states=finding.states[others]))  # type: ignore[arg-type]
     return tuple(kept)
 
 
@@ -86,3 +97,8 @@ def updated(standing: Evidence, new: Evidence) -> Evidence:
     for is_kind in (is_imposed, _is_observation):
         kept += without(tuple(filter(is_kind, standing)), _joined(filter(is_kind, new)))
     return kept + new
+
+
+def renamed(evidence: Evidence, new_ids: Callable[[Ints], Ints]) -> Evidence:
+    moved = (replace(finding, variables=new_ids(finding.variables)) for finding in evidence)
+    return tuple(replace(f, expr=rename(f.expr, new_ids)) if isinstance(f, Constraint) else f for f in moved)

@@ -32,11 +32,18 @@ class Var:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Lookup:
-    """`table[index]` or, given sorted `keys`, the entry beside the key equal to `index`."""
+    """`table[index]` or, given sorted whole `keys`, the entry beside the key equal to `index`."""
 
     table: Floats
     index: Expr
     keys: Floats | None = None
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Theta:
+    """`theta[index]`, where theta is every param of the model end to end."""
+
+    index: Expr
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -68,7 +75,7 @@ class Merge:
         return np.split(order, np.cumsum(np.bincount(self.part_of))[:-1])
 
 
-Expr = Const | Var | Lookup | Apply | Reduce | Merge
+Expr = Const | Var | Lookup | Theta | Apply | Reduce | Merge
 
 
 def lane_count(expr: Expr) -> int:
@@ -77,7 +84,7 @@ def lane_count(expr: Expr) -> int:
             return len(values)
         case Var(ids):
             return len(ids)
-        case Lookup(_, index):
+        case Lookup(_, index) | Theta(index):
             return lane_count(index)
         case Apply(_, args):
             return lane_count(args[0])
@@ -113,8 +120,8 @@ def lookup(table: Floats, index: Expr, keys: Floats | None = None) -> Expr:
     if not isinstance(index, Const):
         return Lookup(table, index, keys)
     if keys is not None:
-        at = np.minimum(np.searchsorted(keys, index.values), len(keys) - 1)
-        return Const(np.where(keys[at] == index.values, table[at], np.nan))
+        at = np.minimum(np.searchsorted(keys, index.values - 0.5), len(keys) - 1)
+        return Const(np.where(_fold(ELEMENTWISE["=="], keys[at], index.values).values == 1, table[at], np.nan))
     undefined = np.isnan(index.values)
     return Const(np.where(undefined, np.nan, table[np.where(undefined, 0, index.values).astype(np.int64)]))
 
@@ -133,6 +140,8 @@ def merge(parts: Sequence[Expr], places: Sequence[Ints] | None = None) -> Expr:
         return Const(placed(constants))
     if len(variables := [part.ids for part in parts if isinstance(part, Var)]) == len(parts):
         return Var(placed(variables))
+    if len(indices := [part.index for part in parts if isinstance(part, Theta)]) == len(parts):
+        return Theta(merge(indices, places))
     counts = np.array([lane_count(part) for part in parts])
     if len(parts) == 1:
         return parts[0] if order is None else take(parts[0], np.argsort(order))
@@ -152,6 +161,8 @@ def take(expr: Expr, lanes: Ints) -> Expr:
             return Var(ids[lanes])
         case Lookup(table, index, keys):
             return lookup(table, take(index, lanes), keys)
+        case Theta(index):
+            return Theta(take(index, lanes))
         case Apply(op, args):
             return apply(op, *[take(arg, lanes) for arg in args])
         case Reduce(op, operand, width):
@@ -161,23 +172,66 @@ def take(expr: Expr, lanes: Ints) -> Expr:
             return merge([take(parts[part_of[lanes[at[0]]]], lane_of[lanes[at]]) for at in places], places)
 
 
-def substitute(expr: Expr, replace: Callable[[Ints, Ints], Expr], owners: Ints) -> Expr:
-    """Put `replace(ids, owners)` for each `Var`. `owners` tags each lane, and follows it to its leaves."""
+def substitute(expr: Expr, replace: Callable[[Ints, Ints], Expr], owners: Ints, theta: Floats | None = None) -> Expr:
+    """Put `replace(ids, owners)` for each `Var`, and `theta` for the params if it is given.
+
+    `owners` tags each lane, and follows it to its leaves.
+    """
     match expr:
         case Const():
             return expr
         case Var(ids):
             return replace(ids, owners)
         case Lookup(table, index, keys):
-            return lookup(table, substitute(index, replace, owners), keys)
+            return lookup(table, substitute(index, replace, owners, theta), keys)
+        case Theta(index):
+            index = substitute(index, replace, owners, theta)
+            return Theta(index) if theta is None else lookup(theta, index)
         case Apply(op, args):
-            return apply(op, *[substitute(arg, replace, owners) for arg in args])
+            return apply(op, *[substitute(arg, replace, owners, theta) for arg in args])
         case Reduce(op, operand, width):
-            return reduce(op, substitute(operand, replace, np.repeat(owners, width)), width)
+            return reduce(op, substitute(operand, replace, np.repeat(owners, width), theta), width)
         case Merge(parts, _, _):
             places = expr.places()
-            replaced = [substitute(part, replace, owners[at]) for part, at in zip(parts, places, strict=True)]
-            return merge(replaced, places)
+            pairs = zip(parts, places, strict=True)
+            return merge([substitute(part, replace, owners[at], theta) for part, at in pairs], places)
+
+
+def rename(expr: Expr, new_ids: Callable[[Ints], Ints]) -> Expr:
+    return substitute(expr, lambda ids, _: Var(new_ids(ids)), np.arange(lane_count(expr)))
+
+
+def bind(expr: Expr, theta: Floats) -> Expr:
+    return substitute(expr, lambda ids, _: Var(ids), np.arange(lane_count(expr)), theta)
+
+
+def operands(expr: Expr) -> tuple[Expr, ...]:
+    match expr:
+        case Lookup(_, operand) | Theta(operand) | Reduce(_, operand):
+            return (operand,)
+        case Apply(_, parts) | Merge(parts):
+            return parts
+    return ()
+
+
+def rebuilt(expr: Expr, new: Sequence[Expr]) -> Expr:
+    """The same node over other operands."""
+    match expr:
+        case Lookup(table, _, keys):
+            return lookup(table, new[0], keys)
+        case Theta():
+            return Theta(new[0])
+        case Reduce(op, _, width):
+            return reduce(op, new[0], width)
+        case Apply(op):
+            return apply(op, *new)
+        case Merge():
+            return merge(new, expr.places())
+    return expr
+
+
+def has_params(expr: Expr) -> bool:
+    return isinstance(expr, Theta) or any(map(has_params, operands(expr)))
 
 
 def evaluate(expr: Expr, state_of: Callable[[Ints, Ints], Ints]) -> Floats:

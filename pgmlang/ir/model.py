@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
 from itertools import product
@@ -18,9 +18,15 @@ from pgmlang.ir.arrays import Floats, Ints, ranks_within
 from pgmlang.ir.domain import Domain, spell
 from pgmlang.ir.expr import Expr
 
+NOW, BEFORE, FIRST = range(3)  # x[t], x[t-1] and x[1]
+
 
 class Block(NamedTuple):
-    """One declared variable, or an array of them with ids from `first` in row-major order."""
+    """One declared variable, or an array of them with ids from `first` in row-major order.
+
+    A vector's components are the last axis of `shape`. A series has three copies of its ids: NOW, BEFORE and FIRST.
+    `columns` are its columns in data if they are not its own names; with `is_span`, the first and the last.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -28,18 +34,26 @@ class Block(NamedTuple):
     first: int
     span: Span
     latent: bool = False
+    is_series: bool = False
+    columns: tuple[str, ...] = ()
+    is_span: bool = False
 
     @property
     def size(self) -> int:
         return prod(self.shape)
 
+    @property
+    def ids(self) -> range:
+        return range(self.first, self.first + self.size * (3 if self.is_series else 1))
+
     def name_of(self, variable: int) -> str:
-        if not self.shape:
-            return self.name
-        index = np.unravel_index(variable - self.first, self.shape)
-        return f"{self.name}[{','.join(str(i + 1) for i in index)}]"
+        copy, at = divmod(variable - self.first, self.size)
+        index = [str(i + 1) for i in np.unravel_index(at, self.shape)[: len(self.shape) - self.domain.is_vector]]
+        index = [("t", "t-1", "1")[copy], *index] if self.is_series else index
+        return f"{self.name}[{','.join(index)}]" if index else self.name
 
     def names(self) -> list[str]:
+        """One for each id of a step."""
         if not self.shape:
             return [self.name]
         axes = ([str(i) for i in range(1, length + 1)] for length in self.shape)
@@ -50,6 +64,11 @@ class Kind(Enum):
     TABLE = "table"  # P(last of the scope | the others)
     FACTOR = "factor"
     ENERGY = "energy"  # the weight is exp(-value)
+    NORMAL = "Gaussian"  # of the last of the scope, whose axis holds d means and then a d x d covariance
+
+    @property
+    def has_child(self) -> bool:
+        return self is Kind.TABLE or self is Kind.NORMAL
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +101,7 @@ class Plate(NamedTuple):
     shape: tuple[int, ...]
     values: Floats | Formula | Circuit | None
     span: Span
+    is_function: bool = False  # from `:=`
 
 
 class Edges(NamedTuple):
@@ -105,14 +125,35 @@ class Variables:
 
     @cached_property
     def declared(self) -> Ints:
-        """Every named variable, in the order of declaration."""
+        """Every named variable, in the order of declaration; of a series, its ids for NOW."""
         firsts, sizes = np.array([(b.first, b.size) for b in self.blocks], np.int64).reshape(-1, 2).T
         return np.repeat(firsts, sizes) + ranks_within(sizes)
+
+    @cached_property
+    def dims(self) -> Ints:
+        """For each id: 0 if it is discrete, d for the first of d real components, and -1 for the others."""
+        dims = np.zeros(len(self.cards), np.int64)
+        for block in self.blocks:
+            if block.domain.dims:
+                dims[block.ids.start : block.ids.stop] = -1
+                dims[block.ids.start : block.ids.stop : block.domain.dims] = block.domain.dims
+        return dims
+
+    def heads(self, ids: Ints) -> Ints:
+        """The ids, with a vector's first component in the place of each of its others."""
+        if not (is_inner := self.dims[ids] < 0).any():
+            return ids
+        firsts = np.flatnonzero(self.dims > 0)
+        return np.where(is_inner, firsts[np.searchsorted(firsts, ids) - 1], ids)
+
+    @cached_property
+    def has_time(self) -> bool:
+        return any(block.is_series for block in self.blocks)
 
     def block_of(self, variable: int) -> Block | None:
         firsts, blocks = self._by_first
         at = bisect_right(firsts, variable) - 1
-        return blocks[at] if at >= 0 and variable < firsts[at] + blocks[at].size else None
+        return blocks[at] if at >= 0 and variable in blocks[at].ids else None
 
     def name(self, variable: int) -> str:
         block = self.block_of(variable)
@@ -138,6 +179,36 @@ class Variables:
         return [f"{self.name(v)} = {spell(self.domain(v).states[s])}" for v, s in pairs if self.block_of(v)]
 
 
+class Param(NamedTuple):
+    """Learnable numbers, at `first` in theta. An axis may be declared over a variable's states."""
+
+    name: str
+    shape: tuple[int, ...]
+    axes: tuple[Domain | None, ...]
+    kind: str  # real, positive, unit or simplex
+    first: int
+    start: Floats | None
+    span: Span
+
+    @property
+    def cells(self) -> slice:
+        return slice(self.first, self.first + prod(self.shape))
+
+
+class Prior(NamedTuple):
+    """A distribution by name, and its numbers, which broadcast against what it is on.
+
+    The last axis holds counts for `dirichlet`, and (mean, sd) for `normal`. For `normal_wishart` it holds d means,
+    a d x d scale, a count and the degrees of freedom, each NaN if left to the data.
+    `parents` are those of the variable when numbers were given for each of their settings.
+    """
+
+    name: str
+    numbers: Floats
+    span: Span
+    parents: tuple[int, ...] | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class Model:
     """P(s) = product of tables * product of factors * exp(-sum of energies) / Z.
@@ -149,3 +220,5 @@ class Model:
     plates: tuple[Plate, ...] = ()
     arcs: tuple[Edges, ...] = ()
     links: tuple[Edges, ...] = ()
+    params: tuple[Param, ...] = ()
+    priors: Mapping[int | str | None, Prior] = field(default_factory=dict)  # by child, by param, or None for all

@@ -7,9 +7,22 @@ import numpy as np
 
 from pgmlang.ir.arrays import Floats
 
+_SAME = 1e-13  # fractions that differ by less than this, relatively, differ only by rounding
+_CANCELLED = 2e-15
+
 
 def _comparison(test: Callable[[Floats, Floats], Any]) -> Callable[[Floats, Floats], Floats]:
-    return lambda a, b: np.where(np.isnan(a) | np.isnan(b), np.nan, test(a, b))
+    def compare(a: Floats, b: Floats) -> Floats:
+        gap = np.abs(a - b)
+        b = np.where((gap <= _SAME * np.abs(a)) & (gap < 1), a, b)
+        return np.where(np.isnan(a) | np.isnan(b), np.nan, test(a, b))
+
+    return compare
+
+
+def _unless_cancelled(total: Floats, magnitude: Floats) -> Floats:
+    """0.1 + 0.2 - 0.3 is 0."""
+    return np.where(np.abs(total) / _CANCELLED < np.minimum(magnitude, 1 / _CANCELLED), 0.0, total)
 
 
 def _choose(condition: Floats, then: Floats, otherwise: Floats) -> Floats:
@@ -23,8 +36,8 @@ def _sigmoid(x: Floats) -> Floats:
 
 
 ELEMENTWISE: dict[str, Callable[..., Any]] = {
-    "+": np.add,
-    "-": np.subtract,
+    "+": lambda a, b: _unless_cancelled(a + b, np.abs(a)),
+    "-": lambda a, b: _unless_cancelled(a - b, np.abs(a)),
     "*": np.multiply,
     "/": lambda a, b: np.where(b == 0, np.nan, a / b),
     "%": np.mod,
@@ -41,6 +54,7 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "not": lambda a: 1 - a,
     "truth": lambda a: np.where((a == 0) | (a == 1), a, np.nan),
     "probability": lambda a: np.where((a >= 0) & (a <= 1), a, np.nan),
+    "positive": lambda a: np.where(a > 0, a, np.nan),
     "position": lambda a, size: np.where((a >= 1) & (a <= size) & (a % 1 == 0), a - 1, np.nan),
     "if": _choose,
     "negate": np.negative,
@@ -60,7 +74,7 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
 
 # Each maps (lanes, width) to (lanes,), as its namesake above would if applied along the row.
 REDUCTIONS: dict[str, Callable[[Floats], Any]] = {
-    "+": lambda rows: rows.sum(axis=1),
+    "+": lambda rows: _unless_cancelled(rows.sum(axis=1), np.abs(rows).sum(axis=1)),
     "*": lambda rows: rows.prod(axis=1),
     "min": lambda rows: rows.min(axis=1),
     "max": lambda rows: rows.max(axis=1),

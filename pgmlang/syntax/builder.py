@@ -158,15 +158,35 @@ class Builder(Transformer[Token, Any]):
         return tree.Const(span_of(parts[0], parts[2]), parts[1], parts[2])
 
     def variables(self, parts: Parts) -> list[tree.Variable]:
-        keyword, items, domain = parts
-        declared = []
-        for item in items:
-            name, shape = (item.base, item.indices) if isinstance(item, tree.Index) else (item, ())
-            if not isinstance(name, tree.Name):
-                hint = f"to use it as a name, put it in backticks: `{item.span.brief}`"
-                raise Error("expected the name of a variable, such as A or x[10]", item.span, hint)
-            declared.append(tree.Variable(span_of(keyword, domain), name, shape, domain, keyword == "latent"))
-        return declared
+        keyword, items, domain, _, columns = parts
+        span, columns = span_of(keyword, columns[-1] if columns else domain), tuple(columns or ())
+        if columns and len(items) > 1 and len(columns) != len(items):
+            raise Error(
+                "give one column for each variable", span_of(columns[0], columns[-1]), "declare an array on its own"
+            )
+        own = [(column,) for column in columns] if columns and len(items) > 1 else [columns] * len(items)
+        return [
+            tree.Variable(span, *declared(item), domain, keyword == "latent", c)
+            for item, c in zip(items, own, strict=True)
+        ]
+
+    def from_data(self, parts: Parts) -> tree.FromData:
+        return tree.FromData(span_of(parts[0], parts[2]), tuple(parts[1]), parts[2])
+
+    def params(self, parts: Parts) -> list[tree.Param]:
+        keyword, items, kind, start = parts
+        return [
+            tree.Param(span_of(keyword, start or kind or items[-1]), *declared(item), kind, start) for item in items
+        ]
+
+    def prior(self, parts: Parts) -> tree.Prior:
+        return tree.Prior(span_of(parts[0], parts[2]), tuple(parts[1]), parts[2])
+
+    def time(self, parts: Parts) -> tree.Time:
+        return tree.Time(span_of(*parts), parts[1])
+
+    def fitted(self, parts: Parts) -> tree.Fitted:
+        return tree.Fitted(span_of(parts[0], parts[2]), parts[1], parts[2])
 
     def mark_latent(self, parts: Parts) -> tree.MarkLatent:
         return tree.MarkLatent(span_of(parts[0], parts[1][-1]), tuple(parts[1]))
@@ -180,7 +200,7 @@ class Builder(Transformer[Token, Any]):
     def table(self, parts: Parts) -> tree.Table:
         head, value = parts
         if isinstance(head, tree.Call) and head.name.text == "P" and not head.using:
-            return _table(span_of(head, value), head, value)
+            return table_of(span_of(head, value), head, value)
         left = head.span.brief
         hint = f"write `let {left} = ...` to keep a value, `{left} := ...` to define a variable, or `==` to compare"
         if isinstance(head, tree.Call):
@@ -236,7 +256,16 @@ class Builder(Transformer[Token, Any]):
         return self.show([tree.Comprehension(span_of(parts[0], parts[1][-1]), *parts)])
 
 
-def _table(span: Span, head: tree.Call, value: tree.Expr) -> tree.Table:
+def declared(item: tree.Expr) -> tuple[tree.Name, tuple[tree.Expr, ...]]:
+    """The name and the lengths of `A` or `x[N, M]`."""
+    name, shape = (item.base, item.indices) if isinstance(item, tree.Index) else (item, ())
+    if not isinstance(name, tree.Name):
+        hint = f"to use it as a name, put it in backticks: `{item.span.brief}`"
+        raise Error("expected the name of a variable, such as A or x[10]", item.span, hint)
+    return name, shape
+
+
+def table_of(span: Span, head: tree.Call, value: tree.Expr) -> tree.Table:
     if len(head.arguments) != 1 or isinstance(child := head.arguments[0], tree.Weighting):
         hint = "split a joint table into P(A) and P(B | A), or write it as factor(A, B)"
         raise Error("a table is for one variable", head.span, hint)

@@ -12,7 +12,6 @@ _VALUES = frozenset({"NAME", "QUOTED_NAME", "NUMBER", "STRING", "BLANK"})
 _AFTER_A_NAME = frozenset({
     "_COMMA", "_COLON", "_EQUALS", "_DEFINE", "_ARROW", "_LINK", "_BAR", "_TILDE", "COMPARE", "TIMES", *CLOSERS,
 })  # fmt: skip
-_FOR_LEARNING = frozenset({"param", "prior", "time", "forbid", "from", "columns"})
 _STRAY_HINTS = {
     '"': 'end the string with " on the same line',
     "`": "end the name with ` on the same line",
@@ -29,7 +28,7 @@ _HABITS = {
     "_LINK": ("`--` is an undirected edge, which cannot stand here", "to subtract a negative, write a - -b"),
     "_ARROW": ("`->` is a directed edge, which cannot stand here", "give each kind of edge its own statement"),
     "_BAR": ("`|` can stand only once in a query, before its evidence", "write `or` for either of two"),
-    "_TILDE": ("`~` stands only in evidence", "a table is written P(A) = [0.3, 0.7]"),
+    "_TILDE": ("`~` stands only in evidence and in a prior", "a table is written P(A) = [0.3, 0.7]"),
     "_EQUALS": ("`=` cannot stand here", "to compare, write =="),
     "_FOR": ("`for` cannot stand here", "put it in a list: sum([x[i] for i in 1..N])"),
     "leading _FOR": ("`for` goes after what it repeats", "write energy x[i] * x[i + 1] for i in 1..N - 1"),
@@ -79,13 +78,24 @@ def _reserved(tokens: list[Token], at: int) -> Error | None:
         if not 0 <= place < len(tokens) or (word := tokens[place]) not in RESERVED:
             continue
         before, after = _kind(tokens, place - 1), _kind(tokens, place + 1)
-        follows_declaring = before in ("VAR", "LATENT", "CONST", "LET", "TEMPLATE", "_AS", "_FOR", "_DOT")
+        follows_declaring = before in (
+            "VAR",
+            "LATENT",
+            "CONST",
+            "PARAM",
+            "TIME",
+            "LET",
+            "TEMPLATE",
+            "_AS",
+            "_FOR",
+            "_DOT",
+        )
         is_operand = before not in _VALUES | CLOSERS and (after in _AFTER_A_NAME or after in ("$END", "_END"))
         if follows_declaring or (is_operand and word not in ("all", "_")):
             hint = f"to use it as a name, put it in backticks: `{word}`"
             return Error(f"{word} is a reserved word", span_of(word), hint)
-        if word in _FOR_LEARNING:
-            hint = f"this version does not learn from data; to use the word as a name, write `{word}`"
+        if word == "forbid":
+            hint = f"this version does not learn edges; to use the word as a name, write `{word}`"
             return Error(f"{word} is a reserved word that has no use yet", span_of(word), hint)
     return None
 
@@ -141,7 +151,7 @@ def _habit(tokens: list[Token], at: int) -> Error | None:
 
 def _unexpected(tokens: list[Token], at: int, expected: set[str]) -> Error:
     kind = _kind(tokens, at)
-    if kind in ("$END", "_END"):
+    if kind == "$END" or tokens[at] == "\n":
         end = span_of(tokens[at - 1])
         span, found = Span(end.source, end.end, end.end + 1), "the end of the statement"
     else:
@@ -161,5 +171,7 @@ def _unexpected(tokens: list[Token], at: int, expected: set[str]) -> Error:
     if kind in _VALUES or kind in OPENERS or kind == "NUMBERS":
         hint = "is a comma or an operator missing? A name with spaces needs `backticks`, and a state quotes"
         return Error(f"unexpected {found}", span, hint)
+    depth = sum((token.type in OPENERS) - (token.type in CLOSERS) for token in tokens[:at])
     hint = "each statement goes on its own line, or after a `;`"
+    hint = "commas separate evidence and a row's keys, with no brackets around them" if depth else hint
     return Error(f"did not expect {found} here", span, hint)

@@ -7,7 +7,23 @@ from lark import Token
 
 OPENERS = {"LPAR": "RPAR", "LSQB": "RSQB", "LBRACE": "RBRACE"}
 CLOSERS = frozenset(OPENERS.values())
-DECLARING = frozenset({"VAR", "LATENT", "CONST", "FACTOR", "ENERGY", "IMPORT", "TEMPLATE", "USE", "LET", "ASSERT"})
+DECLARING = frozenset(
+    {
+        "VAR",
+        "LATENT",
+        "CONST",
+        "FACTOR",
+        "ENERGY",
+        "IMPORT",
+        "TEMPLATE",
+        "USE",
+        "LET",
+        "ASSERT",
+        "PARAM",
+        "PRIOR",
+        "TIME",
+    }
+)
 _CONTINUED_AFTER = frozenset({
     "_COMMA", "_COLON", "_EQUALS", "_DEFINE", "_ARROW", "_LINK", "_DOTS", "_BAR", "_TILDE", "PLUS", "MINUS",
     "TIMES", "POWER", "COMPARE", "AND", "OR", "NOT", "IN", "IF", "_THEN", "_ELSE", "_FOR", "_WHERE", "_USING",

@@ -72,6 +72,9 @@ def _tokens(text: str) -> list[Token]:
             for token in thread.lex(None):
                 if token.type == "NAME" and token in RESERVED:
                     token.type = "RESERVED"
+                is_second = tokens and (len(tokens) == 1 or tokens[-2].type == "_END")
+                if is_second and tokens[-1] == "fitted" and token.type in ("NAME", "QUOTED_NAME"):
+                    tokens[-1].type = "FITTED"
                 tokens.append(token)
             return tokens
         except UnexpectedCharacters as stray:

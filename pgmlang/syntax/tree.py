@@ -170,6 +170,34 @@ class Variable(NamedTuple):
     shape: tuple[Expr, ...]
     domain: Expr
     latent: bool
+    columns: tuple[Expr, ...] = ()
+
+
+class FromData(NamedTuple):
+    span: Span
+    items: tuple[Expr, ...]
+    data: Expr
+
+
+class Param(NamedTuple):
+    """One name of a `param` statement."""
+
+    span: Span
+    name: Name
+    shape: tuple[Expr, ...]
+    kind: Name | None
+    start: Expr | None
+
+
+class Prior(NamedTuple):
+    span: Span
+    items: tuple[Expr, ...]
+    distribution: Expr
+
+
+class Time(NamedTuple):
+    span: Span
+    name: Name
 
 
 class MarkLatent(NamedTuple):
@@ -257,6 +285,14 @@ class Show(NamedTuple):
     value: Expr
 
 
+class Fitted(NamedTuple):
+    """`fitted target = value`: what a fit found, as `save` writes it."""
+
+    span: Span
+    target: Expr
+    value: Expr
+
+
 class Unreadable(NamedTuple):
     """A statement with a syntax error, and the names that it may have been meant to define."""
 
@@ -266,9 +302,9 @@ class Unreadable(NamedTuple):
 
 Declaration = (
     Const | Variable | MarkLatent | Edges | Table | Function | Factor | Energy | Import | Template | Use
-    | Repeated | Unreadable
+    | FromData | Param | Prior | Time | Repeated | Unreadable
 )  # fmt: skip
-Command = Let | Assert | Show
+Command = Let | Assert | Show | Fitted
 Statement = Declaration | Command
 
 

@@ -1,6 +1,7 @@
 """The `pgmlang` command."""
 
 import io
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ import click
 
 from pgmlang.errors import Error, Source, count, printable
 from pgmlang.interpreter import Session, UnknownConst, expect_short_life, parse_bytes, setting_value
-from pgmlang.ui.console import report, show
+from pgmlang.ui.console import progress, report, show
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -73,6 +74,11 @@ def _statuses() -> Iterator[None]:
     except KeyboardInterrupt:
         report("interrupted")
         sys.exit(130)
+    except BrokenPipeError:
+        raise
+    except OSError as fault:
+        report(f"error: {fault.strerror or fault}")
+        os._exit(1)  # leaving normally would try the same write again
 
 
 @click.group(invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
@@ -96,7 +102,7 @@ def main(context: click.Context) -> None:
 def run(file: Path, statements: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Run FILE, a .pgm program or a BIF or UAI model, and print its results."""
     with _statuses():
-        session = Session(on_note=report, **options)
+        session = Session(on_note=report, on_progress=progress, **options)
         shown = show(session.stream(file, *(Source("-e", text) for text in statements)), as_json)
     if not shown and not statements and sys.stderr.isatty():
         report('note: the file asks nothing; add a query, as in -e "marginals(all)"')
@@ -112,7 +118,8 @@ def check(files: tuple[Path, ...], consts: dict[str, Any]) -> None:
         for file in files:
             try:
                 Session(on_note=report, consts=consts).check(file)
-            except UnknownConst:
+            except UnknownConst as error:
+                error.message = f"{file}: {error.message}"
                 raise
             except Error as error:
                 report(f"{error}\n")
@@ -132,6 +139,6 @@ def repl(file: Path | None, **options: Any) -> None:
     from pgmlang.ui.repl import converse
 
     with _statuses():
-        session = Session(on_note=report, **options)
+        session = Session(on_note=report, on_progress=progress, **options)
         show(session.stream(*[file] if file else []))
     sys.exit(0 if converse(session) else 1)

@@ -21,7 +21,7 @@ Row = Sequence[str]
 def render(result: Result, is_terminal: bool, with_source: bool = True) -> str:
     heading = printable(" ".join(result.source.split())) if with_source else ""
     remarks = [f"given {printable(result.evidence)}"] if result.evidence else []
-    remarks += [f"{result.quality}"] if result.query and result.query != "explain" else []
+    remarks += [_standing(result)] if result.is_answer else []
     remark = f"[{'; '.join(remarks)}]" if remarks else ""
     if is_terminal:
         heading, remark = (
@@ -34,11 +34,27 @@ def render(result: Result, is_terminal: bool, with_source: bool = True) -> str:
     return "\n".join(filter(None, ["  ".join(filter(None, [heading, remark])), *(f"  {line}" for line in lines)]))
 
 
+def _standing(result: Result) -> str:
+    words = [result.quality.replace("_", " ")]
+    words += [f"by {result.method}"] if result.method not in ("exact", "counts") else []
+    words += [] if result.std_error is None else [f"standard error {_text(result.std_error, figures=2)}"]
+    return ", ".join(words)
+
+
+def _records(records: list[dict[str, Any]]) -> list[str]:
+    return _aligned(
+        [list(map(printable, records[0])), *([_text(cell) for cell in record.values()] for record in records)]
+    )
+
+
 def _lines(result: Result, is_terminal: bool) -> list[str] | None:
     """The lines under the heading, or None for a value that goes beside it."""
     value = result.value
     if result.data is not None:
-        columns = value["columns"][:_WIDEST_DATA]
+        columns = value["columns"]
+        columns = (
+            columns if len(columns) <= _WIDEST_DATA else columns[: _WIDEST_DATA // 2] + columns[-_WIDEST_DATA // 2 :]
+        )
         rows = [[_text(row[name]) for name in columns] for row in value["head"]]
         size = f"{count(value['rows'], 'row')}, {count(len(value['columns']), 'column')}"
         return [*_aligned([list(map(printable, columns)), *rows]), size]
@@ -52,6 +68,14 @@ def _lines(result: Result, is_terminal: bool) -> list[str] | None:
         rows = [[printable(name), f"= {_text(state)}"] for name, state in value["assignment"].items()]
         return [*_aligned(rows), f"logP = {_text(value['logP'])}"]
 
+    if result.query == "select":
+        return [*_records(value["table"]), f"best = {_text(value['best'])}"]
+    if result.query == "fit":
+        trace, steps = value["trace"], value.get("decomposition")
+        shown = value | {"trace": trace if len(trace) <= 4 else [*trace[:2], "...", trace[-1]]}
+        lines = _aligned([[name, _text(item)] for name, item in shown.items() if name != "decomposition"])
+        return lines + (_records(steps) if steps else [])
+
     has_bars = is_terminal and result.query in ("P", "marginals")
     rows = [[*map(printable, result.axes), result.query or ""]] if result.axes else []
     previous: tuple[str, ...] = ()
@@ -63,9 +87,17 @@ def _lines(result: Result, is_terminal: bool) -> list[str] | None:
         ]
         shown += [""] * (len(result.axes) - len(keys))
         text = "impossible" if leaf is None and result.axes else _text(leaf)
-        rows.append([*shown, text, *([_bar(leaf)] if has_bars and leaf is not None else [])])
+        rows.append(
+            [*shown, text, *([_bar(leaf)] if has_bars and leaf is not None and _is_chance(value, keys) else [])]
+        )
         previous = keys
     return _aligned(rows)
+
+
+def _is_chance(value: dict[str, Any], keys: tuple[str, ...]) -> bool:
+    """A real variable's marginal is a mean and a spread."""
+    own = value[keys[0]]
+    return not isinstance(own, dict) or list(own) not in (["mean", "sd"], ["mean", "cov"])
 
 
 def _leaves(value: dict[Any, Any], keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
@@ -76,15 +108,15 @@ def _leaves(value: dict[Any, Any], keys: tuple[str, ...]) -> Iterator[tuple[tupl
             yield (*keys, str(key)), item
 
 
-def _text(value: Any) -> str:
+def _text(value: Any, figures: int = 6) -> str:
     if isinstance(value, float):
-        # Six figures, or as many more as it takes not to pass for 1 or to lose the decimals.
-        short = f"{value:.6g}" if abs(value) < 1000 else f"{value:.10g}"
+        # More figures where so few would pass for 1, or lose the decimals.
+        short = f"{value:.{figures}g}" if abs(value) < 1000 else f"{value:.10g}"
         return f"{value:.12g}" if short == "1" else short
     if isinstance(value, list):
-        return f"[{', '.join(map(_text, value))}]"
+        return f"[{', '.join(_text(item, figures) for item in value)}]"
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{printable(key)}: {_text(item)}" for key, item in value.items()) + "}"
+        return "{" + ", ".join(f"{printable(key)}: {_text(item, figures)}" for key, item in value.items()) + "}"
     return printable(value) if isinstance(value, str) else json.dumps(value)
 
 

@@ -16,6 +16,10 @@ from pgmlang.interpreter import Session, is_unfinished
 from pgmlang.ui.console import report, show
 
 _GREETING = "pgmlang. Enter runs a finished statement, Alt+Enter adds a line, and Ctrl-D leaves."
+_HELP = """Declare:  var Rain, Wet : {yes, no}   P(Rain) = [0.2, 0.8]   P(Wet = yes | Rain) = {yes: 0.9, no: 0.1}
+Ask:      P(Rain | Wet = yes)   marginals(all)   argmax(all)   observe(Wet = yes)   forget(all)
+Learn:    let d = read("file.csv")   var all from d   Rain -> Wet   fit(d)
+The manual is in the project's docs folder."""
 _LEAVING = {"exit", "quit", "exit()", "quit()", ":quit", ":q"}
 
 
@@ -83,6 +87,9 @@ def _typed() -> Iterator[str]:
             return
         if text.strip() in _LEAVING:
             return
+        if text.strip() in ("help", "help()", "?"):
+            click.echo(_HELP)
+            continue
         yield text
 
 

@@ -1,0 +1,145 @@
+"""Runs a model's present numbers over data: its likelihood, predictions, and the holes filled."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pgmlang.compiler.budget import Budget
+from pgmlang.compiler.coding import Coded
+from pgmlang.compiler.layout import Layout
+from pgmlang.errors import Error
+from pgmlang.infer.rows.engine import Engine, TooWide
+from pgmlang.infer.rows.model import Asked
+from pgmlang.ir.arrays import Floats
+from pgmlang.ir.data import Column, Data
+from pgmlang.ir.learned import Learned
+from pgmlang.ir.model import Model
+from pgmlang.ir.rows import Rows
+
+PRIOR_HINT = "a prior, such as `prior all ~ dirichlet(1)`, keeps a fit from ruling out what it has not seen"
+
+
+class Bench(NamedTuple):
+    """A model as it stands, and what running it may use."""
+
+    model: Model
+    learned: Learned
+    threads: int
+    budget: Budget
+    remark: Callable[[str], None]
+
+    def engine(self, layout: Layout, rows: Rows, asked: Asked = Asked()) -> Engine:  # noqa: B008
+        return Engine(layout.row_model, rows, self.threads, self.budget.require, asked)
+
+
+def log_normaliser(bench: Bench, layout: Layout, cells: Floats) -> float:
+    """The rows' total log Z: the likelihood of the same rows, or lengths of series, with nothing shown."""
+    if not layout.in_factors:
+        return 0.0
+    rows = layout.coded.rows
+    firsts = np.flatnonzero(rows.is_first)
+    lengths, inverse = np.unique(np.diff(firsts, append=rows.size), return_inverse=True)
+    weights, size = np.repeat(np.bincount(inverse, rows.weights[firsts]), lengths), int(lengths.sum())
+    is_first = np.isin(np.arange(size), np.cumsum(lengths) - lengths)
+    blank = Rows(np.full((len(rows.codes), size), -1), np.full((len(rows.reals), size), np.nan), weights, is_first)
+    total = bench.engine(layout, blank).run(layout.problem.numbers(cells), counts=False)[0].loglik
+    if total == -np.inf:
+        raise Error(
+            "the model is impossible: it gives every state a weight of zero", None, "look at its factors' zeros"
+        )
+    return total
+
+
+def loglik(bench: Bench, coded: Coded) -> float:
+    coded = coded.counted()
+    layout = Layout(bench.model, bench.learned, coded, bench.budget)
+    tally, _ = bench.engine(layout, coded.rows).run(layout.problem.numbers(layout.problem.cells), counts=False)
+    if tally.impossible:
+        bench.remark(
+            f"the model makes {coded.data.place(coded.places[tally.impossible].min())} impossible; {PRIOR_HINT}"
+        )
+    return tally.loglik - log_normaliser(bench, layout, layout.problem.cells)
+
+
+def _of_whole_series(coded: Coded, cells: NDArray[Any]) -> NDArray[Any]:
+    """A variable outside time is answered at its series' first step."""
+    return cells[..., np.flatnonzero(coded.rows.is_first)[coded.rows.series_of()]]
+
+
+def predictions(bench: Bench, coded: Coded, target: int, given: str = "all") -> tuple[Floats, NDArray[Any] | None]:
+    """For each coded row, (states or components, n) answers from the other cells, NaN where impossible; and for a
+    discrete target, its best state or -1. `given` is "all", "past", or "path" to take that from the best path."""
+    block, dims = bench.model.variables.block_of(target), int(bench.model.variables.dims[target])
+    assert block is not None
+    layout = Layout(bench.model, bench.learned, coded, bench.budget, seeds=[target])
+    numbers, column = layout.problem.numbers(layout.problem.cells), int(coded.column_of[target])
+    rows = whole = coded.rows._replace(weights=np.ones(coded.rows.size))
+    if not block.is_series and column >= 0:
+        rows = rows._replace(reals=rows.reals.copy()) if dims else rows._replace(codes=rows.codes.copy())
+        (rows.reals if dims else rows.codes)[column : column + max(dims, 1)] = np.nan if dims else -1
+    asked = Asked(-1 if dims else target, tuple(range(column, column + dims)), only_past=given == "past")
+    try:
+        answers = bench.engine(layout, rows, asked).run(numbers, counts=False)[1]
+    except TooWide:
+        hint = "it needs a scan, whose state may have 256 settings; leave the target's column out, or ask with P(...)"
+        raise Error("this model's hidden state is too large to predict from in this way", None, hint) from None
+    answers = answers if block.is_series or given == "past" else _of_whole_series(coded, answers)
+    is_null = np.isnan(answers).any(axis=0)
+    if is_null.any():
+        bench.remark(f"the model makes {coded.data.place(coded.places[is_null].min())} impossible; {PRIOR_HINT}")
+    if dims:
+        return answers, None
+    if given == "path":
+        return answers, bench.engine(layout, whole, asked).path(numbers, target)
+    return answers, np.where(is_null, -1, answers.argmax(axis=0))
+
+
+def predict(bench: Bench, coded: Coded, targets: list[int], given: str) -> Data:
+    columns = []
+    for target in targets:
+        block = bench.model.variables.block_of(target)
+        assert block is not None
+        (answers, best), names = predictions(bench, coded, target, given), block.names()[target - block.first :]
+        answers = coded.in_file_order(answers)
+        if best is None:
+            columns += [Column.of_numbers(f"{name}_predicted", own) for name, own in zip(names, answers, strict=False)]
+            continue
+        columns.append(Column.of_states(f"{names[0]}_predicted", coded.in_file_order(best), block.domain))
+        columns += [
+            Column.of_numbers(f"P({names[0]}={key})", own) for key, own in zip(block.domain.keys, answers, strict=True)
+        ]
+    return coded.data.with_columns(columns)
+
+
+def impute(bench: Bench, coded: Coded) -> Data:
+    """Discrete holes get their most probable joint states, and real ones then get their means."""
+    variables, present = bench.model.variables, np.flatnonzero(coded.source >= 0).tolist()
+    layout = Layout(bench.model, bench.learned, coded, bench.budget, seeds=present)
+    numbers, rows = layout.problem.numbers(layout.problem.cells), coded.rows._replace(weights=np.ones(coded.rows.size))
+    rows = bench.engine(layout, rows).completed(numbers)
+    is_static = layout.steps.copy < 0
+    for variable in [v for v in present if is_static[v] and not coded.is_real[v]]:
+        rows.codes[coded.column_of[variable]] = _of_whole_series(coded, rows.codes[coded.column_of[variable]])
+    if np.isnan(rows.reals).any():
+        filled = bench.engine(layout, rows, Asked(fills=True)).run(numbers, counts=False)[1]
+        rows = rows._replace(reals=np.where(np.isnan(rows.reals), filled, rows.reals))
+
+    columns, is_left = [], np.zeros(rows.size, bool)
+    for variable in present:
+        name, at = coded.data.columns[coded.source[variable]].name, coded.column_of[variable]
+        if coded.is_real[variable]:
+            cells = _of_whole_series(coded, rows.reals[at]) if is_static[variable] else rows.reals[at]
+            columns.append(Column.of_numbers(name, coded.in_file_order(cells)))
+            is_left |= np.isnan(cells)
+        else:
+            columns.append(Column.of_states(name, coded.in_file_order(rows.codes[at]), variables.domain(variable)))
+            is_left |= rows.codes[at] < 0
+    if is_left.any():
+        bench.remark(
+            f"the model makes {coded.data.place(coded.places[is_left].min())} impossible, so its holes stay; {PRIOR_HINT}"
+        )
+    return coded.data.with_columns(columns)

@@ -1,0 +1,1 @@
+"""Data files and frames: reading, matching to variables, resampling and writing."""

@@ -1,0 +1,159 @@
+"""Matches columns to variables, and cells to states and numbers. A cell that fits nothing is an error."""
+
+from __future__ import annotations
+
+import unicodedata
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pgmlang.errors import Error, count, did_you_mean, listing
+from pgmlang.ir.arrays import Floats, Ints
+from pgmlang.ir.data import Column, Data
+from pgmlang.ir.domain import Domain, State
+from pgmlang.ir.model import Block
+
+_BAD = -2
+
+
+def folded(text: State) -> str:
+    return unicodedata.normalize("NFC", str(text).strip().casefold())
+
+
+def _by_spelling(names: Iterable[State]) -> dict[str, int]:
+    """Each name's place, by its own spelling and, where no other shares it, by its folded one."""
+    exact = {unicodedata.normalize("NFC", str(name).strip()): at for at, name in enumerate(names)}
+    loose: dict[str, int] = {}
+    for name, at in exact.items():
+        loose[folded(name)] = _BAD if folded(name) in loose else at
+    return loose | exact
+
+
+def _find(spellings: dict[str, int], text: State) -> int:
+    return spellings.get(unicodedata.normalize("NFC", str(text).strip()), spellings.get(folded(text), _BAD))
+
+
+@lru_cache(maxsize=4)
+def _column_spellings(names: tuple[str, ...]) -> dict[str, int]:
+    return _by_spelling(name.replace(", ", ",") if name.endswith("]") else name for name in names)
+
+
+def find_column(data: Data, name: str) -> int | None:
+    (at,) = _columns_named(data, [name])
+    return at if at >= 0 else None
+
+
+def _columns_named(data: Data, names: Iterable[str]) -> list[int]:
+    spellings = _column_spellings(tuple(data.names))
+    return [max(_find(spellings, name), -1) for name in names]
+
+
+def require_column(data: Data, name: str) -> Column:
+    if (at := find_column(data, name)) is None:
+        raise Error(
+            f"there is no column {name}", None, did_you_mean(name, data.names, f"there are {listing(data.names)}")
+        )
+    return data.columns[at]
+
+
+def columns_of(block: Block, data: Data) -> list[int]:
+    """For each id of a step, its column or -1."""
+    if block.latent:
+        return [-1] * block.size
+    found = _columns_named(data, block.columns or block.names())
+    if not block.is_span or min(found) < 0:
+        return found if not block.is_span else [-1] * block.size
+    if found[1] - found[0] + 1 != block.size:
+        message = f"{block.name} needs {count(block.size, 'column')}, but {'..'.join(block.columns)} spans {found[1] - found[0] + 1}"
+        raise Error(message, block.span, "a span counts columns in the file's order")
+    return list(range(found[0], found[1] + 1))
+
+
+def bad_cell(data: Data, column: Column, rows: NDArray[np.bool_], problem: str, hint: str) -> Error:
+    row, others = int(rows.argmax()), int(rows.sum()) - 1
+    cell = (
+        column.levels[column.codes[row]]
+        if column.codes is not None and column.codes[row] >= 0
+        else column.cells(slice(row, row + 1))[0]
+    )
+    shown = "an empty cell" if cell is None else str(cell)[:60]
+    more = f" (and {count(others, 'more cell')} like it)" if others else ""
+    return Error(f"{data.place(row)}, column {column.name}: {shown} {problem}{more}", None, hint)
+
+
+def leveled(column: Column) -> Column:
+    """With codes, whatever it had."""
+    if column.codes is not None:
+        return column
+    numbers, codes = np.unique(column.numbers, return_inverse=True)
+    levels = tuple(str(cell) for cell in Column.of_numbers("", numbers).cells() if cell is not None)
+    return Column(column.name, np.where(codes < len(levels), codes, -1), levels, numbers[: len(levels)])
+
+
+def states_in(data: Data, column: Column, domain: Domain, name: str) -> NDArray[Any]:
+    """Each cell's position in the domain, or -1 if it is missing."""
+    column, spellings = leveled(column), _by_spelling(domain.states)
+    assert column.codes is not None
+    by_number = {_number_of(state): at for at, state in enumerate(domain.states)}
+    is_binary = by_number.keys() == {0, 1}
+    table = []
+    for level, number in zip(column.levels, column.numbers.tolist(), strict=True):
+        found = _find(spellings, level)
+        if found == _BAD:
+            found = by_number.get(_number_of(level) if is_binary and np.isnan(number) else number, _BAD)
+        table.append(-1 if found == _BAD and column.is_hole(level) else found)
+    codes = np.array([*table, -1], np.min_scalar_type(-max(len(domain), 2)))[column.codes]
+    if _BAD in table and (wrong := codes == _BAD).any():
+        hint = domain.suggest(str(column.levels[column.codes[wrong.argmax()]]))
+        hint += "" if hint.endswith("?") else "; `missing` lists codes that mean no value"
+        raise bad_cell(data, column, wrong, f"is not a state of {name}", hint)
+    return codes
+
+
+def _number_of(state: State) -> float:
+    try:
+        return float({"true": "1", "false": "0"}.get(folded(state), state))
+    except ValueError:
+        return float("nan")
+
+
+def numbers_in(data: Data, column: Column) -> Floats:
+    """Each cell as a number, or NaN if it is missing."""
+    if column.codes is None:
+        numbers, wrong = column.numbers, np.abs(column.numbers) > 1e150
+    else:
+        is_bad = [
+            not abs(x) <= 1e150 and not column.is_hole(level)
+            for level, x in zip(column.levels, column.numbers, strict=True)
+        ]
+        numbers, wrong = np.append(column.numbers, np.nan)[column.codes], np.array([*is_bad, False])[column.codes]
+    if wrong.any():
+        hint = "write it plainly and within 1e150, with no unit; `missing` lists codes for no value, and `decimal` sets the mark"
+        raise bad_cell(data, column, wrong, "is not a number", hint)
+    return numbers
+
+
+def weights_of(data: Data) -> Floats:
+    if data.weight is None:
+        return np.ones(data.rows)
+    weights = numbers_in(data, data.names[data.weight])
+    if (wrong := ~(weights >= 0)).any():
+        raise bad_cell(
+            data, data.names[data.weight], wrong, "cannot be a weight", "a weight counts rows: it is 0 or more"
+        )
+    return weights
+
+
+def series_of(data: Data) -> Ints:
+    """Each row's series, numbered in order of first appearance."""
+    if data.by is None:
+        return np.zeros(data.rows, np.int64)
+    column = leveled(data.names[data.by])
+    assert column.codes is not None
+    if (wrong := np.array([*map(column.is_hole, column.levels), True])[column.codes]).any():
+        raise bad_cell(data, column, wrong, "names no series", "fill in every row of the `by` column")
+    _, firsts, codes = np.unique(column.codes, return_index=True, return_inverse=True)
+    return np.argsort(np.argsort(firsts))[codes]

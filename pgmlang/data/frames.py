@@ -1,0 +1,120 @@
+"""Turns columns of strings, or typed ones from Parquet, Polars and pandas, into data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from pgmlang.errors import Error
+from pgmlang.ir.arrays import Bools, Floats
+from pgmlang.ir.data import MISSING_WORDS, Column
+
+_MOST_NUMERIC_LEVELS = 1000
+_EXPONENT = r"([eE][-+]?\d+)?"
+_SPACES = "[ '\u00a0\u202f\u2009]"
+_WITH_POINT = rf"^[-+]?((\d+|[1-9]\d{{0,2}}((,|{_SPACES})\d{{3}})+)(\.\d*)?|\.\d+){_EXPONENT}$"
+_WITH_COMMA = rf"^[-+]?((\d+|[1-9]\d{{0,2}}((\.|{_SPACES})\d{{3}})+)(,\d*)?|,\d+){_EXPONENT}$"
+
+
+def from_pandas(frame: Any) -> pl.DataFrame:
+    """Through NumPy, which needs no Arrow. A named index is a column."""
+    frame = frame.reset_index() if any(name is not None for name in frame.index.names) else frame
+    columns = []
+    for name, cells in frame.items():
+        if getattr(cells.dtype, "kind", "O") == "f":
+            columns.append(pl.Series(str(name), cells.to_numpy(float, na_value=np.nan)))
+        else:
+            codes, levels = cells.factorize()
+            texts = pl.Series(str(name), [*map(str, levels), None], pl.String)
+            columns.append(texts.gather(codes % len(texts)))
+    return pl.DataFrame(columns)
+
+
+def read_columns(frame: pl.DataFrame, missing: Sequence[str], decimal: str | None) -> tuple[Column, ...]:
+    """A comma is the decimal mark of a column that reads only that way."""
+    readings = [_Reading(series, missing) for series in frame.iter_columns()]
+    has_commas = any(reading.prefers == "," for reading in readings)
+    return tuple(reading.column(decimal or reading.mark(has_commas)) for reading in readings)
+
+
+class _Reading:
+    def __init__(self, series: pl.Series, missing: Sequence[str]) -> None:
+        self.name, self.missing = series.name.strip(), missing
+        self.prefers: str | None = "."
+        self.typed: Floats | None = None
+        if series.dtype.is_nested() or series.dtype in (pl.Binary, pl.Object):
+            raise Error(f"the column {self.name} holds {series.dtype}", None, "give each value a column of its own")
+        if series.dtype.is_float() or series.dtype.is_decimal():
+            self.typed = series.cast(pl.Float64).to_numpy()
+            return
+        self.texts = (series.dt.to_string() if series.dtype.is_temporal() else series.cast(pl.String)).str.strip_chars()
+        self.levels = self.texts.drop_nulls().unique(maintain_order=True)
+        self.levels = self.levels.filter(~self.levels.is_in(["", *missing]))
+        self.is_hole: Bools = self.levels.str.to_lowercase().is_in(list(MISSING_WORDS)).to_numpy()
+        self.by_mark = {".": self.levels.cast(pl.Float64, strict=False).to_numpy()}
+        if not (np.isfinite(self.by_mark["."]) | self.is_hole).all():
+            self.by_mark["."] = self._numbers(_WITH_POINT, ",", ".")
+        # A plain 1.5 settles it, and only 1.234 could be a thousand and more.
+        if not self.levels.head(100).str.contains(r"^[-+]?\d*\.(\d{1,2}|\d{4,})$").any():
+            self.by_mark[","] = self._numbers(_WITH_COMMA, r"\.", ",")
+            counts = {mark: np.isfinite(numbers).sum() for mark, numbers in self.by_mark.items()}
+            is_same = np.array_equal(*self.by_mark.values(), equal_nan=True)  # type: ignore[call-arg]
+            self.prefers = "." if is_same or counts["."] > counts[","] else "," if counts[","] > counts["."] else None
+
+    def _numbers(self, pattern: str, grouping: str, mark: str) -> Floats:
+        text = pl.first().str.replace("\u2212", "-", literal=True)
+        plain = text.str.replace_all(f"{grouping}|{_SPACES}", "").str.replace(mark, ".", literal=True)
+        found = pl.when(text.str.contains(pattern)).then(plain.cast(pl.Float64, strict=False))
+        return self.levels.to_frame().select(found).to_series().to_numpy()
+
+    def mark(self, others_have_commas: bool) -> str:
+        if self.prefers is not None:
+            return self.prefers
+        example = self.levels.filter(pl.Series(np.abs(self.by_mark["."] - self.by_mark[","]) > 0))
+        if not len(example) or ("," not in example[0] and not others_have_commas):
+            return "."
+        hint = 'say which is the decimal mark: decimal = "," or decimal = "."'
+        raise Error(
+            f"the column {self.name} reads both ways: {example[0]} could be about one, or over a thousand", None, hint
+        )
+
+    def column(self, mark: str) -> Column:
+        codes_as_numbers = (
+            pl.Series(self.missing, dtype=pl.String).cast(pl.Float64, strict=False).drop_nulls().to_numpy()
+        )
+        if self.typed is not None:
+            return Column.of_numbers(self.name, np.where(np.isin(self.typed, codes_as_numbers), np.nan, self.typed))
+        numbers = self.by_mark[mark] if mark in self.by_mark else self._numbers(_WITH_COMMA, r"\.", ",")
+        is_kept = ~np.isin(numbers, codes_as_numbers)
+        levels, numbers = (
+            self.levels.filter(pl.Series(is_kept)),
+            np.where(np.isfinite(numbers), numbers, np.nan)[is_kept],
+        )
+        codes = self.texts.cast(pl.Enum(levels), strict=False).to_physical().cast(pl.Int32).fill_null(-1).to_numpy()
+        is_numeric = (~np.isnan(numbers) | self.is_hole[is_kept]).all()
+        if len(levels) > _MOST_NUMERIC_LEVELS and is_numeric and not levels.str.contains(r"^(0\d+|\d{16,})$").any():
+            return Column.of_numbers(self.name, np.append(numbers, np.nan)[codes])
+        return Column(
+            self.name, codes.astype(np.min_scalar_type(-max(len(levels), 1))), tuple(levels.to_list()), numbers
+        )
+
+
+def to_polars(columns: Sequence[Column]) -> pl.DataFrame:
+    found = []
+    for column in columns:
+        if column.codes is None:
+            series = pl.Series(column.name, column.numbers, nan_to_null=True)
+            is_whole = ((series % 1 == 0) & (series.abs() < 2**53)).all() and not column.name.startswith("P(")
+            found.append(series.cast(pl.Int64) if is_whole else series)
+            continue
+        cells = column.level_cells()
+        kinds = {type(cell) for cell in cells} - {type(None)}
+        cells = [cell if cell is None or str not in kinds else str(cell) for cell in cells]
+        kind = pl.String if str in kinds or not kinds else pl.Float64 if float in kinds else pl.Int64
+        found.append(
+            pl.Series(column.name, cells, kind, strict=False).gather(column.codes.astype(np.int64) % len(cells))
+        )
+    return pl.DataFrame(found)

@@ -1,0 +1,115 @@
+"""Finds the table in a grid of strings: below any title, under its header, without empty rows or columns."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from pgmlang.errors import Error, count
+from pgmlang.ir.arrays import Ints
+
+_MOST_TITLE_ROWS = 30
+
+
+class Sheet(NamedTuple):
+    """Named columns, and the number of each row in its file."""
+
+    frame: pl.DataFrame
+    numbers: Ints
+
+
+def table_in(
+    grid: pl.DataFrame, lengths: Ints | None, has_header: bool, name: str, remark: Callable[[str], None]
+) -> Sheet:
+    """`lengths` is how many cells each row of a text file has."""
+    grid = grid.select(pl.all().str.strip_chars().replace("", None))
+    filled = (
+        grid.select(pl.sum_horizontal(pl.all().is_not_null())).to_series().to_numpy() if grid.width else np.zeros(0)
+    )
+    rows = np.flatnonzero(filled)
+    if not len(rows):
+        raise Error(f"{name} is empty", None, "it needs a header, and a row for each case")
+    titles = _title_rows(grid, filled, lengths, rows, name) if has_header else 0
+    if titles:
+        remark(f"{name}: skipped {count(titles, 'row')} above the header in row {rows[titles] + 1}, as a title")
+    top, rows = int(rows[titles]), rows[titles + has_header :]
+    header = list(grid.row(top)) if has_header else [f"c{at}" for at in range(1, grid.width + 1)]
+    body = (
+        grid[rows]
+        if len(rows) and rows[-1] - rows[0] >= len(rows)
+        else grid.slice(top + has_header if not len(rows) else int(rows[0]), len(rows))
+    )
+
+    width = max(at for at, cell in enumerate(grid.row(top), 1) if cell is not None)
+    width = int(lengths[top]) if lengths is not None and not has_header else width
+    is_used = [nulls < len(rows) for nulls in body.null_count().row(0)]
+    if lengths is not None:
+        extra = [column for at, column in enumerate(body.columns) if at >= lengths[top] and is_used[at]]
+        is_long = body.select(pl.any_horizontal(pl.col(extra).is_not_null())).to_series().to_numpy() if extra else False
+        for row in rows[(lengths[rows] < width) | is_long][:1].tolist():
+            message = f"{name}, row {row + 1}: it has {count(int(lengths[row]), 'cell')}, but row {top + 1} has {lengths[top]}"
+            raise Error(
+                message,
+                None,
+                "keep the separators of empty cells, and quote a cell that holds one; or give `separator`",
+            )
+    kept = [at for at, title in enumerate(header) if is_used[at] or (title is not None and at < width)]
+    names = [header[at] or f"c{at + 1}" for at in kept]
+    for twice in [title for title, times in Counter(names).items() if times > 1][:1]:
+        hint = "give each its own name; if the file has no header, add header = false"
+        raise Error(f"{name} has two columns named {twice}", None, hint)
+    return Sheet(
+        body.select(pl.col(body.columns[at]).alias(title) for at, title in zip(kept, names, strict=True)), rows + 1
+    )
+
+
+def _is_number(cell: str | None) -> bool:
+    return cell is not None and cell.lstrip("+-").replace(".", "").replace(",", "").isdigit()
+
+
+def _title_rows(grid: pl.DataFrame, filled: Ints, lengths: Ints | None, rows: Ints, name: str) -> int:
+    """How many of the rows that are not empty stand above the header."""
+    sample = rows[: 10 * _MOST_TITLE_ROWS]
+    cells = [grid.row(row) for row in sample[: 3 * _MOST_TITLE_ROWS].tolist()]
+    usual = max(
+        Counter((filled if lengths is None else lengths)[sample].tolist()).items(), key=lambda pair: pair[::-1]
+    )[0]
+    widest = int(filled[sample].max())
+
+    def is_like_header(at: int) -> bool:
+        """Distinct words, none of which comes again below it."""
+        words = [cell for cell in cells[at] if cell is not None]
+        recurs = any(
+            cell is not None and cell == below[i] for below in cells[at + 1 :] for i, cell in enumerate(cells[at])
+        )
+        return len(set(words)) == len(words) and not any(map(_is_number, words)) and not recurs
+
+    def is_title(at: int) -> bool:
+        row, is_lone = sample[at], filled[sample[at]] == 1
+        if lengths is not None and lengths[row] < usual:
+            return bool(filled[row] < widest)
+        if (is_lone and widest > 1 and (cells[at][0] is not None or widest > 2)) or 2 * filled[row] < widest - 1:
+            return True
+        is_apart = sample[at + 1] > row + 1 and at + 2 < len(cells)
+        if is_apart and filled[row] < filled[sample[at + 1]]:
+            return is_like_header(at + 1)
+        # As wide as the table and set apart from it: a title only if what follows is plainly a header above numbers.
+        return bool(is_apart and is_like_header(at + 1) and (widest == 1 or any(map(_is_number, cells[at + 2]))))
+
+    titles = 0
+    while titles < min(_MOST_TITLE_ROWS, len(cells) - 1) and is_title(titles):
+        titles += 1
+    if (
+        titles
+        and sample[titles] == sample[titles - 1] + 1
+        and not is_like_header(titles)
+        and filled[sample[titles - 1]] > 1
+    ):
+        hint = "name every column in the header, row names too; or put an empty row after a title"
+        message = f"{name}, row {sample[titles - 1] + 1}: it has fewer cells than the next, and could be the header or a title"
+        raise Error(message, None, hint)
+    return titles

@@ -1,0 +1,57 @@
+"""Decides from a column's cells what kind of variable it is."""
+
+import numpy as np
+
+from pgmlang import limits
+from pgmlang.data.columns import bad_cell, folded, leveled
+from pgmlang.errors import Error
+from pgmlang.ir.data import Data
+from pgmlang.ir.domain import REAL, Domain, State, state_named
+
+MOST_INTEGER_STATES = 20
+
+
+def domain_of(data: Data, at: int) -> Domain:
+    column = data.columns[at]
+    if column.codes is None and len(np.unique(column.numbers[:1000])) > MOST_INTEGER_STATES + 1:
+        return REAL
+    column = leveled(column)
+    assert column.codes is not None
+    times = np.bincount(column.codes.astype(np.int64) + 1, minlength=len(column.levels) + 1)[1:]
+    used = [i for i, level in enumerate(column.levels) if not column.is_hole(level) and (times[i] or column.are_states)]
+    if not used:
+        raise Error(f"the column {column.name} has no values", None, "declare its states, or name the other columns")
+    limits.require(len(used), limits.STATES, f"states for {column.name}", None)
+    numbers = column.numbers[used]
+    is_text = np.isnan(numbers) | [folded(column.levels[i]) in ("true", "false") for i in used]
+    distinct = np.unique(numbers[~is_text])
+    is_real = (
+        len(distinct) > MOST_INTEGER_STATES or bool((distinct % 1).any()) or bool((np.abs(distinct) >= 1e15).any())
+    )
+    if not is_text.any():
+        return REAL if is_real else Domain(tuple(distinct.astype(np.int64).tolist()))
+    if len(distinct) > MOST_INTEGER_STATES and is_text.sum() * 5 <= len(distinct):
+        wrong = np.isin(column.codes, np.array(used)[is_text])
+        hint = "mend it, or list it in `missing`; if these are all labels, declare the states"
+        raise bad_cell(data, column, wrong, "is not a number, as the rest of the column is", hint)
+
+    # Spellings that differ only in case are one state, under the commonest.
+    states: dict[object, tuple[float, str, State]] = {}
+    for i in sorted(used, key=lambda i: (-times[i], str(column.levels[i]))):
+        level, number = str(column.levels[i]), float(column.numbers[i])
+        if np.isnan(number) or column.are_states:
+            level = folded(level) if folded(level) in ("true", "false") else level
+            key = level if column.are_states else folded(level)
+            states.setdefault(
+                key, (number if isinstance(column.levels[i], int) else np.inf, folded(level), state_named(level))
+            )
+        else:
+            states.setdefault(
+                number,
+                (
+                    number,
+                    "",
+                    state_named(str(int(number))) if number.is_integer() and level[:1] != "0" else state_named(level),
+                ),
+            )
+    return Domain(tuple(state for *_, state in sorted(states.values(), key=lambda entry: entry[:2])))

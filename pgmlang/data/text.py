@@ -1,0 +1,105 @@
+"""Reads delimited text as a grid of strings, one row for each of its records, the empty ones included."""
+
+import csv
+import gzip
+import io
+import zlib
+from collections import Counter
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from pgmlang import limits
+from pgmlang.errors import Error
+from pgmlang.ir.arrays import Ints
+
+_SEPARATORS = "\t;|,"  # a comma is last, as it may be a decimal mark between any of the others
+_SNIFFED_CHARACTERS = 1 << 20
+_QUOTE, _NEWLINE = ord('"'), ord("\n")
+
+
+def read_text(path: Path, encoding: str | None) -> str:
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    hint = 'give its encoding, as in encoding = "cp1252" for Windows text or "utf-16" for Excel\'s Unicode text'
+    try:
+        with opener(path, "rt", encoding=encoding or "utf-8") as file:
+            text: str = file.read(limits.DATA_CHARACTERS + 1).removeprefix("\ufeff")
+    except LookupError:
+        raise Error(f"there is no encoding {encoding}", None, hint) from None
+    except UnicodeError:
+        raise Error(f"{path} is not {encoding or 'UTF-8'} text", None, hint) from None
+    except (EOFError, zlib.error) as fault:
+        raise Error(f"cannot read {path}: {fault}", None, "check that it is a whole, gzipped file") from None
+    limits.require(
+        len(text), limits.DATA_CHARACTERS, "or more characters", None, "split the file, and read the parts with *"
+    )
+    if "\0" in text:
+        raise Error(f"{path} holds NUL bytes, so it is not {encoding or 'UTF-8'} text", None, hint)
+    return text
+
+
+def sniff(text: str) -> str:
+    """The separator that cuts the records into the same number of cells most often. With none, a comma."""
+    sample, best, best_score = text[:_SNIFFED_CHARACTERS], ",", 0.0
+    for separator in _SEPARATORS:
+        try:
+            lengths = [len(row) for row in islice(csv.reader(io.StringIO(sample), delimiter=separator), 200) if row]
+        except csv.Error:
+            continue
+        length, times = max(Counter(lengths).items(), key=lambda pair: pair[::-1], default=(1, 0))
+        if length > 1 and times / len(lengths) > best_score:
+            best, best_score = separator, times / len(lengths)
+    return best
+
+
+def grid(text: str, separator: str, name: str) -> tuple[pl.DataFrame, Ints]:
+    """The cells, and how many each record has."""
+    content = (text if text.endswith("\n") else text + "\n").encode()
+    lengths = _lengths(content, ord(separator))
+    if lengths is None:  # a quote inside a cell, or after a space, which only a lenient reader takes
+        content = _requoted(text, separator, name).encode()
+        lengths = _lengths(content, ord(separator))
+        assert lengths is not None
+    width = int(lengths.max())
+    limits.require(width, limits.COLUMNS, "columns", None, "is the separator right?")
+    limits.require(
+        width * len(lengths), 8 * len(content) + 10**6, "cells, nearly all empty", None, "is the separator right?"
+    )
+    header = separator.join(f"c{at}" for at in range(width)).encode() + b"\n"
+    return pl.read_csv(header + content, separator=separator, infer_schema=False), lengths
+
+
+def _lengths(content: bytes, separator: int) -> Ints | None:
+    """The cells in each record; or None if a quote does more than enclose a cell or stand doubled inside one."""
+    characters = np.frombuffer(content, np.uint8)
+    is_separator, is_end = characters == separator, characters == _NEWLINE
+    if b'"' in content:
+        is_quote = characters == _QUOTE
+        quotes, is_edge = np.flatnonzero(is_quote), is_separator | is_end | is_quote
+        if len(quotes) % 2 or not (is_edge[quotes[::2] - 1].all() and is_edge[quotes[1::2] + 1].all()):
+            return None
+        is_outside = ~np.logical_xor.accumulate(is_quote)
+        is_separator, is_end = is_separator & is_outside, is_end & is_outside
+    starts = np.append(0, np.flatnonzero(is_end)[:-1] + 1)
+    pieces = np.array_split(starts, 1 + len(content) // (1 << 22))  # reduceat widens what it sums, so a piece at a time
+    ends = [*(piece[0] for piece in pieces[1:] if len(piece)), len(content)]
+    sums = [
+        np.add.reduceat(is_separator[p[0] : end], p - p[0], dtype=np.int64)
+        for p, end in zip(pieces, ends, strict=False)
+    ]
+    return np.concatenate(sums) + 1
+
+
+def _requoted(text: str, separator: str, name: str) -> str:
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=separator != " ", strict=True)
+    written, rows = io.StringIO(), 0
+    writer = csv.writer(written, delimiter=separator, lineterminator="\n")
+    try:
+        for rows, record in enumerate(reader, 1):  # noqa: B007
+            writer.writerow(record)
+    except csv.Error:
+        hint = 'a quoted cell ends with " just before the separator, and a " inside it is doubled'
+        raise Error(f"{name}, row {rows + 1}: a quote is not closed where it should be", None, hint) from None
+    return written.getvalue()

@@ -1,0 +1,212 @@
+"""The one E-step: a model's pass over rows, by lanes, by a scan or, if it is too wide for those, written out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from pgmlang.infer.exact import Cost
+from pgmlang.infer.rows.grounded import Grounder
+from pgmlang.infer.rows.lanes import LANES
+from pgmlang.infer.rows.model import Asked, Family, Numbers, RowModel, Tally, Template
+from pgmlang.infer.rows.series import Scanner
+from pgmlang.infer.rows.stage import Stage
+from pgmlang.infer.workers import share
+from pgmlang.ir.arrays import Bools, Floats, Ints
+from pgmlang.ir.rows import Rows
+
+_MOST_LANE_CELLS = 150_000
+_MOST_TRANSITIONS = 1 << 16
+_OPERATIONS_A_CHUNK = 4e6
+_COUNTED_AT_ONCE = 1 << 18
+
+
+class TooWide(Exception):
+    """What was asked needs a scan, and the model's state is too large for one."""
+
+
+class Engine:
+    """`require` raises if a cost is past the budget."""
+
+    def __init__(
+        self,
+        model: RowModel,
+        rows: Rows,
+        threads: int,
+        require: Callable[[Cost], None],
+        asked: Asked = Asked(),  # noqa: B008
+    ) -> None:
+        self.threads, self.require, self.asked = threads, require, asked
+        has_holes = np.append(rows.codes.min(axis=1, initial=0) < 0, True)  # a variable with no column reads -1
+        self.is_hidden: Bools = has_holes[model.column_of]
+        self.is_hidden[[asked.variable] if asked.variable >= 0 else []] = True
+        for new, old in model.previous.items():
+            self.is_hidden[old] = self.is_hidden[new]
+        self.own_rows = rows
+        model, self.rows = _with_lags(model, rows, self.is_hidden)
+
+        # A family that every row shows whole is counted once, and takes no part in any pass.
+        self._whole: list[tuple[Family, bool]] = []
+        templates = []
+        for is_first, template in ((True, model.first), (False, model.later)):
+            is_open = [self.is_hidden[list(family.scope)].any() for family in template.families] if template else []
+            pairs = list(zip(template.families if template else (), is_open, strict=True))
+            self._whole += [(family, is_first) for family, is_hidden in pairs if not is_hidden]
+            templates.append(template and Template(tuple(f for f, is_hidden in pairs if is_hidden), template.bells))
+        self._whole_counts: Floats | None = None
+        self.model = model = model._replace(first=templates[0], later=templates[1])
+        self.is_complete = not any(template.families for template in templates if template) and not any(
+            self.is_hidden[list(bell.parents)].any()
+            or np.isnan(rows.reals[bell.columns[0] : bell.columns[-1] + 1].sum())
+            for template in filter(None, templates)
+            for bell in template.bells
+        )
+        self._is_idle = not any(any(template) for template in templates if template) and asked == Asked()
+
+        self.scanner = Scanner(model, self.is_hidden, asked, threads) if model.later else None
+        everyone = range(len(model.cards))
+        self._plain = [Stage(model, t, self.is_hidden, (), asked, everyone) for t in templates if t is not None]
+        stages = self.scanner.stages if self.scanner else self._plain
+        transitions = self.scanner.width * self.scanner.size if self.scanner else 0
+        self.has_lanes = self._is_idle or (
+            transitions <= _MOST_TRANSITIONS and max(s.cells for s in stages) <= _MOST_LANE_CELLS
+        )
+        if self._is_idle:
+            self.operations_a_row = 1.0
+        elif self.has_lanes:
+            require(Cost(0, 16 * LANES * max(stage.cells for stage in stages)))
+            self.operations_a_row = stages[-1].operations + 4 * transitions
+        else:
+            self.operations_a_row = 3e3 * len(model.first.families)
+
+    def replace_codes(self, columns: Ints, codes: Ints) -> None:
+        """Put other states in columns that have no holes, keeping the compiled program."""
+        self.rows.codes[columns], self._whole_counts = codes, None
+
+    def _places(self, family: Family, rows: Rows) -> Ints:
+        places = np.zeros(rows.size, np.int64)
+        for variable in family.scope:
+            places *= self.model.cards[variable]
+            places += rows.codes[self.model.column_of[variable]]
+        return places
+
+    def _count_whole(self, cells: int) -> Floats:
+        counts = np.zeros(cells)
+        for start in range(0, self.rows.size if self._whole else 0, _COUNTED_AT_ONCE):
+            chunk = self.rows.take(slice(start, start + _COUNTED_AT_ONCE))
+            own = (
+                {True: chunk.take(chunk.is_first), False: chunk.take(~chunk.is_first)}
+                if self.scanner
+                else {True: chunk}
+            )
+            for family, is_first in self._whole:
+                found = np.bincount(self._places(family, own[is_first]), own[is_first].weights)
+                counts[family.offset :][: len(found)] += found
+        return counts
+
+    def _ruled_out(self, numbers: Numbers) -> Bools:
+        """The rows of each series that a wholly observed family makes impossible."""
+        found = np.zeros(self.rows.size, bool)
+        for family, is_first in self._whole:
+            places = family.offset + np.maximum(self._places(family, self.rows), 0)
+            found |= (numbers.logs[places] == -np.inf) & (self.rows.is_first == is_first)
+        return found
+
+    def run(self, numbers: Numbers, counts: bool = True) -> tuple[Tally, Floats]:
+        """The tally, with statistics if `counts`; and (m, n) answers to what was asked, NaN where impossible."""
+        if self._is_idle:
+            tally, answers = Tally(numbers), []
+        elif not self.has_lanes:
+            if self.scanner and (self.asked.only_past or self._is_asked_of_itself()):
+                raise TooWide
+            tally, answers = self._grounder(self._plain, True).run(numbers, self.rows, counts)
+        elif self.scanner:
+            tally, answers = self.scanner.run(numbers, self.rows, counts)
+        else:
+            tally, answers = self._run_lanes(numbers, counts)
+        found = np.concatenate(answers, axis=1) if answers else np.zeros((0, self.rows.size))
+
+        if self._whole:
+            if self._whole_counts is None:
+                self._whole_counts = self._count_whole(len(numbers.cells))
+            used = np.flatnonzero(self._whole_counts)
+            tally.counts += self._whole_counts
+            if (numbers.logs[used] == -np.inf).any():
+                ruled_out, series = self._ruled_out(numbers), self.rows.series_of()
+                tally.impossible += np.flatnonzero(ruled_out)[:10].tolist()
+                found[:, np.isin(series, series[ruled_out])] = np.nan
+            else:
+                tally.loglik += float((self._whole_counts[used] * numbers.logs[used]).sum())
+        if tally.impossible:
+            tally.loglik = -np.inf
+        return tally, found
+
+    def _is_asked_of_itself(self) -> bool:
+        """Whether the data has cells of what is asked, each of which must be left out of its own answer."""
+        column = self.model.column_of[self.asked.variable] if self.asked.variable >= 0 else -1
+        return (
+            bool(column >= 0 and (self.rows.codes[column] >= 0).any())
+            or not np.isnan(self.rows.reals[list(self.asked.columns)]).all()
+        )
+
+    def _run_lanes(self, numbers: Numbers, counts: bool) -> tuple[Tally, list[Floats]]:
+        length = LANES * int(np.clip(_OPERATIONS_A_CHUNK / self.operations_a_row / LANES, 8, 128))
+
+        def finish(start: int) -> tuple[Tally, Floats | None]:
+            rows, tally = self.rows.take(slice(start, start + length)), Tally(numbers)
+            logs, found = self._plain[0].over(numbers, rows).finish(tally if counts else None)
+            tally.loglik = float((logs * rows.weights).sum())
+            if not tally.loglik > -np.inf:
+                tally.impossible = (start + np.flatnonzero(~(logs > -np.inf))[:10]).tolist()
+            return tally, found
+
+        total, answers = Tally(numbers), []
+        for tally, found in share(finish, range(0, self.rows.size, length), self.threads, each=16):
+            total.add(tally)
+            answers += [] if found is None else [found]
+        return total, answers
+
+    def _grounder(self, stages: list[Stage], is_linked: bool) -> Grounder:
+        return Grounder(self.model, stages, is_linked, self.threads, self.require)
+
+    def path(self, numbers: Numbers, variable: int) -> Ints:
+        """The variable's states along the most probable path of the hidden state; -1 in an impossible series."""
+        if self.scanner and self.has_lanes and variable in self.scanner.state:
+            return np.array(self.scanner.path(numbers, self.rows)[self.scanner.state.index(variable)])
+        return np.array(self._grounder(self._plain, True).best(numbers, self.rows, [variable], None)[0])
+
+    def completed(self, numbers: Numbers) -> Rows:
+        """The rows with their discrete holes at the most probable joint states; still holes if impossible.
+
+        In a series, a hidden state that data has columns for follows its most probable path. Each step's other
+        holes are then filled given the whole series.
+        """
+        model, scanner, rows = self.model, self.scanner, self.rows._replace(codes=self.rows.codes.copy())
+        behind = set(model.previous.values())
+        holed = [v for v in np.flatnonzero(self.is_hidden & (model.column_of >= 0)).tolist() if v not in behind]
+        stages, messages, at = self._plain, None, np.arange(rows.size)
+        if scanner and self.has_lanes and holed:
+            stages = scanner.stages
+            if set(scanner.state) <= set(holed):
+                rows.codes[model.column_of[scanner.state]] = scanner.path(numbers, self.rows)
+            messages = scanner.messages(numbers, rows)
+        if stages is not self._plain or not scanner:
+            at = np.flatnonzero((rows.codes[model.column_of[holed]] < 0).any(axis=0))
+        if holed and len(at):
+            grounder = self._grounder(stages, is_linked=messages is None)
+            states = grounder.best(numbers, rows.take(at), holed, None if messages is None else messages[at])
+            places = np.ix_(model.column_of[holed], at)
+            rows.codes[places] = np.where(rows.codes[places] < 0, states, rows.codes[places])
+        return rows._replace(codes=rows.codes[: len(self.own_rows.codes)])
+
+
+def _with_lags(model: RowModel, rows: Rows, is_hidden: Bools) -> tuple[RowModel, Rows]:
+    """With a column for the previous value of each variable that is never missing."""
+    shown = {new: old for new, old in model.previous.items() if not is_hidden[new]}
+    if not shown:
+        return model, rows
+    column_of = model.column_of.copy()
+    column_of[list(shown.values())] = len(rows.codes) + np.arange(len(shown))
+    lagged = np.roll(rows.codes[column_of[list(shown)]], 1, axis=1)
+    return model._replace(column_of=column_of), rows._replace(codes=np.concatenate([rows.codes, lagged]))

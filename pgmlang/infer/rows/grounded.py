@@ -1,0 +1,181 @@
+"""Writes rows out as one factor graph for the exact engine, which slices each row by its own cells.
+
+That is slower than lanes for a narrow model, but can do a wide one whose rows are mostly observed, and it
+can maximise.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from pgmlang.infer.exact import Cost, Goal, Outcome, Planner
+from pgmlang.infer.graph import FactorGraph
+from pgmlang.infer.rows.model import Numbers, RowModel, Tally
+from pgmlang.infer.rows.normals import Chunk
+from pgmlang.infer.rows.stage import Stage, digest
+from pgmlang.ir.arrays import NO_INTS, Floats, Ints, equal_rows, ranks_within, starts_of
+from pgmlang.ir.rows import Rows
+
+_CELLS_A_GRAPH = 500_000
+
+
+class _Factors(NamedTuple):
+    """One factor for each of some rows: (rows, k) scopes, and the offsets of their cells."""
+
+    scopes: Ints
+    offsets: Ints
+    size: int
+
+
+class Grounder:
+    """`stages` are for first and later rows. If `is_linked`, a row's previous variables are the row before's."""
+
+    def __init__(
+        self, model: RowModel, stages: Sequence[Stage], is_linked: bool, threads: int, require: Callable[[Cost], None]
+    ) -> None:
+        self.model, self.stages, self.is_linked, self.threads, self.require = model, stages, is_linked, threads, require
+        self.cells = max(sum(prod(model.cards[list(f.scope)].tolist()) for f in s.template.families) for s in stages)
+
+    def _groups(self, rows: Rows) -> Iterator[Ints]:
+        """Rows for one graph: whole series, of one weight, as only their total likelihood can be read."""
+        most = max(1, _CELLS_A_GRAPH // (self.cells + len(self.model.cards)))
+        for same in equal_rows(rows.weights):
+            firsts = np.flatnonzero(rows.is_first[same]) if self.is_linked else np.arange(len(same))
+            cuts = firsts[np.flatnonzero(np.diff(firsts // most, prepend=-1))]
+            yield from (same[start:end] for start, end in pairwise([*cuts.tolist(), len(same)]))
+
+    def _solved(self, rows: Rows, attempt: Callable[[Ints, bool], bool]) -> list[int]:
+        """Attempt every group, halving one that fails. Gives the first rows of the series that are impossible."""
+        pending, impossible = list(self._groups(rows))[::-1], []
+        while pending:
+            at = pending.pop()
+            firsts = np.flatnonzero(rows.is_first[at]) if self.is_linked else np.arange(len(at))
+            if attempt(at, len(firsts) == 1):
+                continue
+            if len(firsts) == 1:
+                impossible.append(int(at[0]))
+            else:
+                pending += np.split(at, [firsts[len(firsts) // 2]])[::-1]
+        return impossible
+
+    def _ids(self, steps: Ints, variables: Sequence[int]) -> Ints:
+        width, before = len(self.model.cards), {old: new for new, old in self.model.previous.items()}
+        shifts = [before[v] - width if self.is_linked and v in before else v for v in variables]
+        return steps[:, None] * width + np.array(shifts, np.int64)
+
+    def _solve(
+        self, numbers: Numbers, rows: Rows, extra: Floats | None, goal: Callable[[int], Goal], is_last_try: bool
+    ) -> tuple[Outcome, list[tuple[Stage, Ints, list[Chunk]]], list[_Factors]] | None:
+        """Run the graph of these rows. `extra` is (n, kept states): a further log factor for each row."""
+        cards, column_of, *_ = self.model
+        self.require(Cost(0, 24.0 * rows.size * self.cells))
+        values, groups, parts = [-numbers.logs], [], []
+
+        def add(steps: Ints, scope: Sequence[int], offset: int = 0, logs: Floats | None = None) -> None:
+            size, offsets = prod(cards[list(scope)].tolist()), np.full(len(steps), offset)
+            if logs is not None:
+                offsets = sum(map(len, values)) + np.arange(len(steps)) * size
+                values.append(-logs.ravel())
+            groups.append(_Factors(self._ids(steps, scope), offsets, size))
+
+        for stage, steps in zip(
+            self.stages, (np.flatnonzero(rows.is_first), np.flatnonzero(~rows.is_first)), strict=False
+        ):
+            chunks = stage.bell_chunks(numbers, rows.take(steps))
+            parts.append((stage, steps, chunks))
+            for scope, offset, _ in stage.template.families:
+                add(steps, scope, offset)
+            for bell, chunk in zip(stage.template.bells, chunks, strict=True):
+                add(steps, [v for v in bell.parents if stage.is_hidden[v]], logs=chunk.log_densities().T)
+        if extra is not None:
+            add(np.arange(rows.size), self.stages[0].keep, logs=extra)
+
+        widths = np.concatenate([NO_INTS, *(np.full(*group.scopes.shape) for group in groups)])
+        everywhere = np.ones(len(widths), bool)
+        graph = FactorGraph(
+            np.tile(cards, rows.size),
+            starts_of(widths),
+            np.concatenate([NO_INTS, *(group.scopes.ravel() for group in groups)]),
+            np.concatenate([NO_INTS, *(group.offsets for group in groups)]),
+            np.concatenate(values),
+            everywhere,
+            everywhere,
+            np.full(len(widths), -1),
+        )
+        seen = np.full((rows.size, len(cards)), -1)
+        seen[:, column_of >= 0] = rows.codes[column_of[column_of >= 0]].T
+        seen = np.repeat(seen.ravel(), graph.cards)
+        allowed = (seen < 0) | (seen == ranks_within(graph.cards))
+        job = Planner(self.threads).job(graph, np.arange(len(widths)), allowed, goal(len(widths)))
+        if job is None or (job.cost.memory_bytes > 2e8 and not is_last_try):
+            return None
+        self.require(job.cost)
+        outcome = job.run()
+        return (outcome, parts, groups) if outcome.is_possible else None
+
+    def run(self, numbers: Numbers, rows: Rows, counts: bool) -> tuple[Tally, list[Floats]]:
+        tally, asked = Tally(numbers), self.stages[0].asked
+        height = (
+            self.model.cards[asked.variable]
+            if asked.variable >= 0
+            else len(asked.columns) or asked.fills * len(rows.reals)
+        )
+        answers = np.full((height, rows.size), np.nan)
+
+        def attempt(at: Ints, is_last_try: bool) -> bool:
+            some = rows.take(at)
+            marginals = self._ids(np.arange(len(at)), [asked.variable] if asked.variable >= 0 else []).ravel()
+            wants_beliefs = counts or asked.fills or bool(asked.columns)
+            solved = self._solve(
+                numbers,
+                some,
+                None,
+                lambda n: Goal(marginals=marginals, beliefs=np.arange(n * wants_beliefs)),
+                is_last_try,
+            )
+            if solved is None:
+                return False
+            outcome, parts, groups = solved
+            total, weight = outcome.weights(), float(some.weights[0])
+            tally.loglik += weight * float(total.logs() + total.log_scale)
+            beliefs = outcome.beliefs()
+            if asked.variable >= 0:
+                answers[:, at] = beliefs.reshape(len(at), -1).T
+            if wants_beliefs:
+                cuts = np.cumsum([group.size * len(group.offsets) for group in groups])
+                each = (b.reshape(-1, g.size).T * weight for b, g in zip(np.split(beliefs, cuts), groups, strict=False))
+                for stage, steps, chunks in parts:
+                    for family, belief in zip(stage.template.families, each, strict=False):
+                        tally.counts[family.offset :][: len(belief)] += belief.sum(axis=1)
+                    shares = [next(each) for _ in chunks]
+                    own = [
+                        s for s, bell in zip(shares, stage.template.bells, strict=True) if bell.columns == asked.columns
+                    ]
+                    found = digest(stage, chunks, some.take(steps), shares, (own or [np.ones((1, 0))])[0], tally)
+                    if found is not None:
+                        answers[:, at[steps]] = found
+            return True
+
+        tally.impossible = self._solved(rows, attempt)[:10]
+        return tally, [answers] if height else []
+
+    def best(self, numbers: Numbers, rows: Rows, variables: list[int], extra: Floats | None) -> Ints:
+        """(variables, n): their most probable joint states in each row; -1 in an impossible one."""
+        states = np.full((len(variables), rows.size), -1)
+
+        def attempt(at: Ints, is_last_try: bool) -> bool:
+            goal = Goal(maximise=self._ids(np.arange(len(at)), variables).ravel())
+            solved = self._solve(
+                numbers, rows.take(at), None if extra is None else extra[at], lambda _: goal, is_last_try
+            )
+            if solved is not None:
+                states[:, at] = solved[0].best_states().reshape(len(at), -1).T
+            return solved is not None
+
+        self._solved(rows._replace(weights=np.ones(rows.size)), attempt)
+        return states

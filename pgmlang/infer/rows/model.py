@@ -1,0 +1,100 @@
+"""A model for one row, or for the first and the later steps of a series; its numbers; and its statistics."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pgmlang.ir.arrays import Floats, Ints
+
+
+class Family(NamedTuple):
+    """A table or a factor, whose cells begin at `offset`. A table's child is last in its scope."""
+
+    scope: tuple[int, ...]
+    offset: int
+    is_table: bool = True
+
+
+class Bell(NamedTuple):
+    """A Gaussian over some real columns, given discrete parents. `table` is its place among the normals."""
+
+    parents: tuple[int, ...]
+    columns: tuple[int, ...]
+    table: int
+
+
+class Template(NamedTuple):
+    families: tuple[Family, ...]
+    bells: tuple[Bell, ...]
+
+    def scopes(self) -> list[tuple[int, ...]]:
+        return [family.scope for family in self.families] + [bell.parents for bell in self.bells]
+
+
+class RowModel(NamedTuple):
+    """`later` is None outside time. There, `previous` maps each variable of a step to its id a step before."""
+
+    cards: Ints
+    column_of: Ints  # each variable's column of codes, or -1
+    first: Template
+    later: Template | None = None
+    previous: dict[int, int] = {}  # noqa: RUF012
+
+
+class Normals(NamedTuple):
+    """One Gaussian for each of k parent settings. `bonus` adds to its log density, as variational Bayes needs."""
+
+    mean: Floats  # (k, d)
+    cov: Floats  # (k, d, d)
+    bonus: Floats  # (k,)
+
+
+class Numbers(NamedTuple):
+    """Every family's cells, none above 1; their logs, which hold what underflows; and the Gaussians."""
+
+    cells: Floats
+    logs: Floats
+    normals: tuple[Normals, ...]
+
+
+class Sums(NamedTuple):
+    """A Gaussian's expected statistics, about the mean that it had: sums of r, r (x - m), r (x - m)(x - m)'."""
+
+    weight: Floats  # (k,)
+    first: Floats  # (k, d)
+    second: Floats  # (k, d, d)
+
+
+class Tally:
+    """What a pass over some rows finds. Tallies add, so chunks can be anywhere, as long as their order is fixed."""
+
+    def __init__(self, numbers: Numbers) -> None:
+        self.loglik = 0.0
+        self.impossible: list[int] = []  # some of the rows with no weight, which the sums leave out
+        self.counts = np.zeros(len(numbers.cells))
+        self.sums = [
+            Sums(np.zeros(len(n.mean)), np.zeros(n.mean.shape), np.zeros(n.cov.shape)) for n in numbers.normals
+        ]
+
+    def add(self, other: Tally) -> None:
+        self.loglik += other.loglik
+        self.impossible += other.impossible[: max(0, 10 - len(self.impossible))]
+        self.counts += other.counts
+        for own, more in zip(self.sums, other.sums, strict=True):
+            for total, part in zip(own, more, strict=True):
+                total += part
+
+
+class Asked(NamedTuple):
+    """What to find for each row, beyond the tally.
+
+    For a `variable` or a Gaussian's `columns`, that is the distribution or the mean given every other cell.
+    With `fills`, it is each real cell's mean given all cells. With `only_past`, later steps are ignored.
+    """
+
+    variable: int = -1
+    columns: tuple[int, ...] = ()
+    fills: bool = False
+    only_past: bool = False

@@ -1,0 +1,112 @@
+"""The calls that read and write files, and `split`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection
+from functools import partial
+from pathlib import Path
+
+from pgmlang.compiler import values
+from pgmlang.compiler.values import UNKNOWN, Deferred, Value
+from pgmlang.data.resampling import Population
+from pgmlang.errors import Error, listing
+from pgmlang.formats.atomic import write_whole
+from pgmlang.interpreter.call import Call
+from pgmlang.interpreter.registry import built_in
+from pgmlang.interpreter.result import frame_of
+from pgmlang.interpreter.saving import program_text
+from pgmlang.ir.data import Data
+from pgmlang.syntax import tree
+
+
+@built_in('read("file.csv")', is_query=False)
+def read(call: Call) -> Value:
+    (node,), named = call.arguments(
+        1, 1, ("weight", "by", "missing", "header", "separator", "decimal", "encoding", "sheet")
+    )
+    pattern, has_header = call.text(node, "a path"), call.flag(named.pop("header", None), True)
+    listed = named.pop("missing", None)
+    missing = (
+        values.to_python(call.evaluator.constant(listed, "a missing code"))
+        if listed and not isinstance(listed, tree.List)
+        else None
+    )
+    if isinstance(listed, tree.List):
+        missing = [values.to_python(call.evaluator.constant(item, "a missing code")) for item in listed.items]
+    texts = {name: call.text(option, name) for name, option in named.items()}
+    for name, is_valid, hint in (
+        ("separator", lambda text: len(text) == 1 and text.isascii() and text not in '"\n\r\0', 'write one character, such as ";" or "\\t"'),
+        ("decimal", lambda text: text in (".", ","), 'write "." or ","'),
+    ):  # fmt: skip
+        if name in texts and not is_valid(texts[name]):
+            raise Error(f"this cannot be the {name}", named[name].span, hint)
+    if call.runtime.is_check:
+        return UNKNOWN
+
+    from pgmlang.data import reading
+
+    codes = [
+        str(code).strip() for code in (missing if isinstance(missing, list) else [] if missing is None else [missing])
+    ]
+    paths = reading.files_matching(node.span.source.folder, pattern)
+    data = reading.read(paths, reading.Options(missing=codes, header=has_header, **texts), call.remark)
+    call.runtime.note_read(paths)
+    return data
+
+
+@built_in("split(data, 0.8)", is_query=False)
+def split(call: Call) -> Value:
+    (node, share), options = call.arguments(2, 2, ("seed",))
+    fraction, random = call.number(share, "a share", 0, 1), call.random(options)
+    population = Population(call.data(node), call.runtime.state.declared.draft.has_time)
+    if population.total < 2:
+        hint = "a series is never cut; `by` in `read` tells several apart"
+        raise Error("there must be at least two rows, or two series, to split", node.span, hint)
+    first = round(fraction * population.total)
+    return [population.part(counts, random) for counts in population.deal([first, population.total - first], random)]
+
+
+def _target(call: Call, node: tree.Expr, extensions: Collection[str]) -> Path:
+    path = call.path(node)
+    if path.suffix.lower() not in extensions:
+        raise Error(
+            f"{call.node.name.text} cannot write {path.name}",
+            node.span,
+            f"the name must end in {listing(extensions).replace(' and ', ' or ')}",
+        )
+    if call.runtime.is_check:
+        raise Deferred
+    state = call.runtime.state
+    if path.exists() and any(
+        os.path.exists(read) and path.samefile(read) for read in (*state.files, *state.data_files)
+    ):
+        raise Error(
+            f"{path.name} has been read by this run, so it will not be replaced", node.span, "choose another name"
+        )
+    return path
+
+
+@built_in('write(value, "file.csv")', is_query=False)
+def write(call: Call) -> None:
+    (node, target), _ = call.arguments(2, 2)
+    call.runtime.axes = ()
+    value, path = call.evaluator.value(node), _target(call, target, (".csv", ".tsv", ".parquet", ".xlsx"))
+    if value is None or not values.is_plain(value):
+        raise Error(
+            f"this is {values.describe(value)}, which cannot be written", node.span, "write data, or a query's result"
+        )
+    query = node.name.text if isinstance(node, tree.Call) else None
+    frame = frame_of(value if isinstance(value, Data) else values.to_python(value), query, call.runtime.axes)
+
+    from pgmlang.data import writing
+
+    write_whole(path, partial(writing.write, frame, extension=path.suffix.lower()))
+
+
+@built_in('save("file.pgm")', is_query=False)
+def save(call: Call) -> None:
+    (node,), _ = call.arguments(1, 1)
+    path = _target(call, node, (".pgm",))
+    content = program_text(call.runtime.state.declared).encode()
+    write_whole(path, lambda scratch: scratch.write_bytes(content))

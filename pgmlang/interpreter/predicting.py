@@ -1,0 +1,70 @@
+"""The calls that run the model over data: `loglik`, `predict` and `impute`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from pgmlang.compiler import using
+from pgmlang.compiler.coding import Coded, code
+from pgmlang.compiler.fitting import whole
+from pgmlang.compiler.series import Steps
+from pgmlang.compiler.values import Value
+from pgmlang.compiler.variables import tabled
+from pgmlang.errors import Error, listing
+from pgmlang.interpreter.call import Call
+from pgmlang.interpreter.declared import Declared
+from pgmlang.interpreter.registry import built_in
+from pgmlang.syntax import tree
+
+
+def bench_of(call: Call, declared: Declared) -> using.Bench:
+    return using.Bench(declared.model, declared.learned, call.runtime.engine.planner.threads, call.budget, call.remark)
+
+
+def targets_of(call: Call, nodes: Sequence[tree.Expr]) -> list[int]:
+    """A series stands for its variable at each step."""
+    ids = tabled(call.evaluator, nodes)[0]
+    return list(dict.fromkeys(Steps(call.runtime.state.declared.model.variables).now[ids].tolist()))
+
+
+def _coded(call: Call, node: tree.Expr, asked: Sequence[int] = ()) -> tuple[using.Bench, Coded, list[str]]:
+    """And the names of the variables that have no column, of which the user is told."""
+    data, declared = call.data(node), call.runtime.state.declared
+    if data.rows == 0:
+        raise Error("the data has no rows", node.span, "check the file, or the share of a split")
+    coded = code(declared.model, data)
+    absent = list(dict.fromkeys(column for variable, column in coded.absent if variable not in asked))
+    if absent:
+        call.remark(f"the data has no column for {listing(absent)}, which is taken as unobserved")
+    call.runtime.has_asked = True
+    return bench_of(call, declared), coded, absent
+
+
+@built_in("loglik(data)", is_query=False, methods={"exact": ()})
+def loglik(call: Call) -> Value:
+    bench, coded, absent = _coded(call, call.arguments(1, 1)[0][0])
+    if not (rows := float(coded.rows.weights.sum())):
+        raise Error("the data's weights are all 0", call.node.span, "check the `weight` column")
+    total = using.loglik(bench, coded)
+    return {"total": total, "per_row": total / rows, "rows": whole(rows)} | ({"unobserved": absent} if absent else {})
+
+
+@built_in("predict(data, A)", is_query=False, methods={"exact": ()})
+def predict(call: Call) -> Value:
+    (node, *asked), options = call.arguments(2, None, ("filter", "path"))
+    targets, draft = targets_of(call, asked), call.runtime.state.declared.draft
+    chosen = [
+        given for given, option in (("past", "filter"), ("path", "path")) if call.flag(options.get(option), False)
+    ]
+    variables = call.runtime.state.declared.model.variables
+    if chosen and (len(chosen) > 1 or not all((block := variables.block_of(v)) and block.is_series for v in targets)):
+        raise Error("`filter` and `path` are for a series, one at a time", call.node.span, "leave one out")
+    if chosen == ["path"] and draft.reals.intersection(targets):
+        raise Error("a real variable has no most probable path", call.node.span, "leave out `path`")
+    bench, coded, _ = _coded(call, node, targets)
+    return using.predict(bench, coded, targets, (chosen or ["all"])[0])
+
+
+@built_in("impute(data)", is_query=False, methods={"exact": ()})
+def impute(call: Call) -> Value:
+    return using.impute(*_coded(call, call.arguments(1, 1)[0][0])[:2])

@@ -1,0 +1,36 @@
+"""What fitting has found. It stands beside the model, which it never changes."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from pgmlang.errors import Span
+from pgmlang.ir.arrays import Floats
+
+
+class LearnedTable(NamedTuple):
+    """It holds while its variable keeps these parents, and the written table at `replaces` or else none.
+
+    `posterior` is laid out as a prior's numbers are.
+    """
+
+    scope: tuple[int, ...]
+    values: Floats
+    posterior: Floats | None
+    replaces: Span | None
+
+
+class LearnedParam(NamedTuple):
+    """It holds for the param declared at `span`. `posterior` has Dirichlet counts; for a unit, (a, b) last."""
+
+    values: Floats
+    posterior: Floats | None
+    span: Span
+
+
+class Learned(NamedTuple):
+    """`covariance` is the joint posterior's, over the `jointly_normal` params end to end."""
+
+    tables: Mapping[int, LearnedTable] = {}
+    params: Mapping[str, LearnedParam] = {}
+    jointly_normal: tuple[str, ...] = ()
+    covariance: Floats | None = None

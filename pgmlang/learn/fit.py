@@ -1,0 +1,99 @@
+"""Fits a problem to rows: by counting if nothing is hidden, and otherwise by EM."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from pgmlang.infer.rows.engine import Engine
+from pgmlang.ir.arrays import Floats
+from pgmlang.ir.rows import Rows
+from pgmlang.learn import starts
+from pgmlang.learn.climb import Settings
+from pgmlang.learn.gaussians import Spread
+from pgmlang.learn.problem import Estimate, Problem, Role, Statistics, Unfit
+from pgmlang.learn.update import BAYES, Updater
+
+_SUMMED_AT_ONCE = 1 << 16
+
+
+class Impossible(Exception):
+    """Whatever the free numbers are, the fixed ones rule out this row."""
+
+    def __init__(self, row: int) -> None:
+        self.row = row
+
+
+class Fit(NamedTuple):
+    estimate: Estimate
+    statistics: Statistics
+    loglik: float
+    objective: float
+    search: starts.Search | None
+
+
+def spread_of(problem: Problem, rows: Rows) -> Spread:
+    """Weighted, in two passes and a chunk at a time."""
+    chunks = [rows.take(slice(at, at + _SUMMED_AT_ONCE)) for at in range(0, rows.size, _SUMMED_AT_ONCE)]
+
+    def average(term: Callable[[Floats], Floats]) -> Floats:
+        total, weight = np.zeros(len(rows.reals)), np.zeros(len(rows.reals))
+        for chunk in chunks:
+            terms = term(chunk.reals)
+            is_shown = ~np.isnan(terms)
+            total += np.einsum("cr,r->c", np.where(is_shown, terms, 0), chunk.weights)
+            weight += np.einsum("cr,r->c", is_shown, chunk.weights)
+        return total / np.where(weight > 0, weight, 1)
+
+    mean = average(lambda values: values)
+    sd = np.sqrt(average(lambda values: (values - mean[:, None]) ** 2))
+    sd[sd <= 1e-15 * np.abs(mean)] = 0
+    for table in problem.gaussians:
+        for column in table.columns:
+            if table.role is Role.FREE and sd[column] == 0:
+                hint = "a Gaussian needs at least two different values; fix its `sd`, or make it discrete"
+                raise Unfit("never varies in this data", hint, column=column)
+    return Spread(mean, sd)
+
+
+def fit(
+    updater: Updater,
+    engine: Engine,
+    engine_for: Callable[[Rows], Engine],
+    settings: Settings,
+    is_multimodal: bool,
+    random: Callable[[], np.random.Generator],
+) -> Fit:
+    if engine.is_complete:
+        return _count(updater, engine)
+    if is_multimodal or (settings.restarts or 1) > 1:
+        search = starts.tournament(updater, engine, engine_for, settings, random())
+    else:
+        search = starts.single(updater, engine, updater.neutral(), settings)
+    best = search.best
+    if best.impossible:
+        raise Impossible(best.impossible[0])
+    is_plain = updater.target != BAYES
+    loglik = (
+        best.loglik if is_plain else engine.run(updater.problem.numbers(best.estimate.cells), counts=False)[0].loglik
+    )
+    return Fit(best.estimate, best.statistics, loglik, best.objective, search)
+
+
+def _count(updater: Updater, engine: Engine) -> Fit:
+    """Gaussians take a second pass, about their own means, so that a far offset costs no accuracy."""
+    estimate = updater.neutral()
+    statistics = Statistics.of(engine.run(estimate.numbers)[0], estimate.numbers)
+    if statistics.moments:
+        pairs = zip(estimate.numbers.normals, statistics.moments, strict=True)
+        centred = estimate.numbers._replace(normals=tuple(n._replace(mean=own.mean) for n, own in pairs))
+        statistics = Statistics.of(engine.run(centred)[0], centred)
+    estimate = updater.update(statistics, estimate, precision=0)
+    tally, _ = engine.run(updater.problem.numbers(estimate.cells), counts=False)
+    if tally.impossible:
+        raise Impossible(tally.impossible[0])
+    return Fit(
+        estimate, statistics, tally.loglik, updater.expected_log_joint(statistics, estimate) + estimate.penalty, None
+    )

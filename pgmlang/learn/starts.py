@@ -1,0 +1,144 @@
+"""Looks for EM's best optimum: many short runs from random starts, of which the best are carried on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from pgmlang.infer.rows.engine import Engine
+from pgmlang.ir.arrays import Floats
+from pgmlang.ir.rows import Rows
+from pgmlang.learn.climb import Climb, Settings
+from pgmlang.learn.problem import Estimate, Moments, Role, Statistics, Table
+from pgmlang.learn.update import Updater
+
+_TRIAL_OPERATIONS = 2e7  # for a pass over the rows that starts are tried on
+_FEWEST_TRIAL_ROWS = 2000
+_TRIAL_STRETCH = 500  # steps of a series that stay together in a sample
+
+
+class Search(NamedTuple):
+    """Of the runs `started`, some were `finished`, and of those some `agreed` with the best."""
+
+    best: Climb
+    started: int = 1
+    finished: int = 1
+    agreed: int = 1
+
+
+def single(updater: Updater, engine: Engine, start: Estimate, settings: Settings) -> Search:
+    climb = Climb(updater, engine, start, settings)
+    if climb.impossible:  # the zeros of a start must not rule out the data
+        cells = start.cells.copy()
+        cells[updater.free_cells] = updater.simplices.normalised(cells[updater.free_cells] + 1e-3)
+        climb = Climb(updater, engine, updater.plain(cells, start.theta), settings)
+    return Search(climb.run(settings.iterations))
+
+
+def tournament(
+    updater: Updater,
+    engine: Engine,
+    engine_for: Callable[[Rows], Engine],
+    settings: Settings,
+    random: np.random.Generator,
+) -> Search:
+    neutral = updater.neutral()
+    flat = single(updater, engine, neutral, settings._replace(iterations=0)).best
+    if flat.impossible:
+        return Search(flat)
+    most_rows = max(_FEWEST_TRIAL_ROWS, int(_TRIAL_OPERATIONS / engine.operations_a_row))
+    is_sampled = engine.rows.size > 2 * most_rows and settings.restarts != 1
+    trial = (
+        engine_for(_sample(engine.own_rows, most_rows, engine.scanner is not None, random)) if is_sampled else engine
+    )
+    count = settings.restarts or (48 if trial.rows.size * trial.operations_a_row < _TRIAL_OPERATIONS / 8 else 16)
+
+    starts = [_random_start(updater, flat, trial.rows, random, is_first=at == 0) for at in range(count)]
+    climbs = [single(updater, trial, start, settings._replace(iterations=0)).best for start in starts]
+    given = climbs[0]
+    for climb in climbs:
+        climb.settings = settings
+    for iterations, kept in ((25, max(count // 3, 4)), (100, max(count // 8, 3))):
+        climbs = sorted((climb.run(iterations) for climb in climbs), key=lambda climb: climb.rank, reverse=True)[:kept]
+    # The first start holds the values that the user gave, whose labelling of the states is kept if it is as good.
+    has_given = any(table.has_start for table in updater.problem.tables) or any(
+        p.start is not None for p in updater.problem.params
+    )
+    climbs = [given, *(climb for climb in climbs if climb is not given)] if has_given else climbs
+    if is_sampled:
+        carried = [
+            updater.update(_blended(climb.run(500).statistics, flat.statistics), climb.estimate) for climb in climbs
+        ]
+        climbs = [Climb(updater, engine, start, settings) for start in carried]
+    top = max((climb.run(settings.iterations) for climb in climbs), key=lambda climb: climb.rank)
+    slack = max(1e-3, 100 * top.tolerance)
+    agreeing = [climb for climb in climbs if climb.rank[0] == top.rank[0] and climb.objective >= top.objective - slack]
+    return Search(given if has_given and given in agreeing else top, count, len(climbs), len(agreeing))
+
+
+def _sample(rows: Rows, size: int, has_time: bool, random: np.random.Generator) -> Rows:
+    stretch = _TRIAL_STRETCH if has_time else 1
+    starts = np.sort(random.choice(rows.size // stretch, size // stretch, replace=False)) * stretch
+    sample = rows.take((starts[:, None] + np.arange(stretch)).ravel())
+    sample.is_first[::stretch] = True
+    return sample
+
+
+def _blended(sampled: Statistics, whole: Statistics) -> Statistics:
+    """So that what the sample happened to lack is not impossible in the whole."""
+    return sampled._replace(counts=sampled.counts + 1e-4 * whole.counts)
+
+
+def _random_start(updater: Updater, flat: Climb, rows: Rows, random: np.random.Generator, is_first: bool) -> Estimate:
+    """The M-step of the data's own statistics, randomly tilted. The first start keeps any values that were given."""
+    problem, neutral, (counts, moments) = updater.problem, flat.estimate, flat.statistics
+    concentration = random.choice([1.0, 2.0, 5.0])
+    counts = counts * random.gamma(concentration, 1 / concentration, len(counts))
+    for table in problem.tables:
+        if (
+            not table.columns
+            and table.rows == table.width
+            and _is_transition(flat.engine, table)
+            and random.random() < 0.5
+        ):
+            table.of(counts)[np.diag_indices(table.rows)] *= 3 * table.rows
+    pairs = zip(problem.gaussians, moments, strict=True)
+    moments = tuple(_scattered(own, rows.reals[list(table.columns)], updater, table, random) for table, own in pairs)
+    theta = neutral.theta.copy()
+    if updater.scorer:  # a param may need a nudge to leave a point of symmetry
+        for param in updater.scorer.params:
+            theta[param.cells] += random.normal(size=len(theta[param.cells])) * 0.1 * (param.kind == "real")
+        if updater.scorer.objective(theta, updater.plain(neutral.cells, theta).cells, flat.statistics) == -np.inf:
+            theta = neutral.theta
+    start = updater.update(Statistics(counts, moments), updater.plain(neutral.cells, theta))
+    cells, theta = start.cells.copy(), start.theta.copy()
+    for table in problem.tables if is_first else ():
+        cells[table.cells] = neutral.cells[table.cells] if table.has_start else cells[table.cells]
+    for param in problem.params if is_first and updater.formulas else ():
+        theta[param.cells] = theta[param.cells] if param.start is None else param.start.ravel()
+    return updater.plain(cells, theta)
+
+
+def _is_transition(engine: Engine, table: Table) -> bool:
+    families = engine.model.later.families if engine.model.later else ()
+    return any(f.offset == table.offset and engine.model.previous.get(f.scope[-1]) == f.scope[0] for f in families)
+
+
+def _scattered(
+    moments: Moments, values: Floats, updater: Updater, table: Table, random: np.random.Generator
+) -> Moments:
+    """Means at rows that lie well apart, as k-means++ picks them, or at any rows; and narrower covariances."""
+    if table.rows == 1 or table.role is Role.FIXED:
+        return moments
+    centre, sd = updater.spread.of(table.columns)
+    sd = np.where(sd > 0, sd, 1)
+    points = np.nan_to_num((values[:, random.integers(values.shape[1], size=1000)].T - centre) / sd)
+    picks, distances, power = [], np.full(len(points), 1e6), random.choice([0, 1, 1])
+    for _ in range(table.rows):
+        chances = (distances + 1e-12) ** power
+        picks.append(points[random.choice(len(points), p=chances / chances.sum())])
+        distances = np.minimum(distances, ((points - picks[-1]) ** 2).sum(axis=1))
+    cov = np.broadcast_to(np.diag(sd**2) * random.choice([0.05, 0.2, 0.5]), moments.cov.shape)
+    return Moments(np.full(table.rows, moments.weight.mean()), centre + sd * np.array(picks), cov.copy())
