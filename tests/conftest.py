@@ -3,7 +3,7 @@ from hypothesis import HealthCheck, settings
 
 import pgmlang
 from pgmlang.infer import jit
-from pgmlang.infer.rows import engine, series
+from pgmlang.infer.rows import bundles, engine, series
 from pgmlang.infer.rows.stage import Stage
 
 settings.register_profile(
@@ -49,9 +49,10 @@ def every_row_engine(request, monkeypatch):
     """Run the test on lanes, on their logarithms, and with the rows written out; in chunks of a few steps."""
     monkeypatch.setattr(series, "_FEWEST_STEPS", 3)
     monkeypatch.setattr(series, "_CELLS_A_CHUNK", 1)
+    monkeypatch.setattr(bundles, "_ROWS_A_CELL", 1)
     if request.param == "logs":
         monkeypatch.setattr(Stage, "floor", float("inf"))
-        monkeypatch.setattr(series.Scanner, "run", lambda self, *given: self._run(*given, self._chain(given[0], True)))
+        monkeypatch.setattr(series.Scanner, "run", lambda *given: series._Pass(*given, in_logs=True).run())
     if request.param == "grounded":
         monkeypatch.setattr(engine, "_MOST_LANE_CELLS", -1)
     return request.param

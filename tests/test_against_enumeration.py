@@ -129,7 +129,7 @@ def test_entropy_and_information(seed):
 @given(seeds)
 def test_sample_frequencies(seed):
     case, rows = Case(seed).possible(), 600
-    codes = case.ask(f"sample({rows}").data.codes
+    codes = np.array([column.codes for column in case.ask(f"sample({rows}").data.columns])
     chances = np.exp(case.logs - case.log_total)
     assert (case.logs[tuple(codes)] > -np.inf).all()
     counts = np.zeros(case.model.shape)

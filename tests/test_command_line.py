@@ -84,7 +84,7 @@ def test_piped_repl_goes_on_after_an_error(command):
     done = command(
         "repl", "m.pgm", input="P(B)\nP(A) = {\n yes: 0.5\n no: 0.5\n}\nif P(A = no) > 0.6\nthen 1 else 2\nP(C)"
     )
-    assert done.exit_code == 1 and done.stdout.endswith("else 2 = 2\n")
+    assert done.exit_code == 1 and done.stdout.endswith("else 2 = 2  [exact]\n")
     assert "<stdin>:1:3" in done.stderr and "<stdin>:8:3" in done.stderr
 
 

@@ -40,4 +40,4 @@ def test_install(origin, tmp_path):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(target), *libraries])}
     (tmp_path / "grid.pgm").write_text("var s[1, 2] : spin\nuse ising(s, 0)\nexp(logZ())\n")
     shown = run(sys.executable, "-S", target / "bin" / "pgmlang", "run", "grid.pgm", cwd=tmp_path, env=environment)
-    assert shown == "exp(logZ()) = 4\n"
+    assert shown == "exp(logZ()) = 4  [exact]\n"

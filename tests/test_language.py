@@ -308,3 +308,25 @@ def test_any_words_give_a_result_or_an_error(words):
         assert error.span is not None
     else:
         assert result is None or "NaN" not in result.to_json()
+
+
+def test_a_wide_condition_on_observed_variables(value, refusal):
+    model = "var x[70] : bit; P(x) = 0.5\n"
+    assert value(model + "[P(sum([x[i] * sqrt(i) for i in 1..70]) > k | x = 1) for k in [10, 1000]]") == [1, 0]
+    assert "impossible" in refusal(model + "P(x[1] | x = 1, sum([x[i] * sqrt(i) for i in 1..70]) < 10)")
+    assert value(model + "[entropy(x | x = 1), information(x[1..35], x[36..70] | x = 1)]") == [0, 0]
+
+
+def test_rounding_does_not_decide_a_comparison(value):
+    model = "var d[20] : 1..6; var s[20] : spin; P(d) = 1 / 6; P(s) = 0.5\n"
+    assert_allclose(value(model + "[P(sum(d / 20) > 3.5), P(sum(0.1 * s) > 0)]"), value(model + "[P(sum(d) > 70), P(sum(s) > 0)]"))
+    assert value("[0.1 + 0.2 == 0.3, 0.1 + 0.2 - 0.3 > 0, 10^15 + 1 > 10^15, 1e-300 > 0]") == [True, False, True, True]
+
+
+def test_lookups_by_a_variable_and_guarded_conditions(value):
+    model = "var a : 1..3; var b : {lo, hi}; P(a) = [0.2, 0.3, 0.5]; b := [lo, lo, hi][a]; const u = {hi: 5, lo: 1}\n"
+    assert_allclose(value(model + "[expect(u[b]), P(a != 1 and 1 / (a - 1) > 0.7)]"), [3, 0.3])
+
+
+def test_an_expression_cannot_double_without_end(refusal):
+    assert "limit" in refusal("var A : bit; let e = A\n" + "let e = max(e, 1 - e)\n" * 40)

@@ -21,7 +21,9 @@ class Case:
 
     def __init__(self, seed, is_directed=False, rows=None, is_drawn=True):
         random = self.random = np.random.default_rng(seed)
-        self.model = model = next(m for m in (random_model(random) for _ in range(99)) if not (is_directed and m.potentials))
+        self.model = model = next(
+            m for m in (random_model(random) for _ in range(99)) if not (is_directed and m.potentials)
+        )
         logs = model.log_weights()
         assume(logs.max() > -np.inf)
         logs = logs - marginal(logs, [])
@@ -39,7 +41,11 @@ class Case:
 
     def rows(self, without=None):
         for row in self.codes.T:
-            seen = [self.model.spread(log(np.arange(n) == row[v]), [v]) for v, n in enumerate(self.model.shape) if row[v] >= 0 and v != without]
+            seen = [
+                self.model.spread(log(np.arange(n) == row[v]), [v])
+                for v, n in enumerate(self.model.shape)
+                if row[v] >= 0 and v != without
+            ]
             yield sum(seen, self.joint)
 
 
@@ -57,7 +63,9 @@ def test_predict(seed, is_drawn):
     data = case.session.run(f"predict(d, v{target})").data
     found = np.array([data.column(f"P(v{target}={state})") for state in case.model.domains[target]], float).T
     with np.errstate(invalid="ignore"):
-        expected = np.array([np.exp(marginal(logs, [target]) - marginal(logs, [])) for logs in case.rows(without=target)])
+        expected = np.array(
+            [np.exp(marginal(logs, [target]) - marginal(logs, [])) for logs in case.rows(without=target)]
+        )
     assert_allclose(found, expected, atol=1e-9)
     assert [state is None for state in data.column(f"v{target}_predicted")] == np.isnan(expected[:, 0]).tolist()
 
@@ -67,7 +75,10 @@ def test_impute(seed):
     case = Case(seed)
     data = case.session.run("impute(d)").data
     for row, logs in enumerate(case.rows()):
-        chosen, weights = tuple(case.model.domains[v].index(data.row(row)[f"v{v}"]) for v in case.shown), marginal(logs, case.shown)
+        chosen, weights = (
+            tuple(case.model.domains[v].index(data.row(row)[f"v{v}"]) for v in case.shown),
+            marginal(logs, case.shown),
+        )
         assert_allclose(weights[chosen], weights.max(), atol=1e-9)
 
 
@@ -84,7 +95,10 @@ def test_one_iteration_normalises_the_enumerated_counts(seed):
     learned = case.session._state.declared.learned.tables
     for _, scope in families(case):
         is_shown = (case.codes[scope[-1]] >= 0).any()  # one that no cell bears on is left uniform, and listed
-        counts = sum(w * np.exp(marginal(logs, scope) - marginal(logs, [])) for w, logs in zip(case.weights, case.rows(), strict=True))
+        counts = sum(
+            w * np.exp(marginal(logs, scope) - marginal(logs, []))
+            for w, logs in zip(case.weights, case.rows(), strict=True)
+        )
         totals = counts.sum(axis=-1, keepdims=True)
         if is_shown or not any(f"P(v{scope[-1]}" in name for name in report["unseen"]):
             is_seen = totals[..., 0] > 1e-200

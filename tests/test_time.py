@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose
 from oracle import session_with
 
 import pgmlang
+from pgmlang.infer.rows import series
 
 seeds = st.integers(0, 2**32)
 few = settings(max_examples=25)
@@ -47,14 +48,19 @@ class Case:
     def __init__(self, seed):
         random = self.random = np.random.default_rng(seed)
         self.series, self.declarations, self.tables = dynamic_network(random)
-        self.text = f"time t\n{self.declarations}\n" + "\n".join(f"{head(c, p)} = {cells.tolist()}" for c, p, cells in self.tables)
+        self.text = f"time t\n{self.declarations}\n" + "\n".join(
+            f"{head(c, p)} = {cells.tolist()}" for c, p, cells in self.tables
+        )
         drawing = session_with(self.text)
         rates = dict(zip(["g", *self.series], random.choice([0, 0.3, 1], 4), strict=False))
         rates[self.series[-1]] = min(rates[self.series[-1]], 0.3)
         self.shown, self.runs = [name for name, rate in rates.items() if rate < 1], []
         for steps in random.integers(1, 9, random.integers(1, 4)):
             data = drawing.run(f"sample(1, steps = {steps})").data
-            run = {name: [None if random.random() < rates[name] else cell for cell in data.column(name)] for name in self.shown}
+            run = {
+                name: [None if random.random() < rates[name] else cell for cell in data.column(name)]
+                for name in self.shown
+            }
             self.runs.append(run | ({"g": run["g"][:1] * steps} if "g" in run else {}))
         columns = {name: [cell for run in self.runs for cell in run[name]] for name in self.shown}
         ids = [at for at, run in enumerate(self.runs) for _ in run[self.series[-1]]]
@@ -64,7 +70,9 @@ class Case:
     def evidence(self, run, without=None, until=None):
         findings = [f"g = {run['g'][0] or '_'}"] if "g" in run and without != ("g", 0) else []
         for name in [name for name in run if name != "g"]:
-            cells = ["_" if cell is None or (name, at) == without else str(cell) for at, cell in enumerate(run[name][:until])]
+            cells = [
+                "_" if cell is None or (name, at) == without else str(cell) for at, cell in enumerate(run[name][:until])
+            ]
             findings.append(f"{name} = [{', '.join(cells)}]")
         return ", ".join(findings)
 
@@ -86,7 +94,11 @@ def test_unrolling_equals_the_model_written_with_arrays(seed):
     query = f"marginals(all | {case.series[0]}[8] ~ [0.2, 0.7, 0.4][1..{len(written.run('P(a[1])').value)}])"
     expected, found = written.run(query).value, case.ask(query)
     assert list(found) == list(expected)
-    assert_allclose([p for row in found.values() for p in row.values()], [p for row in expected.values() for p in row.values()], atol=1e-12)
+    assert_allclose(
+        [p for row in found.values() for p in row.values()],
+        [p for row in expected.values() for p in row.values()],
+        atol=1e-12,
+    )
 
 
 @pytest.mark.usefixtures("every_row_engine")
@@ -95,7 +107,9 @@ class TestAgainstUnrolling:
     @given(seeds)
     def test_loglik(self, seed):
         case = Case(seed)
-        assert_allclose(case.ask("loglik(d).total"), sum(case.ask(f"logZ({case.evidence(run)})") for run in case.runs), atol=1e-9)
+        assert_allclose(
+            case.ask("loglik(d).total"), sum(case.ask(f"logZ({case.evidence(run)})") for run in case.runs), atol=1e-9
+        )
 
     @few
     @given(seed=seeds, is_filter=st.booleans())
@@ -103,12 +117,18 @@ class TestAgainstUnrolling:
         case = Case(seed)
         name = case.random.choice(case.series if is_filter else ["g", *case.series])
         call = f"predict(d, {name}{', filter = true' * is_filter})"
-        if every_row_engine == "grounded" and name != "g" and (is_filter or any(cell for run in case.runs for cell in run.get(name, ()))):
+        if (
+            every_row_engine == "grounded"
+            and name != "g"
+            and (is_filter or any(cell for run in case.runs for cell in run.get(name, ())))
+        ):
             with pytest.raises(pgmlang.Error, match="too large"):
                 case.ask(call)
             return
         expected = [
-            case.ask(f"P({name}{f'[{at + 1}]' * (name != 'g')} = 2 | {case.evidence(run, (name, at * (name != 'g')), at + 1 if is_filter else None)})")
+            case.ask(
+                f"P({name}{f'[{at + 1}]' * (name != 'g')} = 2 | {case.evidence(run, (name, at * (name != 'g')), at + 1 if is_filter else None)})"
+            )
             for run, at in case.steps()
         ]
         assert_allclose(case.session.run(call).data.column(f"P({name}=2)"), expected, atol=1e-9)
@@ -123,14 +143,20 @@ class TestAgainstUnrolling:
             for run, at in case.steps():
                 if (at == 0) if "[t]" not in child else (at > 0 or child[0] not in own_first):
                     family = re.sub(r"\[t(-1)?\]", lambda step: f"[{at + (not step[1])}]", ", ".join([*parents, child]))  # noqa: B023
-                    counts += np.array(case.session.run(f"P({family} | {case.evidence(run)})").to_polars()["P"]).reshape(cells.shape)
+                    counts += np.array(
+                        case.session.run(f"P({family} | {case.evidence(run)})").to_polars()["P"]
+                    ).reshape(cells.shape)
             expected[child] = counts
         unseen = case.ask("fit(d, free = all) using em(iterations = 1, tolerance = 0)")["unseen"]
         declared = case.session._state.declared
         for variable, table in declared.learned.tables.items():
             counts = expected[name := declared.model.variables.name(variable)]
             totals = counts.sum(axis=-1, keepdims=True)
-            if name[0] == case.series[-1] and any(cell for run in case.runs for cell in run[name[0]]) or not any(f"P({name}" in row for row in unseen):
+            if (
+                (name[0] == case.series[-1]
+                and any(cell for run in case.runs for cell in run[name[0]]))
+                or not any(f"P({name}" in row for row in unseen)
+            ):
                 assert_allclose((table.values * totals)[totals[..., 0] > 0], counts[totals[..., 0] > 0], atol=1e-9)
 
     @few
@@ -140,7 +166,9 @@ class TestAgainstUnrolling:
         data = case.session.run("impute(d)").data
         for name in case.shown:
             given_cells = [run[name][at] for run, at in case.steps()]
-            assert all(new is not None and old in (None, new) for old, new in zip(given_cells, data.column(name), strict=True))
+            assert all(
+                new is not None and old in (None, new) for old, new in zip(given_cells, data.column(name), strict=True)
+            )
 
 
 HMM = """
@@ -158,7 +186,9 @@ def test_viterbi_by_path_and_by_impute():
     seen = np.random.default_rng(1).integers(2, size=40).tolist()
     labels = [None] * 20 + [2] + [None] * 19
     session = session_with(HMM, d={"x": seen}, labelled={"x": seen, "z": labels})
-    assert session.run("predict(d, z, path = true)").data.column("z_predicted") == list(session.run("argmax(z | x = d.x)").value["assignment"].values())
+    assert session.run("predict(d, z, path = true)").data.column("z_predicted") == list(
+        session.run("argmax(z | x = d.x)").value["assignment"].values()
+    )
     best = session.run("argmax(z | x = d.x, z = labelled.z)").value["assignment"]
     assert session.run("impute(labelled)").data.column("z") == list(best.values())
 
@@ -180,7 +210,10 @@ def test_a_state_that_underflows_from_both_ends_is_not_lost():
     ],
 )
 def test_circuits_and_undirected_chains(model):
-    session = session_with(f"time t; var x[t], y[t] : bit; {model}", d={"x": [1, None, None, 0, 1], "y": [0, 1, None, 1, 1], "id": [1, 1, 1, 1, 2]})
+    session = session_with(
+        f"time t; var x[t], y[t] : bit; {model}",
+        d={"x": [1, None, None, 0, 1], "y": [0, 1, None, 1, 1], "id": [1, 1, 1, 1, 2]},
+    )
     expected = session.run("logP(x = [1, _, _, 0], y = [0, 1, _, 1]) + logP(x = [1], y = [1])").value
     assert_allclose(session.run("loglik(d).total").value, expected)
 
@@ -209,11 +242,33 @@ def test_the_length_is_the_latest_step_named(value):
 
 
 def test_an_hmm_is_recovered_from_its_own_samples_on_any_thread_count():
-    truth = HMM.replace("bit", "1..4").replace("P(x[t] = 1 | z[t]) = [0.11, 0.53, 0.9]", "P(x[t] | z[t]) = 0.1 + 0.6 * (x[t] == z[t])")
+    truth = (
+        HMM.replace("bit", "1..4")
+        .replace(
+            "[[0.6, 0.4, 0], [0, 0.7, 0.3], [0.25, 0, 0.75]]", "[[0.6, 0.3, 0.1], [0.1, 0.7, 0.2], [0.2, 0.05, 0.75]]"
+        )
+        .replace("P(x[t] = 1 | z[t]) = [0.11, 0.53, 0.9]", "P(x[t] | z[t]) = 0.1 + 0.6 * (x[t] == z[t])")
+    )
     data, reports = session_with(truth).run("sample(2, steps = 30000)").data, []
     for threads in (1, 2):
         session = pgmlang.Session(threads=threads)
         session.bind("d", data)
-        reports.append(session.run("time step; var x[step] : 1..4; use hmm(x, 3); fit(d)").value)
+        reports.append(session.run("time step; var x[step] : 1..4; use hmm(x, 3); fit(d) using em(restarts = 3)").value)
     assert reports[0] == reports[1] and reports[0]["converged"]
-    assert_allclose(sorted(session.run("[P(state[2] = k | do(state[1] = k)) for k in 1..3]").value), [0.6, 0.7, 0.75], atol=0.02)
+    assert_allclose(
+        sorted(session.run("[P(state[2] = k | do(state[1] = k)) for k in 1..3]").value), [0.6, 0.7, 0.75], atol=0.02
+    )
+
+
+@pytest.mark.parametrize(("stay", "is_guessed"), [(0.6, True), (0.9999, False)])
+def test_edges_of_chunks_are_guessed_only_where_the_chain_forgets(stay, is_guessed, monkeypatch):
+    model = f"time t; var z[t], x[t] : bit; P(z[1] = 1) = 0.5; P(z[t] = 1 | z[t-1]) = [1 - {stay}, {stay}]; P(x[t] = 1 | z[t]) = [0.49, 0.51]"
+    session, carried, carry = (
+        session_with(model, d={"x": np.random.default_rng(0).integers(2, size=50_000)}),
+        [],
+        series._Pass._carry,
+    )
+    monkeypatch.setattr(series._Pass, "_carry", lambda *given: carried.append(carry(*given)))
+    found = session.run("predict(d, z)").data.column("P(z=1)")
+    assert bool(carried) != is_guessed
+    assert_allclose(found, [row["1"] for row in session.run("marginals(z | x = d.x)").value.values()], rtol=1e-10)

@@ -38,7 +38,7 @@ class Coded(NamedTuple):
         coded = self if self.rows.weights.all() else self.take(np.flatnonzero(self.rows.weights))
         if len(coded.rows.reals) or not coded.rows.is_first.all():
             return coded
-        rows, kept = coded.rows.merged()
+        rows, kept, _ = coded.rows.merged()
         return coded._replace(rows=rows, places=coded.places[kept])
 
     def holes(self) -> Floats:
@@ -59,7 +59,9 @@ def code(model: Model, data: Data) -> Coded:
     variables = model.variables
     source, column_of = (np.full(len(variables.cards), -1) for _ in range(2))
     defined = {child for plate in model.plates if plate.is_function for child in plate.scopes[:, -1].tolist()}
-    codes, reals, absent, statics = [], [], [], []
+    codes: list[NDArray[Any]] = []
+    reals: list[Floats] = []
+    absent, statics = [], []
     for block in variables.blocks:
         names = block.names()
         wanted = list(block.columns) if block.columns and not block.is_span else names

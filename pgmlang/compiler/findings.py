@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -164,8 +164,8 @@ def _merged(findings: list[Finding], span: Span) -> list[Finding]:
     fixings = [finding for finding in findings if isinstance(finding, Fixing)]
     if len(fixings) < max(2, len(findings)):
         return findings
-    variables, states = np.concatenate([f.variables for f in fixings]), np.concatenate([f.states for f in fixings])
-    return [type(fixings[0])(variables, states, span)]
+    states: Any = np.concatenate([fixing.states for fixing in fixings])
+    return [type(fixings[0])(np.concatenate([fixing.variables for fixing in fixings]), states, span)]
 
 
 def _misfit(name: str, wanted: tuple[int, ...], got: tuple[int, ...], span: Span) -> Error:

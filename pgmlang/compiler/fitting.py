@@ -70,7 +70,7 @@ def _require_columns(bench: Bench, coded: Coded) -> None:
 def _explained(unfit: Unfit, layout: Layout) -> Error:
     variables, coded = layout.model.variables, layout.coded
     if unfit.column is not None:
-        (variable,) = np.flatnonzero(coded.is_real & (coded.column_of == unfit.column))
+        (variable,) = np.flatnonzero(coded.is_real & (coded.column_of == unfit.column)).tolist()
         name = (
             coded.data.columns[coded.source[variable]].name if coded.source[variable] >= 0 else variables.name(variable)
         )
@@ -224,7 +224,8 @@ class _Fitter:
 
     def _unseen(self, found: learner.Fit) -> list[str]:
         weights = dict(zip((table.offset for table in self.problem.gaussians), found.statistics.moments, strict=True))
-        names, total = [], 0
+        names: list[str] = []
+        total = 0
         for member, table in self.free:
             own = weights[table.offset].weight if table.columns else table.of(found.statistics.counts).sum(axis=1)
             *parents, child = member.plate.scopes[0].tolist()

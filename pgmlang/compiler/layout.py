@@ -108,9 +108,9 @@ class Layout:
         present = plate._replace(values=own.values[None]) if own else plate
         if int(plate.scopes[0, -1]) not in self.wish.freed:
             return Member(present, is_first, is_later)
-        start = tabulate.with_params(present, present_theta(self.model, self.learned)).values
+        cells = tabulate.with_params(present, present_theta(self.model, self.learned)).values
         return Member(
-            plate._replace(values=start if isinstance(start, np.ndarray) else None), is_first, is_later, True, plate
+            plate._replace(values=cells if isinstance(cells, np.ndarray) else None), is_first, is_later, True, plate
         )
 
     def _parts(self, member: Member) -> list[Plate]:
@@ -127,7 +127,8 @@ class Layout:
             except Error as error:
                 error.hint = f"the largest is over {self.model.variables.name(int(largest.scopes[0, -1]))}; give it fewer parents"
                 raise error.note("it comes from here", largest.span) from None
-        cells, tables = np.zeros(sum(sizes)), []
+        cells = np.zeros(sum(sizes))
+        tables: list[Table] = []
         formulas: list[tuple[Table, ex.Expr]] = []
         exact_logs: list[tuple[Table, Floats]] = []
         for member in self.members:
@@ -253,7 +254,12 @@ class Layout:
         used = {v for scope in later.scopes() for v in scope}
         previous = {new: old for new, old in previous.items() if old in used}
         return RowModel(
-            np.array(cards), column_of, first, later if self.model.variables.has_time else None, previous
+            np.array(cards),
+            column_of,
+            cells + sum(map(len, carried)),
+            first,
+            later if self.model.variables.has_time else None,
+            previous,
         ), np.concatenate(carried)
 
 

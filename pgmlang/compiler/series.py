@@ -97,7 +97,8 @@ class Unrolling:
         steps, own = np.divmod(ids, 1 << STEP_SHIFT)
         if steps.max(initial=0) > self.steps:
             raise Longer(int(steps.max()))
-        return self._base[own] + (steps - 1) * self._stride[own]
+        dense: Ints = self._base[own] + (steps - 1) * self._stride[own]
+        return dense
 
     def marks(self, marks: Bools) -> Bools:
         found = np.zeros(self._count, bool)
@@ -106,11 +107,9 @@ class Unrolling:
 
     def _at(self, ids: Ints, steps: Ints) -> Ints:
         """(steps, *ids.shape), for steps from 0."""
-        now = self._copies.now[ids]
-        return (
-            self._base[now]
-            + (steps.reshape(-1, *[1] * ids.ndim) - (self._copies.copy[ids] == BEFORE)) * self._stride[now]
-        )
+        now, own_steps = self._copies.now[ids], steps.reshape(-1, *[1] * ids.ndim) - (self._copies.copy[ids] == BEFORE)
+        dense: Ints = self._base[now] + own_steps * self._stride[now]
+        return dense
 
     def plates(self, plates: list[Plate]) -> Iterable[Plate]:
         """With circuits opened, as each step has its own helpers."""

@@ -1,6 +1,5 @@
 """Finds templates, in the program or the standard library, and binds their arguments."""
 
-
 from pgmlang import limits
 from pgmlang.compiler.arguments import refuse_query_parts, split_options
 from pgmlang.compiler.draft import Draft, template_key

@@ -43,7 +43,7 @@ def log_normaliser(bench: Bench, layout: Layout, cells: Floats) -> float:
     rows = layout.coded.rows
     firsts = np.flatnonzero(rows.is_first)
     lengths, inverse = np.unique(np.diff(firsts, append=rows.size), return_inverse=True)
-    weights, size = np.repeat(np.bincount(inverse, rows.weights[firsts]), lengths), int(lengths.sum())
+    weights, size = np.repeat(np.bincount(inverse, rows.weights[firsts]).astype(float), lengths), int(lengths.sum())
     is_first = np.isin(np.arange(size), np.cumsum(lengths) - lengths)
     blank = Rows(np.full((len(rows.codes), size), -1), np.full((len(rows.reals), size), np.nan), weights, is_first)
     total = bench.engine(layout, blank).run(layout.problem.numbers(cells), counts=False)[0].loglik

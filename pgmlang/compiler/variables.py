@@ -99,11 +99,11 @@ def tabled(evaluator: Evaluator, nodes: Sequence[tree.Expr]) -> Ints:
     evaluator, arrays = evaluator.replacing(steps=None), []
     for node in nodes:
         found = evaluator.value(node)
+        series = [item for item in (found if isinstance(found, list) else [found]) if isinstance(item, Series)]
         if isinstance(node, tree.List):
             arrays.append(tabled(evaluator, node.items))
-        elif all(isinstance(item, Series) for item in (found if isinstance(found, list) and found else [found])):
-            series = found if isinstance(found, list) else [found]
-            arrays.append(evaluator.ids([one.copy(which) for one in series for which in (NOW, FIRST)]))  # type: ignore[union-attr]
+        elif series:
+            arrays.append(evaluator.ids([one.copy(which) for one in series for which in (NOW, FIRST)]))
         else:
             arrays.append(evaluator.ids(evaluator.variables([node])))
     return np.concatenate([evaluator.ids([]), *arrays], axis=1)

@@ -105,7 +105,7 @@ def states_in(data: Data, column: Column, domain: Domain, name: str) -> NDArray[
         if found == _BAD:
             found = by_number.get(_number_of(level) if is_binary and np.isnan(number) else number, _BAD)
         table.append(-1 if found == _BAD and column.is_hole(level) else found)
-    codes = np.array([*table, -1], np.min_scalar_type(-max(len(domain), 2)))[column.codes]
+    codes: NDArray[Any] = np.array([*table, -1], np.min_scalar_type(-max(len(domain), 2)))[column.codes]
     if _BAD in table and (wrong := codes == _BAD).any():
         hint = domain.suggest(str(column.levels[column.codes[wrong.argmax()]]))
         hint += "" if hint.endswith("?") else "; `missing` lists codes that mean no value"

@@ -61,7 +61,7 @@ class _Reading:
         if not self.levels.head(100).str.contains(r"^[-+]?\d*\.(\d{1,2}|\d{4,})$").any():
             self.by_mark[","] = self._numbers(_WITH_COMMA, r"\.", ",")
             counts = {mark: np.isfinite(numbers).sum() for mark, numbers in self.by_mark.items()}
-            is_same = np.array_equal(*self.by_mark.values(), equal_nan=True)  # type: ignore[call-arg]
+            is_same = np.array_equal(self.by_mark["."], self.by_mark[","], equal_nan=True)
             self.prefers = "." if is_same or counts["."] > counts[","] else "," if counts[","] > counts["."] else None
 
     def _numbers(self, pattern: str, grouping: str, mark: str) -> Floats:

@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from pgmlang.errors import Error, count
-from pgmlang.ir.arrays import Ints
+from pgmlang.ir.arrays import NO_INTS, Ints
 
 _MOST_TITLE_ROWS = 30
 
@@ -27,9 +27,7 @@ def table_in(
 ) -> Sheet:
     """`lengths` is how many cells each row of a text file has."""
     grid = grid.select(pl.all().str.strip_chars().replace("", None))
-    filled = (
-        grid.select(pl.sum_horizontal(pl.all().is_not_null())).to_series().to_numpy() if grid.width else np.zeros(0)
-    )
+    filled = grid.select(pl.sum_horizontal(pl.all().is_not_null())).to_series().to_numpy() if grid.width else NO_INTS
     rows = np.flatnonzero(filled)
     if not len(rows):
         raise Error(f"{name} is empty", None, "it needs a header, and a row for each case")

@@ -89,7 +89,8 @@ def _lengths(content: bytes, separator: int) -> Ints | None:
         np.add.reduceat(is_separator[p[0] : end], p - p[0], dtype=np.int64)
         for p, end in zip(pieces, ends, strict=False)
     ]
-    return np.concatenate(sums) + 1
+    separators: Ints = np.concatenate(sums)
+    return separators + 1
 
 
 def _requoted(text: str, separator: str, name: str) -> str:

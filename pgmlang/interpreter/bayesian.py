@@ -133,7 +133,8 @@ def interval(call: Call) -> Value:
         raise Deferred
     state, tables = runtime.state, current_tables(runtime.state.declared)
     params = learned_params(state.declared.model, state.declared.learned).values()
-    if all(own.posterior is None for own in (*tables.values(), *params)) and state.declared.learned.covariance is None:
+    posteriors = [table.posterior for table in tables.values()] + [param.posterior for param in params]
+    if all(own is None for own in posteriors) and state.declared.learned.covariance is None:
         raise Error("the model's numbers have no posterior", call.node.span, _HINT)
     results = np.empty(draws)
     for at in range(draws):

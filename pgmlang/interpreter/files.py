@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Collection
 from functools import partial
 from pathlib import Path
@@ -35,12 +36,12 @@ def read(call: Call) -> Value:
     if isinstance(listed, tree.List):
         missing = [values.to_python(call.evaluator.constant(item, "a missing code")) for item in listed.items]
     texts = {name: call.text(option, name) for name, option in named.items()}
-    for name, is_valid, hint in (
-        ("separator", lambda text: len(text) == 1 and text.isascii() and text not in '"\n\r\0', 'write one character, such as ";" or "\\t"'),
-        ("decimal", lambda text: text in (".", ","), 'write "." or ","'),
-    ):  # fmt: skip
-        if name in texts and not is_valid(texts[name]):
-            raise Error(f"this cannot be the {name}", named[name].span, hint)
+    if not re.fullmatch(r"[\t -!#-~]", texts.get("separator", ",")):
+        raise Error(
+            "this cannot be the separator", named["separator"].span, 'write one character, such as ";" or "\\t"'
+        )
+    if texts.get("decimal", ".") not in (".", ","):
+        raise Error("this cannot be the decimal mark", named["decimal"].span, 'write "." or ","')
     if call.runtime.is_check:
         return UNKNOWN
 

@@ -26,7 +26,8 @@ _MOST_NAMED_ROWS = 2000
 
 
 def program_text(declared: Declared) -> str:
-    lines, lets = [HEADING], {}
+    lines = [HEADING]
+    lets: dict[str, Value] = {}
     for entry in declared.history:
         own = list(_declaration(declared, entry))
         for name in sorted(_lets_needed(declared, entry)) if own else ():

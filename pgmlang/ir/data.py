@@ -45,7 +45,7 @@ class Column(NamedTuple):
         """What each level prints as: a number if all of them are, and None for a hole. Then None, for code -1."""
         holes = [self.is_hole(level) for level in self.levels]
         if self.are_states or np.isnan(self.numbers[~np.array(holes, bool)]).any() or any(map(_is_padded, self.levels)):
-            return [None if is_hole else level for level, is_hole in zip(self.levels, holes, strict=True)] + [None]
+            return [*(None if is_hole else level for level, is_hole in zip(self.levels, holes, strict=True)), None]
         return [*_plain(self.numbers), None]
 
     def cells(self, rows: slice = slice(None)) -> list[Cell]:

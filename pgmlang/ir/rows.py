@@ -28,19 +28,23 @@ class Rows(NamedTuple):
     def series_of(self) -> Ints:
         return np.cumsum(self.is_first) - 1
 
-    def merged(self) -> tuple[Rows, Ints]:
-        """Each distinct row of discrete cells once, with its total weight; and one place where each stood."""
-        keys, span = np.zeros(self.size, np.int64), 1
+    def merged(self) -> tuple[Rows, Ints, Ints]:
+        """Each distinct row of discrete cells once, with its total weight; one place where each stood; and which
+        of them each row is."""
+        keys, span = self.is_first.astype(np.int64), 2
         for column in self.codes:
             radix = int(column.max(initial=0)) + 2
             if span * radix >= 2**62:
-                keys = np.unique(keys, return_inverse=True)[1]
-                span = self.size
+                keys, span = np.unique(keys, return_inverse=True)[1], self.size
             keys *= radix
             keys += column
+            keys += 1
             span *= radix
-        order = np.argsort(keys)
-        firsts = np.flatnonzero(np.diff(keys[order], prepend=keys[order[:1]] - 1))
-        kept = order[firsts]
-        weights = np.add.reduceat(self.weights[order], firsts) if self.size else self.weights
-        return Rows(self.codes.take(kept, axis=1), self.reals[:, kept], weights, self.is_first[kept]), kept
+        if span <= self.size:  # few enough to count, which is quicker than sorting
+            which = (np.cumsum(np.bincount(keys) > 0) - 1)[keys]
+        else:
+            which = np.unique(keys, return_inverse=True)[1]
+        kept = np.empty(which.max(initial=-1) + 1, np.int64)
+        kept[which[::-1]] = np.arange(self.size)[::-1]
+        weights = np.bincount(which, self.weights).astype(float)
+        return Rows(self.codes.take(kept, axis=1), self.reals[:, kept], weights, self.is_first[kept]), kept, which

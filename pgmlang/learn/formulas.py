@@ -38,7 +38,7 @@ class Formulas:
         self.params = [param for param in problem.params if self.is_used[param.cells].any()]
 
     def random_theta(self, random: np.random.Generator) -> Floats:
-        theta = random.uniform(0.1, 0.9, self.size)
+        theta: Floats = random.uniform(0.1, 0.9, self.size)
         for param in self.problem.params:
             if param.kind == "simplex":
                 rows = theta[param.cells].reshape(-1, param.shape[-1])
@@ -49,7 +49,9 @@ class Formulas:
         """The values at `cells`, and one slope for each pair of such a place and a param cell, in a fixed order."""
         values, (lanes, cells, amounts) = differentiate(self.expr, theta)
         pairs, inverse = np.unique(lanes * self.size + cells, return_inverse=True)
-        return values, Slopes(pairs // self.size, pairs % self.size, np.bincount(inverse, amounts, len(pairs)))
+        return values, Slopes(
+            pairs // self.size, pairs % self.size, np.bincount(inverse, amounts, len(pairs)).astype(float)
+        )
 
     def filled(self, cells: Floats, theta: Floats) -> Floats:
         cells = cells.copy()
@@ -137,12 +139,9 @@ class Powers:
 
     def __init__(self, problem: Problem, params: list[Param], cells: Ints, entries: Ints, a: Floats, b: Floats) -> None:
         self.params = params
-        slot_of, widths, priors, self._slices = (
-            np.zeros(max((p.cells.stop for p in params), default=0), np.int64),
-            [],
-            [],
-            [],
-        )
+        slot_of, widths = np.zeros(max((param.cells.stop for param in params), default=0), np.int64), []
+        priors: list[Floats] = []
+        self._slices: list[tuple[slice, int, tuple[int, ...]]] = []
         for param in params:
             first, size, step = sum(map(len, priors)), param.cells.stop - param.first, 1 + (param.kind == "unit")
             width = param.shape[-1] if step == 1 else 2

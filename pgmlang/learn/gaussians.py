@@ -87,7 +87,8 @@ class NormalWishart(NamedTuple):
         )
 
     def mode(self) -> Floats:
-        return self.scale / (self.dof + self.mean.shape[1] + 2)[:, None, None]
+        divisor: Floats = self.dof + self.mean.shape[1] + 2
+        return self.scale / divisor[:, None, None]
 
     def mean_cov(self) -> Floats:
         """E[C] or, where too few degrees of freedom leave that infinite, the inverse of E[C^-1]."""

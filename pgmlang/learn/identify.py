@@ -60,7 +60,7 @@ def identifiable(
 def _score(updater: Updater, point: Estimate, counts: Floats) -> Floats:
     """The gradient of one row's log probability, within the simplices."""
     own, chances, simplices = counts[updater.free_cells], point.cells[updater.free_cells], updater.simplices
-    score = own - chances * np.repeat(simplices.sums(own), simplices.widths)
+    score: Floats = own - chances * np.repeat(simplices.sums(own), simplices.widths)
     if updater.formulas is None:
         return score
     values, (lanes, entries, amounts) = updater.formulas.slopes(point.theta)

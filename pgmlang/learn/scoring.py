@@ -17,6 +17,7 @@ from pgmlang.learn.problem import Statistics, Unfit, outer
 _MOST_STEPS = 300
 _MOST_SLOPES = 100_000_000
 _LONGEST_LOGIT_STEP = 4
+_LARGEST_MISFIT = 1e3  # of a variance, so that a far mean can arrive before the variance grows to meet it
 
 
 class Scorer:
@@ -93,6 +94,7 @@ class Scorer:
                 "kia,kabp,kjb->kijp", white, slopes[:, d:].reshape(table.rows, d, d, -1), white, optimize=d > 3
             )
             misfit = white @ (cov + outer(gap)) @ white.swapaxes(1, 2) - np.eye(d)
+            misfit /= max(1, np.abs(misfit).max() / _LARGEST_MISFIT)
             blocks.append((root[..., None] * of_cov / np.sqrt(2), root * misfit / np.sqrt(2)))
         for param, prior in self.priors:
             own = theta[param.cells].reshape(param.shape)
@@ -119,18 +121,24 @@ class Scorer:
             scales = np.sqrt((design * design).sum(axis=0))
             scales[scales == 0] = 1
             step = np.linalg.lstsq(design / scales, residual, rcond=1e-12)[0] / scales
-            for _ in range(60):
-                trial = self._moved(theta, step)
-                trial_cells = self.formulas.filled(cells, trial)
-                if (value := self.objective(trial, trial_cells, statistics)) >= best:
-                    break
-                step /= 2
-            else:
-                break
+            value, trial, trial_cells = self._along(theta, cells, step, statistics, best)
             gain, best, theta, cells = value - best, value, trial, trial_cells
             if not gain > max(1e-15 * abs(best), precision * min(best - start, 1)):
                 break
         return theta, cells
+
+    def _along(self, theta: Floats, cells: Floats, step: Floats, statistics: Statistics, least: float) -> tuple[float, Floats, Floats]:
+        """The best of the step and its halves, which is no worse than not moving."""
+        best = least, theta, cells
+        for halvings in range(60):
+            trial = self._moved(theta, step / 2**halvings)
+            trial_cells = self.formulas.filled(cells, trial)
+            value = self.objective(trial, trial_cells, statistics)
+            if value > best[0]:
+                best = value, trial, trial_cells
+            elif best[0] > least or value == least:
+                break
+        return best
 
     def _columns(self, param: Param) -> slice:
         first = int(np.searchsorted(self.entries, param.first))

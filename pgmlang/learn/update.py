@@ -57,6 +57,7 @@ class Updater:
             estimate = self.plain(cells, theta)
             if (wrong := self._first_invalid(estimate, needs_room=guess is not None)) is None:
                 return estimate
+        assert wrong is not None
         raise Unfit("is not a distribution at the start", "give its params kinds, or start values", cell=wrong.offset)
 
     def _first_invalid(self, estimate: Estimate, needs_room: bool) -> Table | None:

@@ -72,8 +72,8 @@ def _lines(result: Result, is_terminal: bool) -> list[str] | None:
         return [*_records(value["table"]), f"best = {_text(value['best'])}"]
     if result.query == "fit":
         trace, steps = value["trace"], value.get("decomposition")
-        shown = value | {"trace": trace if len(trace) <= 4 else [*trace[:2], "...", trace[-1]]}
-        lines = _aligned([[name, _text(item)] for name, item in shown.items() if name != "decomposition"])
+        fields = value | {"trace": trace if len(trace) <= 4 else [*trace[:2], "...", trace[-1]]}
+        lines = _aligned([[name, _text(item)] for name, item in fields.items() if name != "decomposition"])
         return lines + (_records(steps) if steps else [])
 
     has_bars = is_terminal and result.query in ("P", "marginals")

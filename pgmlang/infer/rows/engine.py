@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import compress
 
 import numpy as np
 
 from pgmlang.infer.exact import Cost
+from pgmlang.infer.rows.bundles import Bundles
 from pgmlang.infer.rows.grounded import Grounder
 from pgmlang.infer.rows.lanes import LANES
 from pgmlang.infer.rows.model import Asked, Family, Numbers, RowModel, Tally, Template
@@ -19,6 +21,7 @@ from pgmlang.ir.rows import Rows
 _MOST_LANE_CELLS = 150_000
 _MOST_TRANSITIONS = 1 << 16
 _OPERATIONS_A_CHUNK = 4e6
+_OPERATIONS_A_STEP = 400  # what a step of a scan costs beyond its arithmetic, as it cannot use lanes
 _COUNTED_AT_ONCE = 1 << 18
 
 
@@ -48,26 +51,26 @@ class Engine:
 
         # A family that every row shows whole is counted once, and takes no part in any pass.
         self._whole: list[tuple[Family, bool]] = []
-        templates = []
-        for is_first, template in ((True, model.first), (False, model.later)):
-            is_open = [self.is_hidden[list(family.scope)].any() for family in template.families] if template else []
-            pairs = list(zip(template.families if template else (), is_open, strict=True))
-            self._whole += [(family, is_first) for family, is_hidden in pairs if not is_hidden]
-            templates.append(template and Template(tuple(f for f, is_hidden in pairs if is_hidden), template.bells))
+        first = self._without_whole(model.first, is_first=True)
+        later = model.later and self._without_whole(model.later, is_first=False)
+        templates = [first] if later is None else [first, later]
         self._whole_counts: Floats | None = None
-        self.model = model = model._replace(first=templates[0], later=templates[1])
-        self.is_complete = not any(template.families for template in templates if template) and not any(
+        self.model = model = model._replace(first=first, later=later)
+        bells = [bell for template in templates for bell in template.bells]
+        has_families = any(template.families for template in templates)
+        self.is_complete = not has_families and not any(
             self.is_hidden[list(bell.parents)].any()
             or np.isnan(rows.reals[bell.columns[0] : bell.columns[-1] + 1].sum())
-            for template in filter(None, templates)
-            for bell in template.bells
+            for bell in bells
         )
-        self._is_idle = not any(any(template) for template in templates if template) and asked == Asked()
+        self._is_idle = not has_families and not bells and asked == Asked()
 
-        self.scanner = Scanner(model, self.is_hidden, asked, threads) if model.later else None
         everyone = range(len(model.cards))
-        self._plain = [Stage(model, t, self.is_hidden, (), asked, everyone) for t in templates if t is not None]
-        stages = self.scanner.stages if self.scanner else self._plain
+        self._plain = [Stage(model, template, self.is_hidden, (), asked, everyone) for template in templates]
+        self.scanner = Scanner(model, self.is_hidden, self.rows, asked, threads) if later is not None else None
+        self._bundles = Bundles(first, model.cards, self.is_hidden, rows.size, model.cells)
+        self._bundled = Stage(model, self._bundles.template, self.is_hidden, (), asked, everyone)
+        stages = self.scanner.stages if self.scanner else [self._bundled]
         transitions = self.scanner.width * self.scanner.size if self.scanner else 0
         self.has_lanes = self._is_idle or (
             transitions <= _MOST_TRANSITIONS and max(s.cells for s in stages) <= _MOST_LANE_CELLS
@@ -76,9 +79,16 @@ class Engine:
             self.operations_a_row = 1.0
         elif self.has_lanes:
             require(Cost(0, 16 * LANES * max(stage.cells for stage in stages)))
-            self.operations_a_row = stages[-1].operations + 4 * transitions
+            self.operations_a_row = stages[-1].operations + (
+                4 * transitions + _OPERATIONS_A_STEP if self.scanner else 0
+            )
         else:
             self.operations_a_row = 3e3 * len(model.first.families)
+
+    def _without_whole(self, template: Template, is_first: bool) -> Template:
+        is_open = [bool(self.is_hidden[list(family.scope)].any()) for family in template.families]
+        self._whole += [(family, is_first) for family, own in zip(template.families, is_open, strict=True) if not own]
+        return template._replace(families=tuple(compress(template.families, is_open)))
 
     def replace_codes(self, columns: Ints, codes: Ints) -> None:
         """Put other states in columns that have no holes, keeping the compiled program."""
@@ -115,14 +125,15 @@ class Engine:
 
     def run(self, numbers: Numbers, counts: bool = True) -> tuple[Tally, Floats]:
         """The tally, with statistics if `counts`; and (m, n) answers to what was asked, NaN where impossible."""
+        answers: list[Floats] = []
         if self._is_idle:
-            tally, answers = Tally(numbers), []
+            tally = Tally(numbers)
         elif not self.has_lanes:
             if self.scanner and (self.asked.only_past or self._is_asked_of_itself()):
                 raise TooWide
             tally, answers = self._grounder(self._plain, True).run(numbers, self.rows, counts)
         elif self.scanner:
-            tally, answers = self.scanner.run(numbers, self.rows, counts)
+            tally, answers = self.scanner.run(numbers, counts)
         else:
             tally, answers = self._run_lanes(numbers, counts)
         found = np.concatenate(answers, axis=1) if answers else np.zeros((0, self.rows.size))
@@ -151,11 +162,12 @@ class Engine:
         )
 
     def _run_lanes(self, numbers: Numbers, counts: bool) -> tuple[Tally, list[Floats]]:
-        length = LANES * int(np.clip(_OPERATIONS_A_CHUNK / self.operations_a_row / LANES, 8, 128))
+        length = LANES * int(np.clip(_OPERATIONS_A_CHUNK / self.operations_a_row / LANES, 8, 256))
+        numbers = self._bundles.widened(numbers)
 
         def finish(start: int) -> tuple[Tally, Floats | None]:
             rows, tally = self.rows.take(slice(start, start + length)), Tally(numbers)
-            logs, found = self._plain[0].over(numbers, rows).finish(tally if counts else None)
+            logs, found = self._bundled.over(numbers, rows).finish(tally if counts else None)
             tally.loglik = float((logs * rows.weights).sum())
             if not tally.loglik > -np.inf:
                 tally.impossible = (start + np.flatnonzero(~(logs > -np.inf))[:10]).tolist()
@@ -165,6 +177,7 @@ class Engine:
         for tally, found in share(finish, range(0, self.rows.size, length), self.threads, each=16):
             total.add(tally)
             answers += [] if found is None else [found]
+        total.counts = self._bundles.narrowed(total.counts)
         return total, answers
 
     def _grounder(self, stages: list[Stage], is_linked: bool) -> Grounder:
@@ -173,7 +186,7 @@ class Engine:
     def path(self, numbers: Numbers, variable: int) -> Ints:
         """The variable's states along the most probable path of the hidden state; -1 in an impossible series."""
         if self.scanner and self.has_lanes and variable in self.scanner.state:
-            return np.array(self.scanner.path(numbers, self.rows)[self.scanner.state.index(variable)])
+            return np.array(self.scanner.path(numbers)[self.scanner.state.index(variable)])
         return np.array(self._grounder(self._plain, True).best(numbers, self.rows, [variable], None)[0])
 
     def completed(self, numbers: Numbers) -> Rows:
@@ -189,8 +202,8 @@ class Engine:
         if scanner and self.has_lanes and holed:
             stages = scanner.stages
             if set(scanner.state) <= set(holed):
-                rows.codes[model.column_of[scanner.state]] = scanner.path(numbers, self.rows)
-            messages = scanner.messages(numbers, rows)
+                rows.codes[model.column_of[scanner.state]] = scanner.path(numbers)
+            messages = Scanner(model, self.is_hidden, rows, self.asked, self.threads).messages(numbers)
         if stages is not self._plain or not scanner:
             at = np.flatnonzero((rows.codes[model.column_of[holed]] < 0).any(axis=0))
         if holed and len(at):

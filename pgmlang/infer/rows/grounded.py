@@ -109,8 +109,8 @@ class Grounder:
         )
         seen = np.full((rows.size, len(cards)), -1)
         seen[:, column_of >= 0] = rows.codes[column_of[column_of >= 0]].T
-        seen = np.repeat(seen.ravel(), graph.cards)
-        allowed = (seen < 0) | (seen == ranks_within(graph.cards))
+        of_state = np.repeat(seen.ravel(), graph.cards)
+        allowed = (of_state < 0) | (of_state == ranks_within(graph.cards))
         job = Planner(self.threads).job(graph, np.arange(len(widths)), allowed, goal(len(widths)))
         if job is None or (job.cost.memory_bytes > 2e8 and not is_last_try):
             return None

@@ -38,6 +38,7 @@ class RowModel(NamedTuple):
 
     cards: Ints
     column_of: Ints  # each variable's column of codes, or -1
+    cells: int  # of all its families
     first: Template
     later: Template | None = None
     previous: dict[int, int] = {}  # noqa: RUF012

@@ -13,8 +13,10 @@ import numpy as np
 from pgmlang.infer.jit import helper, vector_kernel
 from pgmlang.ir.arrays import Bools, Floats, Ints
 
+_BLOCK = 256
 _SMALL = 1e-25  # rescale below this
 _TRUSTED = 1e-140  # a weight above this cannot have lost anything that matters to underflow
+_unsigned = np.uint64  # which spares each access the test for a negative index
 
 
 class Chain(NamedTuple):
@@ -27,28 +29,43 @@ class Chain(NamedTuple):
     zeros_are_true: bool
 
 
+class Chunk(NamedTuple):
+    """Step t's own cells have the weights `emitted[which[t]]`."""
+
+    emitted: Floats
+    which: Ints
+    is_first: Bools
+    weights: Floats
+
+
 @helper
-def _times(matrix: Floats, vector: Floats, out: Floats, at: int) -> None:
-    """out[at] = matrix @ vector, four rows at a time."""
-    rows, width = np.uint64(matrix.shape[0]), np.uint64(matrix.shape[1])
-    one, two, three, four, row = np.uint64(1), np.uint64(2), np.uint64(3), np.uint64(4), np.uint64(0)
-    while row + four <= rows:
-        a = b = c = d = 0.0
-        for i in range(width):
+def _times(vector: Floats, matrix: Floats, out: Floats, at: np.uint64) -> None:
+    """out[at] = vector @ matrix, with eight and then two sums in registers at a time."""
+    depth, width, one, done = _unsigned(matrix.shape[0]), _unsigned(matrix.shape[1]), _unsigned(1), _unsigned(0)
+    while done + _unsigned(8) <= width:
+        s0, s1, s2, s3 = done, done + one, done + _unsigned(2), done + _unsigned(3)
+        s4, s5, s6, s7 = s3 + one, s3 + _unsigned(2), s3 + _unsigned(3), s3 + _unsigned(4)
+        a = b = c = d = e = f = g = h = 0.0
+        for i in range(depth):
             x = vector[i]
-            a, b = a + matrix[row, i] * x, b + matrix[row + one, i] * x
-            c, d = c + matrix[row + two, i] * x, d + matrix[row + three, i] * x
-        out[at, row], out[at, row + one], out[at, row + two], out[at, row + three] = a, b, c, d
-        row += four
-    for rest in range(row, rows):
-        a = 0.0
-        for i in range(width):
-            a += matrix[rest, i] * vector[i]
-        out[at, rest] = a
+            if x != 0:
+                a, b, c, d = a + x * matrix[i, s0], b + x * matrix[i, s1], c + x * matrix[i, s2], d + x * matrix[i, s3]
+                e, f, g, h = e + x * matrix[i, s4], f + x * matrix[i, s5], g + x * matrix[i, s6], h + x * matrix[i, s7]
+        out[at, s0], out[at, s1], out[at, s2], out[at, s3] = a, b, c, d
+        out[at, s4], out[at, s5], out[at, s6], out[at, s7] = e, f, g, h
+        done = s7 + one
+    while done < width:
+        s0, s1 = done, min(done + one, width - one)
+        a = b = 0.0
+        for i in range(depth):
+            x = vector[i]
+            if x != 0:
+                a, b = a + x * matrix[i, s0], b + x * matrix[i, s1]
+        out[at, s0], out[at, s1], done = a, b, s1 + one
 
 
 @helper
-def _log_times(matrix: Floats, vector: Floats, out: Floats, at: int) -> None:
+def _log_times(matrix: Floats, vector: Floats, out: Floats, at: np.uint64) -> None:
     for row in range(len(matrix)):
         top, total = -np.inf, 0.0
         for i in range(len(vector)):
@@ -75,135 +92,136 @@ def _log_normalise(vector: Floats) -> float:
 
 
 @vector_kernel
-def forward(
-    chain: Chain, emitted: Floats, is_first: Bools, weights: Floats, passed: Floats
-) -> tuple[Floats, float, int]:
-    """Gives each step's `passed` before it, the weighted log likelihood, and the first step that fails or -1.
+def forward(chain: Chain, chunk: Chunk, passed: Floats, keeps: bool) -> tuple[Floats, Floats, float, int]:
+    """Gives what is passed to each step and its `before`, if it `keeps` them; the weighted log likelihood; and the
+    first step that fails, or -1.
 
     `passed` comes in and goes out normalised. In logs a step fails if it is impossible, and otherwise if
     underflow may have touched it.
     """
-    transposed, opening, in_logs, zeros_are_true = chain.transposed, chain.opening, chain.in_logs, chain.zeros_are_true
-    (n, states), width = emitted.shape, len(passed)
-    history, before = np.empty((n, width)), np.empty((1, states))
-    loglik, failed = 0.0, -1
+    (transition, transposed, opening, in_logs, zeros_are_true), (emitted, which, is_first, weights) = chain, chunk
+    n, states, width = len(which), _unsigned(len(opening)), _unsigned(len(passed))
+    history, before = np.empty((n if keeps else 1, len(passed))), np.empty((n if keeps else 1, len(opening)))
+    joint, loglik, failed = np.empty(len(opening)), 0.0, -1
     for t in range(n):
-        for i in range(width):
-            history[t, i] = passed[i]
+        at, own = _unsigned(t if keeps else 0), _unsigned(which[t])
+        for i in range(width if keeps else _unsigned(0)):
+            history[at, i] = passed[i]
         if is_first[t]:
             for s in range(states):
-                before[0, s] = opening[s]
+                before[at, s] = opening[s]
         elif in_logs:
-            _log_times(transposed, passed, before, 0)
+            _log_times(transposed, passed, before, at)
         else:
-            _times(transposed, passed, before, 0)
+            _times(passed, transition, before, at)
         if in_logs:
             for s in range(states):
-                before[0, s] += emitted[t, s]
-            step = _log_normalise(before[0])
+                joint[s] = before[at, s] + emitted[own, s]
+            step = _log_normalise(joint)
             loglik += weights[t] * step if step > -np.inf else 0.0
             failed = t if step == -np.inf and failed < 0 else failed
             for s in range(states):
-                passed[s % width] = before[0, s] if s < width else np.logaddexp(passed[s % width], before[0, s])
+                passed[s % width] = joint[s] if s < width else np.logaddexp(passed[s % width], joint[s])
             continue
-        total, least = 0.0, 1.0
-        for i in range(width):
-            passed[i] = before[0, i] * emitted[t, i]
-            total, least = total + passed[i], min(least, before[0, i])
-        for s in range(width, states):
-            passed[s % width] += before[0, s] * emitted[t, s]
-            total, least = total + before[0, s] * emitted[t, s], min(least, before[0, s])
-        for s in range(states if least < _TRUSTED and not is_first[t] else 0):
-            if before[0, s] < _TRUSTED and (before[0, s] > 0 or not zeros_are_true):
-                return history, loglik, t
+        total = 0.0
+        for s in range(states):
+            weight = before[at, s]
+            if weight < _TRUSTED and (weight > 0 or not zeros_are_true) and not is_first[t]:
+                return history, before, loglik, t
+            weight *= emitted[own, s]
+            total += weight
+            if s < width:
+                passed[s] = weight
+            else:
+                passed[s % width] += weight
         if not _SMALL < total < 1 / _SMALL or t == n - 1 or is_first[t + 1]:
             if not total > _TRUSTED:
-                return history, loglik, t
+                return history, before, loglik, t
             loglik += weights[t] * math.log(total)
             for i in range(width):
                 passed[i] /= total
-    return history, loglik, failed
+    return history, before, loglik, failed
 
 
 @vector_kernel
-def backward(chain: Chain, emitted: Floats, is_first: Bools, after: Floats) -> Floats:
-    """Gives `after` for each step, (n, I). The argument is the last step's, and becomes the one before the first."""
-    transition, in_logs = chain.transition, chain.in_logs
-    (n, states), width = emitted.shape, len(after)
-    future, onward = np.empty((n + 1, width)), np.empty(states)
-    future[n] = after
+def backward(chain: Chain, chunk: Chunk, after: Floats, keeps: bool) -> Floats:
+    """Gives `after` for each step, (n, I), if it `keeps` them. The argument is the last step's, and becomes that of
+    the step before the first."""
+    transition, transposed, opening, in_logs, _ = chain
+    emitted, which, is_first = chunk.emitted, chunk.which, chunk.is_first
+    n, states, width = len(which), _unsigned(len(opening)), _unsigned(len(after))
+    future, onward = np.empty((n + 1 if keeps else 1, len(after))), np.empty(len(opening))
+    for i in range(width):
+        future[-1, i] = after[i]
     for t in range(n - 1, -1, -1):
+        at, following, own = _unsigned(t if keeps else 0), _unsigned(t + 1 if keeps else 0), _unsigned(which[t])
         if is_first[t]:
-            future[t] = 0.0 if in_logs else 1.0
+            for i in range(width):
+                future[at, i] = 0.0 if in_logs else 1.0
         elif in_logs:
             for s in range(states):
-                onward[s] = emitted[t, s] + future[t + 1, s % width]
+                onward[s] = emitted[own, s] + future[following, s % width]
             _log_normalise(onward)
-            _log_times(transition, onward, future, t)
+            _log_times(transition, onward, future, at)
         else:
             total = 0.0
-            for first in range(0, states, width):
-                for i in range(width):
-                    onward[first + i] = emitted[t, first + i] * future[t + 1, i]
-                    total += onward[first + i]
-            for s in range(states if total > 0 and not _SMALL < total < 1 / _SMALL else 0):
-                onward[s] /= total
-            _times(transition, onward, future, t)
-    after[:] = future[0]
+            for s in range(states):
+                onward[s] = weight = emitted[own, s] * future[following, s if s < width else s % width]
+                total += weight
+            if total > 0 and not _SMALL < total < 1 / _SMALL:
+                for s in range(states):
+                    onward[s] /= total
+            _times(onward, transposed, future, at)
+    for i in range(width):
+        after[i] = future[0, i]
     return future[1:]
 
 
 @vector_kernel
 def combine(
-    chain: Chain, emitted: Floats, is_first: Bools, weights: Floats, history: Floats, future: Floats, pairs: Floats
+    chain: Chain, chunk: Chunk, history: Floats, before: Floats, future: Floats, pairs: Floats, messages: Floats
 ) -> bool:
-    """Overwrites `emitted` with before * after, adds expected transitions to `pairs` (I, S), and says if all is safe.
-
-    Outside logs, `pairs` still lacks its factor of `transition`.
-    """
-    transition, transposed, opening, in_logs, _ = chain
-    (n, states), width = emitted.shape, history.shape[1]
-    before, onward, passed = np.empty((1, states)), np.empty((n, states)), np.empty(width)
-    for t in range(n):
-        for i in range(width):
-            passed[i] = history[t, i]
-        if is_first[t]:
-            for s in range(states):
-                before[0, s] = opening[s]
-        elif in_logs:
-            _log_times(transposed, passed, before, 0)
-        else:
-            _times(transposed, passed, before, 0)
+    """Adds each step's before * after to `messages`, which is like `emitted`, and the expected transitions to `pairs`
+    (I, S); and says if all is safe. Outside logs, `pairs` still lacks its factor of `transition`."""
+    transition, in_logs, (emitted, which, is_first, weights) = chain.transition, chain.in_logs, chunk
+    states, width = _unsigned(before.shape[1]), _unsigned(history.shape[1])
+    # Steps are gathered side by side, so that the sum over them is a long loop.
+    passed, onward, joint = (
+        np.zeros((len(pairs), _BLOCK)),
+        np.zeros((before.shape[1], _BLOCK)),
+        np.empty(before.shape[1]),
+    )
+    for t in range(_unsigned(len(which))):
+        own, lane = _unsigned(which[t]), t % _unsigned(_BLOCK)
         if in_logs:
             for s in range(states):
-                onward[t, s] = emitted[t, s] + future[t, s % width]
-                emitted[t, s] = before[0, s] + future[t, s % width]
-                before[0, s] += onward[t, s]
-            total = _log_normalise(before[0])
-            for i in range(width if total > -np.inf and not is_first[t] else 0):
+                messages[own, s] = before[t, s] + future[t, s % width]
+                joint[s] = messages[own, s] + emitted[own, s]
+            total = _log_normalise(joint)
+            for i in range(width if total > -np.inf and not is_first[t] else _unsigned(0)):
                 for s in range(states):
-                    pairs[i, s] += weights[t] * math.exp(passed[i] + transition[i, s] + onward[t, s] - total)
+                    ahead = emitted[own, s] + future[t, s % width]
+                    pairs[i, s] += weights[t] * math.exp(history[t, i] + transition[i, s] + ahead - total)
             continue
         total = 0.0
-        for first in range(0, states, width):
-            for i in range(width):
-                onward[t, first + i] = emitted[t, first + i] * future[t, i]
-                emitted[t, first + i] = before[0, first + i] * future[t, i]
-                total += before[0, first + i] * onward[t, first + i]
+        for s in range(states):
+            after = future[t, s if s < width else s % width]
+            onward[s, lane], joint[s] = emitted[own, s] * after, before[t, s] * after
+            total += joint[s] * emitted[own, s]
         if not total > _TRUSTED**2:
             return False
-        share = 0.0 if is_first[t] else weights[t] / total
+        share = weights[t] / total
+        for s in range(states):
+            messages[own, s] += joint[s] * share
         for i in range(width):
-            history[t, i] = passed[i] * share
-    for t in range(0, 0 if in_logs else n - 3, 4):
-        for i in range(width):
-            a, b, c, d = history[t, i], history[t + 1, i], history[t + 2, i], history[t + 3, i]
-            for s in range(states):
-                pairs[i, s] += a * onward[t, s] + b * onward[t + 1, s] + c * onward[t + 2, s] + d * onward[t + 3, s]
-    for t in range(n - n % 4, 0 if in_logs else n):
-        for i in range(width):
-            for s in range(states):
-                pairs[i, s] += history[t, i] * onward[t, s]
+            passed[i, lane] = 0.0 if is_first[t] else history[t, i] * share
+        if lane == _BLOCK - 1 or t == len(which) - 1:
+            for i in range(width):
+                for s in range(states):
+                    total = 0.0
+                    for step in range(lane + _unsigned(1)):
+                        total += passed[i, step] * onward[s, step]
+                    pairs[i, s] += total
     return True
 
 

@@ -57,8 +57,9 @@ class Stage:
         self.loose = {v for v in self.evidence if uses[v] == 1 and v in children}
         self.indicated = [v for v in self.evidence if v not in self.loose]
         self.axes = [[v for v in scope if is_hidden[v] and v not in self.loose] for scope in scopes]
-        self.axes += [[v] for v in (*self.indicated, *keep)]
-        self.axes += [[asked.variable] if asked.variable >= 0 and asked.variable not in self.indicated else []]
+        self.axes += [[v] for v in self.indicated]
+        self.axes += [[v] for v in set(keep).difference(*self.axes)]
+        self.axes += [[asked.variable]] if asked.variable >= 0 and asked.variable not in self.indicated else []
 
     @cached_property
     def _plan(self) -> plan.Plan | None:
@@ -66,7 +67,8 @@ class Stage:
         stages[list(self.keep)] = plan.KEPT
         axes = [[v for v in scope if cards[v] > 1] for scope in self.axes]
         scopes = Scopes(
-            starts_of(np.array([len(scope) for scope in axes])), np.array([v for s in axes for v in s], np.int64)
+            starts_of(np.array([len(scope) for scope in axes], np.int64)),
+            np.array([v for s in axes for v in s], np.int64),
         )
         found = order.search(cards, stages, scopes, 1)
         return plan.build(cards, stages, scopes, found, NO_INTS, NO_INTS, False) if found.cells < 1e9 else None
@@ -121,7 +123,8 @@ class Stage:
         cards, rows, all_axes = self.model.cards, self._plan.steps.tolist(), self._plan.axes.tolist()
         axes = [all_axes[row[plan.START] : row[plan.START] + row[plan.RANK]] for row in rows]
         leaves: list[tuple[int, ...]] = [()] * (len(self.axes) + 1)  # the plan's scalar 1 is number -1
-        steps, lists, places, listed, at = [], [], [], 0, 0
+        places: list[int] = []
+        steps, lists, listed, at = [], [], 0, 0
         for row, own in zip(rows, axes, strict=True):
             a, b, size = row[plan.LEFT], row[plan.RIGHT], row[plan.SIZE]
             if row[plan.OP] == plan.LOAD:
@@ -149,7 +152,7 @@ class Stage:
         if self.asked.variable in self.indicated:
             return len(families) + len(bells) + self.indicated.index(self.asked.variable)
         asked_bells = [at for at, bell in enumerate(bells) if bell.columns == self.asked.columns]
-        return len(families) + asked_bells[0] if asked_bells else len(self.axes) - 1
+        return len(families) + asked_bells[0] if asked_bells else len(self.axes) - (self.asked.variable >= 0)
 
     def bell_chunks(self, numbers: Numbers, rows: Rows) -> list[Chunk]:
         chunks, (cards, column_of, *_) = [], self.model
