@@ -157,9 +157,9 @@ def growth() -> None:
         Engine.run = run
         return time, max(peaks)
 
-    rows, ratios, plain = [], [], f"fit(d) using {EM}"
+    rows, ratios, plain, freed = [], [], f"fit(d) using {EM}", f"fit(d, free = all) using {EM}"
     for name, model, frame_of, count, call in (
-        ("alarm", f'import "{network("alarm")}"', lambda n: alarm_rows(n, 0.2), 30_000, plain.replace("d)", "d, free = all)")),
+        ("alarm", f'import "{network("alarm")}"', lambda n: alarm_rows(n, 0.2), 30_000, freed),
         ("mixture", MIXTURE, lambda n: pl.DataFrame(mixture_rows(n)), 100_000, plain),
         ("HMM", CHAIN, lambda n: pl.DataFrame({"x": symbols(n)}), 300_000, plain),
     ):  # fmt: skip

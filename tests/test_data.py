@@ -67,7 +67,13 @@ def test_another_way_of_saving_gives_the_clean_result(content, options):
 
 def test_gzip_globs_parquet_and_workbooks():
     head, *lines = CLEAN.splitlines(keepends=True)
-    run("1", clean_csv=CLEAN, d_csv_gz=gzip.compress(CLEAN.encode()), part10_csv=head + lines[3], part2_csv=head + "".join(lines[:3]))
+    run(
+        "1",
+        clean_csv=CLEAN,
+        d_csv_gz=gzip.compress(CLEAN.encode()),
+        part10_csv=head + lines[3],
+        part2_csv=head + "".join(lines[:3]),
+    )
     pl.read_csv("clean.csv").write_parquet("d.parquet")
     with xlsxwriter.Workbook("d.xlsx") as book:
         book.add_worksheet("notes").write(0, 0, "nothing")
@@ -86,7 +92,10 @@ def test_gzip_globs_parquet_and_workbooks():
         (CLEAN.encode("utf-16-le"), "encoding"),
         (CLEAN.encode("cp1252"), "cp1252"),
         ("", "empty"),
-        (CLEAN.replace("yes,no,", "\nyse,no,"), r"d.csv, row 4, column Smoker: yse is not a state(.|\n)*did you mean yes"),
+        (
+            CLEAN.replace("yes,no,", "\nyse,no,"),
+            r"d.csv, row 4, column Smoker: yse is not a state(.|\n)*did you mean yes",
+        ),
         (CLEAN.replace("80.25", "80 kg"), "row 3, column Weight: 80 kg is not a number"),
         (CLEAN.replace("80.25", "inf"), "inf is not a number"),
         (CLEAN.replace("no,sí,\n", "no\n"), "row 4: it has 1 cell"),
@@ -116,7 +125,10 @@ def test_cells(content, options, expected):
 
 def test_cells_match_states_loosely_only_where_that_is_safe():
     files = {"d_csv": "a,b,c,e\nTRUE,1,1.0,aa\nfalse,0.0,+2,Aa\n"}
-    found = run('var a : bit; var b : bool; var c : 1..2; var e : {AA, Aa, aa}; fit(read("d.csv")); impute(read("d.csv"))', **files)
+    found = run(
+        'var a : bit; var b : bool; var c : 1..2; var e : {AA, Aa, aa}; fit(read("d.csv")); impute(read("d.csv"))',
+        **files,
+    )
     assert found.value["head"] == [{"a": 1, "b": "true", "c": 1, "e": "aa"}, {"a": 0, "b": "false", "c": 2, "e": "Aa"}]
     with pytest.raises(pgmlang.Error, match="aA is not a state"):
         run('var e : {AA, Aa, aa}; fit(read("d.csv"))', d_csv="e\naA\n")
@@ -130,7 +142,12 @@ def test_an_empty_row_is_an_error_only_inside_a_series():
 
 
 def test_variables_from_data():
-    notes, rows = [], "".join(f"{['b', 'B ', 'b', 'a', 'NA'][i % 5]},{10 - i % 12},{i},{i % 2 / 2},1,{i % 2 == 0}\n" for i in range(30))
+    notes, rows = (
+        [],
+        "".join(
+            f"{['b', 'B ', 'b', 'a', 'NA'][i % 5]},{10 - i % 12},{i},{i % 2 / 2},1,{i % 2 == 0}\n" for i in range(30)
+        ),
+    )
     Path("d.csv").write_text("text,few,many,half,n,flag\n" + rows)
     session = pgmlang.Session(on_note=notes.append)
     found = session.run('let d = read("d.csv", weight = "n"); var all from d; fit(d); marginals(all)').value
@@ -139,11 +156,18 @@ def test_variables_from_data():
     }  # fmt: skip
     assert "many and half are taken as real" in notes[0] and "few is taken as discrete" in notes[1]
     with pytest.raises(pgmlang.Error, match="row 32, column many: 3o is not a number"):
-        run('var many from read("d.csv")', d_csv=Path("d.csv").read_text() + "a,1,3o,0,1,true\n")
+        run('let d = read("d.csv"); var many from d', d_csv=Path("d.csv").read_text() + "a,1,3o,0,1,true\n")
 
 
 def test_frames_go_in_and_come_back():
-    frame = pd.DataFrame({"a": pd.Categorical(["x", "y", None]), "b": [True, False, True], "c": [1.0, np.nan, 2.0], "w": pd.array([1, 2, 1], "Int64")})
+    frame = pd.DataFrame(
+        {
+            "a": pd.Categorical(["x", "y", None]),
+            "b": [True, False, True],
+            "c": [1.0, np.nan, 2.0],
+            "w": pd.array([1, 2, 1], "Int64"),
+        }
+    )
     session = pgmlang.Session()
     session.bind("d", frame, weight="w")
     result = session.run("var a : {x, y}; var b : bool; var c : 1..2; b -> a; fit(d); predict(d, a)")
@@ -155,8 +179,15 @@ def test_frames_go_in_and_come_back():
 
 
 def test_split_draws_individuals_or_whole_series():
-    session = session_with("let parts = split(d, 0.7); let runs = split(s, 0.5)", d={"x": [1, 2], "n": [60, 40]}, s={"x": range(8), "id": [1, 2, 3, 4] * 2})
-    first, second = (dict(zip(part.column("x"), part.column("n"), strict=True)) for part in (session.run(f"parts[{i}]").data for i in (1, 2)))
+    session = session_with(
+        "let parts = split(d, 0.7); let runs = split(s, 0.5)",
+        d={"x": [1, 2], "n": [60, 40]},
+        s={"x": range(8), "id": [1, 2, 3, 4] * 2},
+    )
+    first, second = (
+        dict(zip(part.column("x"), part.column("n"), strict=True))
+        for part in (session.run(f"parts[{i}]").data for i in (1, 2))
+    )
     assert sum(first.values()) == 70 and [first[x] + second[x] for x in (1, 2)] == [60, 40]
     steps = session.run("runs[1].x").value
     assert len(steps) == 4 and steps[1] == steps[0] + 4 and steps[3] == steps[2] + 4
@@ -165,7 +196,11 @@ def test_split_draws_individuals_or_whole_series():
 
 
 @pytest.mark.parametrize("extension", ["csv", "tsv", "xlsx", "parquet"])
-@given(texts=st.lists(st.text("=+-@'\",;\t\nabé ", min_size=1, max_size=6).map(str.strip).filter(bool), min_size=1, max_size=5))
+@given(
+    texts=st.lists(
+        st.text("=+-@'\",;\t\nabé ", min_size=1, max_size=6).map(str.strip).filter(bool), min_size=1, max_size=5
+    )
+)
 def test_written_text_comes_back_and_is_never_a_formula(extension, texts):
     columns = {"=name": texts, "x": [-1.5, None, 1e-300, 1 / 3, 2.0][: len(texts)]}
     session_with(f'write(d, "out.{extension}")', d=columns)
@@ -175,7 +210,9 @@ def test_written_text_comes_back_and_is_never_a_formula(extension, texts):
         assert b"<f>" not in zipfile.ZipFile("out.xlsx").read("xl/worksheets/sheet1.xml")
     elif extension != "parquet":
         with open(f"out.{extension}", newline="", encoding="utf-8") as file:
-            assert not any(row[0].lstrip()[0] in "=+-@" for row in csv.reader(file, delimiter=",\t"[extension == "tsv"]))
+            assert not any(
+                row[0].lstrip()[0] in "=+-@" for row in csv.reader(file, delimiter=",\t"[extension == "tsv"])
+            )
 
 
 def test_a_row_of_holes_is_still_a_row():
@@ -187,7 +224,11 @@ def test_write_takes_results_and_spares_other_files(monkeypatch):
     run('var A : bit; P(A = 1) = 0.25; write(marginals(all), "out.csv")')
     assert Path("out.csv").read_text().splitlines() == ['"variable","state","P"', '"A","0",0.75', '"A","1",0.25']
     Path("link.csv").symlink_to("out.csv")
-    for text, words in (('write(read("out.csv"), "link.csv")', "has been read"), ('write(1, "m.pgm")', "must end in"), ('write(1, "no/x.csv")', "cannot write")):
+    for text, words in (
+        ('write(read("out.csv"), "link.csv")', "has been read"),
+        ('write(1, "m.pgm")', "must end in"),
+        ('write(1, "no/x.csv")', "cannot write"),
+    ):
         with pytest.raises(pgmlang.Error, match=words):
             run(text)
 
@@ -198,4 +239,7 @@ def test_write_takes_results_and_spares_other_files(monkeypatch):
     monkeypatch.setattr(writing, "write", fail)
     with pytest.raises(pgmlang.Error, match="No space"):
         run('write(1, "out.csv")')
-    assert sorted(path.name for path in Path().iterdir()) == ["link.csv", "out.csv"] and "0.75" in Path("out.csv").read_text()
+    assert (
+        sorted(path.name for path in Path().iterdir()) == ["link.csv", "out.csv"]
+        and "0.75" in Path("out.csv").read_text()
+    )

@@ -67,7 +67,15 @@ def test_page(page, capsys, request):
     if request.config.getoption("--update-messages"):
         page.write_text(found, encoding="utf-8")
     else:
-        assert found == text
+        # An iterative fit's last figures depend on the processor.
+        (words, numbers), (shown_words, shown) = _parted(found), _parted(text)
+        assert words == shown_words
+        assert numbers == pytest.approx(shown, rel=1e-5, abs=1e-9)
+
+
+def _parted(text):
+    parts = re.split(r"(\d+\.\d+(?:e-?\d+)?)", text)
+    return [re.sub(" +", " ", words) for words in parts[::2]], list(map(float, parts[1::2]))
 
 
 def test_the_manual_names_everything_and_its_links_lead_somewhere():

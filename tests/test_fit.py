@@ -45,11 +45,16 @@ def test_three_estimates(prior, on_a, on_b):
     for estimate, less in (("map", 1), ("bayes", 0)):
         report = session.run(f"fit(d, estimate = {estimate})").value
         assert_allclose(session.run("P(B = v | A = 1)").value, (after_b[1, 1] - less) / (after_b[1].sum() - 2 * less))
-    gains = [log_beta(np.array(after)) - log_beta(np.array(before)) for after, before in zip([after_a, *after_b], [on_a, *on_b], strict=True)]
+    gains = [
+        log_beta(np.array(after)) - log_beta(np.array(before))
+        for after, before in zip([after_a, *after_b], [on_a, *on_b], strict=True)
+    ]
     assert_allclose(report["log_marginal"], sum(gains))
     assert session.run("posterior(B)").value["0"] == {"u": after_b[0, 0], "v": after_b[0, 1]}
     result = session.run("interval(P(A = 1), 0.8)")
-    assert (np.abs(np.array(result.value) - stats.beta(*after_a[::-1]).interval(0.8)) < 4 * np.array(result.std_error)).all()
+    assert (
+        np.abs(np.array(result.value) - stats.beta(*after_a[::-1]).interval(0.8)) < 4 * np.array(result.std_error)
+    ).all()
     assert session.run("fit(d, estimate = mle); P(B = v | A)").value == {"0": 0.25, "1": 1}
 
 
@@ -110,7 +115,12 @@ def test_noisy_or_weights_are_recovered_from_twenty_causes():
 def test_blood_groups_need_a_numerical_simplex():
     counts = np.array([186, 38, 13, 284])
     model = "var g : {A, B, AB, O}; param f[3] : simplex; P(g) = [f[1]^2 + 2*f[1]*f[3], f[2]^2 + 2*f[2]*f[3], 2*f[1]*f[2], f[3]^2]"
-    loss = lambda v: -counts @ np.log([v[0] * (2 - v[0] - 2 * v[1]), v[1] * (2 - v[1] - 2 * v[0]), 2 * v[0] * v[1], (1 - v.sum()) ** 2])  # noqa: E731
+
+    def loss(v):
+        return -counts @ np.log(
+            [v[0] * (2 - v[0] - 2 * v[1]), v[1] * (2 - v[1] - 2 * v[0]), 2 * v[0] * v[1], (1 - v.sum()) ** 2]
+        )
+
     best = optimize.minimize(loss, [0.2, 0.06], method="Nelder-Mead", tol=1e-12).x
     assert_allclose(answers(model + "; fit(d)\nf", d={"g": ["A", "B", "AB", "O"], "n": counts})[:2], best, atol=1e-7)
 
@@ -124,7 +134,10 @@ def test_derivatives_match_finite_differences(form, seed):
     expr = session_with(f"param a, b; const f = {form}")._state.declared.draft.value_of("f").expr
     theta = np.random.default_rng(seed).uniform(0.1, 0.9, 2)
     _, slopes = differentiate(expr, theta)
-    steps = [(differentiate(expr, theta + step)[0] - differentiate(expr, theta - step)[0])[0] / 2e-7 for step in 1e-7 * np.eye(2)]
+    steps = [
+        (differentiate(expr, theta + step)[0] - differentiate(expr, theta - step)[0])[0] / 2e-7
+        for step in 1e-7 * np.eye(2)
+    ]
     assert_allclose(np.bincount(slopes.cells, slopes.amounts, 2), steps, atol=1e-6)
 
 
@@ -133,9 +146,16 @@ def test_derivatives_match_finite_differences(form, seed):
                                    "param a, b, r; param s : positive; P(y | g) = normal(a + b * g, sd = s * exp(r * g))"])  # fmt: skip
 def test_gaussians_at_any_offset_and_unit(offset, unit, table):
     groups = [offset + unit * np.array(own) for own in ([0, 1, 2, 5], [40, 46, 47])]
-    found = answers(f"var g : bit; var y : real; {table}; fit(d)\n[marginals(y | g = k).y for k in 0..1]", d={"g": [0] * 4 + [1] * 3, "y": np.concatenate(groups)})
+    found = answers(
+        f"var g : bit; var y : real; {table}; fit(d)\n[marginals(y | g = k).y for k in 0..1]",
+        d={"g": [0] * 4 + [1] * 3, "y": np.concatenate(groups)},
+    )
     for own, group in zip(found, groups, strict=True):
-        assert_allclose([(own["mean"] - offset) / unit, own["sd"] / unit], [(group.mean() - offset) / unit, group.std() / unit], rtol=1e-5)
+        assert_allclose(
+            [(own["mean"] - offset) / unit, own["sd"] / unit],
+            [(group.mean() - offset) / unit, group.std() / unit],
+            rtol=1e-5,
+        )
 
 
 def test_a_tied_covariance_is_the_pooled_one():
@@ -149,7 +169,9 @@ def test_missing_components_reach_the_factored_maximum(every_row_engine):
     """With holes in one component only, the maximum is that of a margin and a regression (Anderson 1957)."""
     a, b = (np.random.default_rng(1).normal(size=(60, 2)) @ [[1, 2], [0, 1]]).T
     slope, intercept = np.polyfit(a[:35], b[:35], 1)
-    session = session_with("var x : vector(2) columns a, b; fit(d) using em(tolerance = 1e-14)", d={"a": a, "b": [*b[:35], *[None] * 25]})
+    session = session_with(
+        "var x : vector(2) columns a, b; fit(d) using em(tolerance = 1e-14)", d={"a": a, "b": [*b[:35], *[None] * 25]}
+    )
     found, noise = session.run("marginals(x).x").value, np.var(b[:35] - slope * a[:35])
     assert_allclose(found["mean"], [a.mean(), intercept + slope * a.mean()], atol=1e-6)
     assert_allclose(found["cov"], a.var() * np.outer([1, slope], [1, slope]) + [[0, 0], [0, noise]], atol=1e-6)
@@ -165,11 +187,19 @@ MIXTURE = """
 
 def test_a_mixture_is_recovered_from_its_own_samples_with_holes():
     frame = drawn(MIXTURE, 20_000)
-    columns = {name: np.where(np.random.default_rng(at).random(20_000) < 0.2, np.nan, frame[name]) for at, name in enumerate(frame.columns[1:])}
+    columns = {
+        name: np.where(np.random.default_rng(at).random(20_000) < 0.2, np.nan, frame[name])
+        for at, name in enumerate(frame.columns[1:])
+    }
     session = session_with("var x : vector(2); var y : real; use gaussian_mixture([x, y], 2)", d=columns)
     assert session.run("fit(d)").value["parameters"] == 15
-    low, high = sorted(session.run("[[P(component = k), marginals(x | component = k).x] for k in 1..2]").value, key=lambda pair: pair[0])
-    assert_allclose([low[0], *low[1]["cov"][0], *high[1]["mean"], high[1]["cov"][1][1]], [0.3, 1, 0.8, 4, 1, 4], atol=0.1)
+    low, high = sorted(
+        session.run("[[P(component = k), marginals(x | component = k).x] for k in 1..2]").value,
+        key=lambda pair: pair[0],
+    )
+    assert_allclose(
+        [low[0], *low[1]["cov"][0], *high[1]["mean"], high[1]["cov"][1][1]], [0.3, 1, 0.8, 4, 1, 4], atol=0.1
+    )
 
 
 def test_queries_on_reals(value):
@@ -202,16 +232,25 @@ def test_the_normal_wishart_marginal_is_a_product_of_student_predictives():
     assert_allclose(session.run("fit(d)").value["log_marginal"], expected)
     assert_allclose(session.run("posterior(x).scale").value, scale)
     spread = math.sqrt(scale[0, 0] / count / (dof - 1))
-    assert_allclose(session.run("interval(expect(x[1]), 0.9)").value, stats.t(dof - 1, mean[0], spread).interval(0.9), atol=0.08)
+    assert_allclose(
+        session.run("interval(expect(x[1]), 0.9)").value, stats.t(dof - 1, mean[0], spread).interval(0.9), atol=0.08
+    )
 
 
 def test_linear_means_under_normal_priors_have_their_exact_posterior():
     g, y = np.array([0, 0, 1, 1, 1]), np.array([0.3, 1.1, 2.0, 3.5, 2.4])
     design = np.column_stack([np.ones(5), g])
-    session = session_with("var g : bit; var y : real; P(g = 1) = 0.5; param a, b; prior a, b ~ normal(1, sd = 2); P(y | g) = normal(a + b * g, sd = 0.7)", d={"g": g, "y": y})
-    expected = stats.multivariate_normal(design.sum(axis=1), 4 * design @ design.T + 0.49 * np.eye(5)).logpdf(y) + 5 * math.log(0.5)
+    session = session_with(
+        "var g : bit; var y : real; P(g = 1) = 0.5; param a, b; prior a, b ~ normal(1, sd = 2); P(y | g) = normal(a + b * g, sd = 0.7)",
+        d={"g": g, "y": y},
+    )
+    expected = stats.multivariate_normal(design.sum(axis=1), 4 * design @ design.T + 0.49 * np.eye(5)).logpdf(
+        y
+    ) + 5 * math.log(0.5)
     assert_allclose(session.run("fit(d)").value["log_marginal"], expected)
-    assert_allclose(session.run("posterior(b).sd").value, math.sqrt(np.linalg.inv(design.T @ design / 0.49 + np.eye(2) / 4)[1, 1]))
+    assert_allclose(
+        session.run("posterior(b).sd").value, math.sqrt(np.linalg.inv(design.T @ design / 0.49 + np.eye(2) / 4)[1, 1])
+    )
 
 
 def test_the_variational_bound_is_below_the_enumerated_marginal_likelihood():
@@ -220,13 +259,18 @@ def test_the_variational_bound_is_below_the_enumerated_marginal_likelihood():
     for labels in map(np.array, product((0, 1), repeat=7)):
         tables = [np.bincount(rows[labels == k, item], minlength=2) for k in (0, 1) for item in range(3)]
         terms.append(sum(log_beta(counts + 1.0) for counts in [np.bincount(labels, minlength=2), *tables]))
-    result = session_with("var x[3] : bit columns a..c; use latent_class(x, 2); prior all ~ dirichlet(1)", d=dict(zip("abc", rows.T, strict=True))).run("fit(d)")
+    result = session_with(
+        "var x[3] : bit columns a..c; use latent_class(x, 2); prior all ~ dirichlet(1)",
+        d=dict(zip("abc", rows.T, strict=True)),
+    ).run("fit(d)")
     assert result.quality == "lower_bound" and logsumexp(terms) - 2 < result.value["log_marginal"] < logsumexp(terms)
 
 
 def test_each_iteration_splits_into_joint_entropy_and_gap():
     model = "latent z : bit; var x : bit; P(z = 1) = 0.4; P(x = 1 | z) = [0.2, 0.7]\n"
-    (step,) = answers(model + "fit(d, free = [z]) using em(iterations = 1, decompose = true)", d={"x": [1, 0], "n": [3, 1]})["decomposition"]
+    (step,) = answers(
+        model + "fit(d, free = [z]) using em(iterations = 1, decompose = true)", d={"x": [1, 0], "n": [3, 1]}
+    )["decomposition"]
     old = np.array([0.4 * 0.7 / 0.4, 0.4 * 0.3 / 0.6])
     new, n = np.average(old, weights=[3, 1]), np.array([3, 1])
     joint = np.array([[(1 - new) * 0.2, new * 0.7], [(1 - new) * 0.8, new * 0.3]])
@@ -236,12 +280,16 @@ def test_each_iteration_splits_into_joint_entropy_and_gap():
     assert_allclose(step["kl"], n @ stats.entropy(q, joint, axis=1))
 
 
-ITEMS = {f"x[{i + 1}]": [row >> i & 1 for row in range(16)] for i in range(4)} | {"n": [40, 9, 8, 3, 7, 4, 3, 9, 11, 2, 5, 8, 3, 10, 9, 45]}
+ITEMS = {f"x[{i + 1}]": [row >> i & 1 for row in range(16)] for i in range(4)} | {
+    "n": [40, 9, 8, 3, 7, 4, 3, 9, 11, 2, 5, 8, 3, 10, 9, 45]
+}
 
 
 @pytest.mark.parametrize(("classes", "parameters", "rank"), [(2, 9, 9), (3, 14, 13), (4, 19, 15)])
 def test_identifiability_matches_goodman_1974(classes, parameters, rank):
-    report = answers(f"var x[4] : bit; use latent_class(x, {classes})\nfit(d) using em(restarts = 1, iterations = 2)", d=ITEMS)
+    report = answers(
+        f"var x[4] : bit; use latent_class(x, {classes})\nfit(d) using em(restarts = 1, iterations = 2)", d=ITEMS
+    )
     assert (report["parameters"], report["identifiable"], report["converged"]) == (parameters, rank, False)
 
 
@@ -255,9 +303,20 @@ def test_a_fixed_count_of_iterations_and_resuming():
 
 def test_a_collapsed_variance_wins_only_if_it_must():
     values = [*np.random.default_rng(3).normal(size=60), *np.random.default_rng(4).normal(6, size=40), 3.0, 3.0]
-    assert min(answers("var y : real; use gaussian_mixture(y, 2); fit(d)\n[marginals(y | component = k).y.sd for k in 1..2]", d={"y": values})) > 0.5
+    assert (
+        min(
+            answers(
+                "var y : real; use gaussian_mixture(y, 2); fit(d)\n[marginals(y | component = k).y.sd for k in 1..2]",
+                d={"y": values},
+            )
+        )
+        > 0.5
+    )
     for table in ("g -> y", "param m[g]; param s[g] : positive; P(y | g) = normal(m[g], sd = s[g])"):
-        found = answers(f"var g : bit; var y : real; {table}; fit(d)\nmarginals(y | g = 1).y.sd", d={"g": [0, 0, 1], "y": [0.0, 2.0, 7.0]})
+        found = answers(
+            f"var g : bit; var y : real; {table}; fit(d)\nmarginals(y | g = 1).y.sd",
+            d={"g": [0, 0, 1], "y": [0.0, 2.0, 7.0]},
+        )
         assert_allclose(found, 1e-3 * np.std([0, 2, 7]), rtol=1e-5)
 
 
@@ -280,7 +339,9 @@ def test_select_keeps_the_best():
 def test_leaving_one_out_has_its_closed_form_and_leaves_the_model():
     session = session_with(AB + "prior all ~ dirichlet(1)", d=PAIRS)
     chances = [4 / 11 * 3 / 5] * 3 + [4 / 11 * 1 / 5] + [6 / 11 * 6 / 7] * 6
-    assert session.run("crossval(d, folds = 10, target = B)").value == pytest.approx({"per_row": np.log(chances).mean(), "accuracy": 0.9})
+    assert session.run("crossval(d, folds = 10, target = B)").value == pytest.approx(
+        {"per_row": np.log(chances).mean(), "accuracy": 0.9}
+    )
     assert session.run("crossval(d, estimate = mle)").value == {"per_row": -math.inf, "accuracy": None}
     with pytest.raises(pgmlang.Error, match="no values"):
         session.run("P(A)")

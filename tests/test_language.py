@@ -319,7 +319,9 @@ def test_a_wide_condition_on_observed_variables(value, refusal):
 
 def test_rounding_does_not_decide_a_comparison(value):
     model = "var d[20] : 1..6; var s[20] : spin; P(d) = 1 / 6; P(s) = 0.5\n"
-    assert_allclose(value(model + "[P(sum(d / 20) > 3.5), P(sum(0.1 * s) > 0)]"), value(model + "[P(sum(d) > 70), P(sum(s) > 0)]"))
+    assert_allclose(
+        value(model + "[P(sum(d / 20) > 3.5), P(sum(0.1 * s) > 0)]"), value(model + "[P(sum(d) > 70), P(sum(s) > 0)]")
+    )
     assert value("[0.1 + 0.2 == 0.3, 0.1 + 0.2 - 0.3 > 0, 10^15 + 1 > 10^15, 1e-300 > 0]") == [True, False, True, True]
 
 

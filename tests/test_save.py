@@ -12,21 +12,57 @@ import pgmlang
 pytestmark = pytest.mark.usefixtures("folder")
 HERE = Path(__file__).parent
 RANDOM = np.random.default_rng(0)
-DATA = {"a": RANDOM.choice(["low", "x y", "for"], 40), "b": RANDOM.integers(2, size=40), "u": RANDOM.normal(size=40), "v": RANDOM.normal(size=40)}
+DATA = {
+    "a": RANDOM.choice(["low", "x y", "for"], 40),
+    "b": RANDOM.integers(2, size=40),
+    "u": RANDOM.normal(size=40),
+    "v": RANDOM.normal(size=40),
+}
 QUICK = "using vb(restarts = 2, iterations = 5)"
 
 
 @pytest.mark.parametrize(
     ("inputs", "queries"),
     [
-        (["var all from d; a, b -> u; a -> b; const low = 3; prior all ~ bdeu(1); fit(d)"], "posterior(a), posterior(b), posterior(u), loglik(d)"),
-        ([f"const K = 1; var x : vector(2) columns u..v; use gaussian_mixture(x, K) as m; select(d, K = 2..3) {QUICK}"], "K, posterior(x), loglik(d)"),
-        ([f"time s; var u[s] : real; var b[s] : bit; use hmm([u, b], 2); fit(d) {QUICK}"], "posterior(state), loglik(d), P(state[3] | u[1] = 1)"),
-        (["template coin(x) { param p : unit; prior p ~ beta(2, 2); P(x = 1) = p }; var b : bit; use coin(b) as c; fit(d)"], "c.p, posterior(c.p)"),
-        (["var b : bit; var u : real; param m, k[b]; prior m, k ~ normal(0, sd = 3); P(u | b) = normal(m + k[b], sd = 1); fit(d)"], "k, posterior(k), interval(m + k[1], 0.9, draws = 20, seed = 1)"),
-        (['import "m.bif"', "P(Rain) = [0.5, 0.5]; let wet = P(Lawn = wet); var b : bit; P(b = 1) = wet"], "P(Lawn, b)"),
+        (
+            ["var all from d; a, b -> u; a -> b; const low = 3; prior all ~ bdeu(1); fit(d)"],
+            "posterior(a), posterior(b), posterior(u), loglik(d)",
+        ),
+        (
+            [
+                f"const K = 1; var x : vector(2) columns u..v; use gaussian_mixture(x, K) as m; select(d, K = 2..3) {QUICK}"
+            ],
+            "K, posterior(x), loglik(d)",
+        ),
+        (
+            [f"time s; var u[s] : real; var b[s] : bit; use hmm([u, b], 2); fit(d) {QUICK}"],
+            "posterior(state), loglik(d), P(state[3] | u[1] = 1)",
+        ),
+        (
+            [
+                "template coin(x) { param p : unit; prior p ~ beta(2, 2); P(x = 1) = p }; var b : bit; use coin(b) as c; fit(d)"
+            ],
+            "c.p, posterior(c.p)",
+        ),
+        (
+            [
+                "var b : bit; var u : real; param m, k[b]; prior m, k ~ normal(0, sd = 3); P(u | b) = normal(m + k[b], sd = 1); fit(d)"
+            ],
+            "k, posterior(k), interval(m + k[1], 0.9, draws = 20, seed = 1)",
+        ),
+        (
+            ['import "m.bif"', "P(Rain) = [0.5, 0.5]; let wet = P(Lawn = wet); var b : bit; P(b = 1) = wet"],
+            "P(Lawn, b)",
+        ),
         (['import "m.uai"'], "logZ()"),
-        (["const p = 0.1; var b, c : bit; P(b = 1) = p; c := b", "const p = 0.2; P(c = 1) = p", "latent c; fit(d, free = [b])"], "p, P(b, c)"),
+        (
+            [
+                "const p = 0.1; var b, c : bit; P(b = 1) = p; c := b",
+                "const p = 0.2; P(c = 1) = p",
+                "latent c; fit(d, free = [b])",
+            ],
+            "p, P(b, c)",
+        ),
     ],
 )
 def test_round_trip(inputs, queries):
@@ -62,4 +98,4 @@ def test_format_1_still_opens():
     """This file is as a release wrote it, and must never be edited."""
     model = pgmlang.load(HERE / "saved" / "format_1.pgm")
     assert model.run("[P(b[1] = 1), posterior(b[t])[0][1], p, posterior(p).a]").value == [2 / 3, 2, 0.625, 5]
-    assert model.run("[posterior(u[t])[1].count, marginals(u[2] | b[2] = 0)[\"u[2]\"].mean]").value == [4, 0.5]
+    assert model.run('[posterior(u[t])[1].count, marginals(u[2] | b[2] = 0)["u[2]"].mean]').value == [4, 0.5]

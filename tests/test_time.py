@@ -152,10 +152,8 @@ class TestAgainstUnrolling:
         for variable, table in declared.learned.tables.items():
             counts = expected[name := declared.model.variables.name(variable)]
             totals = counts.sum(axis=-1, keepdims=True)
-            if (
-                (name[0] == case.series[-1]
-                and any(cell for run in case.runs for cell in run[name[0]]))
-                or not any(f"P({name}" in row for row in unseen)
+            if (name[0] == case.series[-1] and any(cell for run in case.runs for cell in run[name[0]])) or not any(
+                f"P({name}" in row for row in unseen
             ):
                 assert_allclose((table.values * totals)[totals[..., 0] > 0], counts[totals[..., 0] > 0], atol=1e-9)
 

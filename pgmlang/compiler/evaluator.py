@@ -157,8 +157,10 @@ class Evaluator:
                 hint = f"to index an array, write {name}[...]"
             raise Error(f"there is no function {name}", node.name.span, hint)
         if self.context.ask is None:
-            hint = f"keep its value first, with: let p = {node.span.brief}"
-            raise Error("a query cannot stand inside a declaration", node.span, hint)
+            hint = f"keep its value first, with: let {'d' if name == 'read' else 'p'} = {node.span.brief}"
+            raise Error(
+                f"{'`read`' if name == 'read' else 'a query'} cannot stand inside a declaration", node.span, hint
+            )
         if self.scope.lanes > 1:
             raise Split(np.arange(self.scope.lanes))
         return self.context.ask(node, self)

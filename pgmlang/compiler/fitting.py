@@ -218,9 +218,7 @@ class _Fitter:
         if dimension and (self.formulas or self._is_multimodal()):
             rank = report["identifiable"] = identifiable(updater, self.engine, self.engine_for, found.estimate)
             if rank is not None and rank < dimension:
-                remark(
-                    f"the model has {dimension:,} parameters, and data can identify only {rank:,}: other values fit as well"
-                )
+                remark(f"data can identify only {rank:,} of the {dimension:,} parameters: other values fit as well")
 
     def _unseen(self, found: learner.Fit) -> list[str]:
         weights = dict(zip((table.offset for table in self.problem.gaussians), found.statistics.moments, strict=True))

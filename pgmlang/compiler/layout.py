@@ -125,7 +125,8 @@ class Layout:
             try:
                 self.budget.require(Cost(0, _BYTES_PER_CELL * float(min(sum(sizes), 10**300))), "these tables")
             except Error as error:
-                error.hint = f"the largest is over {self.model.variables.name(int(largest.scopes[0, -1]))}; give it fewer parents"
+                name = self.model.variables.name(int(largest.scopes[0, -1]))
+                error.hint = f"the largest is over {name}; give it fewer parents"
                 raise error.note("it comes from here", largest.span) from None
         cells = np.zeros(sum(sizes))
         tables: list[Table] = []

@@ -237,7 +237,7 @@ class _StandIns:
         cut = [i for i in range(d) if head + i in self.cuts]
         degree = max(self.degrees.get(head + i, 0) for i in range(d))
         if len(cut) > 1 or degree > (1 if cut else 3 if d > 1 else np.inf):
-            hint = "a query may compare one component of a vector, or average a polynomial of low degree; `sample` can do the rest"
+            hint = "compare one component of a vector, or average a low polynomial; `sample` can do the rest"
             raise Error(f"this use of {self.variables.name(head)} is not supported", None, hint)
         if cut:
             edges = np.array(sorted(self.cuts[head + cut[0]]))

@@ -139,7 +139,6 @@ def impute(bench: Bench, coded: Coded) -> Data:
             columns.append(Column.of_states(name, coded.in_file_order(rows.codes[at]), variables.domain(variable)))
             is_left |= rows.codes[at] < 0
     if is_left.any():
-        bench.remark(
-            f"the model makes {coded.data.place(coded.places[is_left].min())} impossible, so its holes stay; {PRIOR_HINT}"
-        )
+        place = coded.data.place(coded.places[is_left].min())
+        bench.remark(f"the model makes {place} impossible, so its holes stay; {PRIOR_HINT}")
     return coded.data.with_columns(columns)

@@ -59,7 +59,10 @@ def read_data(evaluator: Evaluator, node: tree.Expr) -> Data:
     if data is UNKNOWN:
         raise Deferred
     if not isinstance(data, Data):
-        raise Error(f"expected data, but this is {values.describe(data)}", node.span, 'get it with read("file.csv")')
+        what, path = (
+            ("a string", node.span.brief) if isinstance(node, tree.String) else (values.describe(data), '"f.csv"')
+        )
+        raise Error(f"expected data, but this is {what}", node.span, f"get it with read({path})")
     return data
 
 

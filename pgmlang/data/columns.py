@@ -23,22 +23,22 @@ def folded(text: State) -> str:
     return unicodedata.normalize("NFC", str(text).strip().casefold())
 
 
-def _by_spelling(names: Iterable[State]) -> dict[str, int]:
-    """Each name's place, by its own spelling and, where no other shares it, by its folded one."""
-    exact = {unicodedata.normalize("NFC", str(name).strip()): at for at, name in enumerate(names)}
-    loose: dict[str, int] = {}
-    for name, at in exact.items():
-        loose[folded(name)] = _BAD if folded(name) in loose else at
-    return loose | exact
+class _Spellings:
+    """Finds a name's place by its own spelling or, where no other shares that, by its folded one."""
 
+    def __init__(self, names: Iterable[State]) -> None:
+        self._exact = {unicodedata.normalize("NFC", str(name).strip()): at for at, name in enumerate(names)}
+        self._loose: dict[str, int] = {}
+        for name, at in self._exact.items():
+            self._loose[folded(name)] = _BAD if folded(name) in self._loose else at
 
-def _find(spellings: dict[str, int], text: State) -> int:
-    return spellings.get(unicodedata.normalize("NFC", str(text).strip()), spellings.get(folded(text), _BAD))
+    def find(self, text: State) -> int:
+        return self._exact.get(unicodedata.normalize("NFC", str(text).strip()), self._loose.get(folded(text), _BAD))
 
 
 @lru_cache(maxsize=4)
-def _column_spellings(names: tuple[str, ...]) -> dict[str, int]:
-    return _by_spelling(name.replace(", ", ",") if name.endswith("]") else name for name in names)
+def _column_spellings(names: tuple[str, ...]) -> _Spellings:
+    return _Spellings(name.replace(", ", ",") if name.endswith("]") else name for name in names)
 
 
 def find_column(data: Data, name: str) -> int | None:
@@ -48,7 +48,7 @@ def find_column(data: Data, name: str) -> int | None:
 
 def _columns_named(data: Data, names: Iterable[str]) -> list[int]:
     spellings = _column_spellings(tuple(data.names))
-    return [max(_find(spellings, name), -1) for name in names]
+    return [max(spellings.find(name), -1) for name in names]
 
 
 def require_column(data: Data, name: str) -> Column:
@@ -67,7 +67,8 @@ def columns_of(block: Block, data: Data) -> list[int]:
     if not block.is_span or min(found) < 0:
         return found if not block.is_span else [-1] * block.size
     if found[1] - found[0] + 1 != block.size:
-        message = f"{block.name} needs {count(block.size, 'column')}, but {'..'.join(block.columns)} spans {found[1] - found[0] + 1}"
+        spanned = f"{'..'.join(block.columns)} spans {found[1] - found[0] + 1}"
+        message = f"{block.name} needs {count(block.size, 'column')}, but {spanned}"
         raise Error(message, block.span, "a span counts columns in the file's order")
     return list(range(found[0], found[1] + 1))
 
@@ -95,13 +96,13 @@ def leveled(column: Column) -> Column:
 
 def states_in(data: Data, column: Column, domain: Domain, name: str) -> NDArray[Any]:
     """Each cell's position in the domain, or -1 if it is missing."""
-    column, spellings = leveled(column), _by_spelling(domain.states)
+    column, spellings = leveled(column), _Spellings(domain.states)
     assert column.codes is not None
     by_number = {_number_of(state): at for at, state in enumerate(domain.states)}
     is_binary = by_number.keys() == {0, 1}
     table = []
     for level, number in zip(column.levels, column.numbers.tolist(), strict=True):
-        found = _find(spellings, level)
+        found = spellings.find(level)
         if found == _BAD:
             found = by_number.get(_number_of(level) if is_binary and np.isnan(number) else number, _BAD)
         table.append(-1 if found == _BAD and column.is_hole(level) else found)
@@ -131,7 +132,7 @@ def numbers_in(data: Data, column: Column) -> Floats:
         ]
         numbers, wrong = np.append(column.numbers, np.nan)[column.codes], np.array([*is_bad, False])[column.codes]
     if wrong.any():
-        hint = "write it plainly and within 1e150, with no unit; `missing` lists codes for no value, and `decimal` sets the mark"
+        hint = "write it with no unit, within 1e150; `missing` lists codes for no value, and `decimal` sets the mark"
         raise bad_cell(data, column, wrong, "is not a number", hint)
     return numbers
 

@@ -49,12 +49,9 @@ def table_in(
         extra = [column for at, column in enumerate(body.columns) if at >= lengths[top] and is_used[at]]
         is_long = body.select(pl.any_horizontal(pl.col(extra).is_not_null())).to_series().to_numpy() if extra else False
         for row in rows[(lengths[rows] < width) | is_long][:1].tolist():
-            message = f"{name}, row {row + 1}: it has {count(int(lengths[row]), 'cell')}, but row {top + 1} has {lengths[top]}"
-            raise Error(
-                message,
-                None,
-                "keep the separators of empty cells, and quote a cell that holds one; or give `separator`",
-            )
+            cause = f"it has {count(int(lengths[row]), 'cell')}, but row {top + 1} has {lengths[top]}"
+            hint = "keep the separators of empty cells, and quote a cell that holds one; or give `separator`"
+            raise Error(f"{name}, row {row + 1}: {cause}", None, hint)
     kept = [at for at, title in enumerate(header) if is_used[at] or (title is not None and at < width)]
     names = [header[at] or f"c{at + 1}" for at in kept]
     for twice in [title for title, times in Counter(names).items() if times > 1][:1]:
@@ -108,6 +105,6 @@ def _title_rows(grid: pl.DataFrame, filled: Ints, lengths: Ints | None, rows: In
         and filled[sample[titles - 1]] > 1
     ):
         hint = "name every column in the header, row names too; or put an empty row after a title"
-        message = f"{name}, row {sample[titles - 1] + 1}: it has fewer cells than the next, and could be the header or a title"
-        raise Error(message, None, hint)
+        cause = "it has fewer cells than the next, and could be the header or a title"
+        raise Error(f"{name}, row {sample[titles - 1] + 1}: {cause}", None, hint)
     return titles

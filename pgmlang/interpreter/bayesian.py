@@ -119,7 +119,7 @@ def _drawn(declared: Declared, tables: dict[int, LearnedTable], random: np.rando
 
 @built_in("interval(query, 0.95)", is_query=False)
 def interval(call: Call) -> Value:
-    """The central interval, from draws of the numbers. Its ends' errors come from the binomial spread of their ranks."""
+    """The central interval, from draws of the numbers. Its ends' errors are the binomial spread of their ranks."""
     (node, *rest), options = call.arguments(1, 2, ("draws", "seed"))
     mass = call.number(rest[0], "the probability of an interval", 0, 1) if rest else 0.95
     draws = call.count(options["draws"], "the number of draws", 20) if "draws" in options else _DRAWS

@@ -154,7 +154,8 @@ def _imported(declared: Declared, model: Model) -> Iterator[str]:
         if kind is Kind.TABLE and draft.plates[draft.table_of[scope[-1] + shift]].span == span:
             yield f"P({_head(declared, variables, scope)}) = {_table(declared, variables, scope, cells[0])}"
         elif kind is Kind.FACTOR and scope:
-            yield f"factor({', '.join(_reference(declared, variables, v) for v in scope)}) = {_literal(cells[0].tolist())}"
+            names = ", ".join(_reference(declared, variables, v) for v in scope)
+            yield f"factor({names}) = {_literal(cells[0].tolist())}"
         elif kind is Kind.FACTOR:
             yield f"energy -log({float(cells[0])!r})"
 
@@ -238,4 +239,5 @@ def _fitted(declared: Declared) -> Iterator[str]:
         if own.posterior is not None:
             yield f"fitted posterior({_name(name)}) = {_literal(own.posterior.tolist())}"
     if learned.covariance is not None and params.keys() >= set(learned.jointly_normal):
-        yield f"fitted posterior({', '.join(map(_name, learned.jointly_normal))}) = {_literal(learned.covariance.tolist())}"
+        names = ", ".join(map(_name, learned.jointly_normal))
+        yield f"fitted posterior({names}) = {_literal(learned.covariance.tolist())}"

@@ -20,7 +20,7 @@ class Slopes(NamedTuple):
 
 _FLAT = Slopes(NO_INTS, NO_INTS, np.zeros(0))
 
-# Each gives the partial derivatives, from the result and then the arguments. An operation not listed is a step function.
+# Each gives the partial derivatives, from the result and then the arguments. Any other operation is a step function.
 _PARTIALS: dict[str, Callable[..., tuple[Any, ...]]] = {
     "+": lambda _, a, b: (1, 1),
     "-": lambda _, a, b: (1, -1),

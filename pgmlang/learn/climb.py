@@ -80,7 +80,7 @@ class Climb:
             self._trail = [*self._trail, statistics] if self.settings.accelerate else [statistics]
 
     def _leap(self) -> None:
-        """From three statistics x, with r = x1 - x0 and v = x2 - 2 x1 + x0, try x0 + 2 a r + a^2 v for a = |r| / |v|."""
+        """From statistics x, with r = x1 - x0 and v = x2 - 2 x1 + x0, try x0 + 2 a r + a^2 v for a = |r| / |v|."""
         x0, x1, x2 = map(self._coordinates, self._trail)
         r, v = x1 - x0, x2 - 2 * x1 + x0
         length = float(np.clip(np.sqrt((r * r).sum() / max((v * v).sum(), 1e-300)), 1, self._longest_step))

@@ -94,7 +94,7 @@ class Formulas:
 
     @cached_property
     def powers(self) -> Powers:
-        """The params p that enter every cell as p^a (1 - p)^b times something else: d log cell / dp = a / p - b / (1 - p)."""
+        """The params p that enter each cell by a factor p^a (1 - p)^b: d log cell / dp = a / p - b / (1 - p)."""
         lanes, cells, _ = self._probes[0][1]
         with np.errstate(all="ignore"):
             # Times p (1 - p), that is a - (a + b) p: a line through two probes, which the third must be on.

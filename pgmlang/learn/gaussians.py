@@ -116,9 +116,8 @@ class NormalWishart(NamedTuple):
         def log_normaliser(own: NormalWishart) -> Floats:
             d = own.mean.shape[1]
             gammas: Floats = gammaln((own.dof[:, None] - np.arange(d)) / 2).sum(axis=1)
-            return (
-                gammas - (own.dof * (np.linalg.slogdet(own.scale)[1] + d * np.log(np.pi)) + d * np.log(own.weight)) / 2
-            )
+            log_det: Floats = np.linalg.slogdet(np.pi * own.scale)[1]
+            return np.array(gammas - (own.dof * log_det + d * np.log(own.weight)) / 2)
 
         return float((log_normaliser(after) - log_normaliser(self)).sum())
 

@@ -20,7 +20,7 @@ class Role(Enum):
 
 
 class Table(NamedTuple):
-    """`rows` x `width` cells from `offset`. A Gaussian's row is the means of its real `columns`, then their covariance."""
+    """`rows` x `width` cells from `offset`. A Gaussian's row is its `columns`' means, then their covariance."""
 
     offset: int
     rows: int

@@ -118,7 +118,7 @@ class Scorer:
             design, residual = self.system(theta, cells, statistics)
             for param in self.params:
                 self._change_coordinates(design, param, theta)
-            scales = np.sqrt((design * design).sum(axis=0))
+            scales = np.abs(design).max(axis=0)
             scales[scales == 0] = 1
             step = np.linalg.lstsq(design / scales, residual, rcond=1e-12)[0] / scales
             value, trial, trial_cells = self._along(theta, cells, step, statistics, best)
@@ -127,7 +127,9 @@ class Scorer:
                 break
         return theta, cells
 
-    def _along(self, theta: Floats, cells: Floats, step: Floats, statistics: Statistics, least: float) -> tuple[float, Floats, Floats]:
+    def _along(
+        self, theta: Floats, cells: Floats, step: Floats, statistics: Statistics, least: float
+    ) -> tuple[float, Floats, Floats]:
         """The best of the step and its halves, which is no worse than not moving."""
         best = least, theta, cells
         for halvings in range(60):

@@ -41,6 +41,11 @@ def _standing(result: Result) -> str:
     return ", ".join(words)
 
 
+def _is_record(item: Any, first: Any) -> bool:
+    """Whether it is one flat row with the fields of the first."""
+    return isinstance(item, dict) and list(item) == list(first) and not any(isinstance(v, dict) for v in item.values())
+
+
 def _records(records: list[dict[str, Any]]) -> list[str]:
     return _aligned(
         [list(map(printable, records[0])), *([_text(cell) for cell in record.values()] for record in records)]
@@ -60,6 +65,8 @@ def _lines(result: Result, is_terminal: bool) -> list[str] | None:
         return [*_aligned([list(map(printable, columns)), *rows]), size]
     if isinstance(value, list) and value and all(isinstance(row, list) for row in value):
         return _aligned([[_text(cell) for cell in row] for row in value])
+    if isinstance(value, list) and value and all(_is_record(item, value[0]) for item in value):
+        return _records(value)
     if isinstance(value, list) and any(isinstance(item, dict) for item in value):
         value = dict(enumerate(value, 1))
     if not isinstance(value, dict) or not value:

@@ -23,7 +23,8 @@ LANES = 64
 #   SOFT: rows from SOURCE of the soft logs.
 TABLE, INDICATOR, SOFT, ONES = range(4)
 KIND, AT, SIZE, SOURCE, LIST, KEYS, HOLES, IS_WANTED = range(8)
-# A step is (a, at, size, b, list, terms): work[at + j] = sum over k of work[a + ja[j] + ka[k]] * work[b + jb[j] + kb[k]],
+# A step is (a, at, size, b, list, terms):
+# work[at + j] = sum over k of work[a + ja[j] + ka[k]] * work[b + jb[j] + kb[k]],
 # where ja, jb, ka and kb lie end to end from offsets[list].
 
 
