@@ -38,7 +38,7 @@ class Coded(NamedTuple):
         coded = self if self.rows.weights.all() else self.take(np.flatnonzero(self.rows.weights))
         if len(coded.rows.reals) or not coded.rows.is_first.all():
             return coded
-        rows, kept, _ = coded.rows.merged()
+        rows, kept = coded.rows.merged()
         return coded._replace(rows=rows, places=coded.places[kept])
 
     def holes(self) -> Floats:

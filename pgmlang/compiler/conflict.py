@@ -16,6 +16,7 @@ from pgmlang.ir.arrays import NO_INTS, Ints, equal_rows
 from pgmlang.ir.model import Variables
 
 _SEARCH_OPERATIONS = 2e10
+_OPERATIONS_FOR_TABLES = 1e8  # that a trial may spend on computing those that waited for evidence
 _OPERATIONS_PER_TRIAL, _OPERATIONS_PER_FACTOR, _OPERATIONS_PER_CELL = 2e6, 2e3, 100
 
 
@@ -49,7 +50,8 @@ class _Search:
         posterior = Posterior(self.network, evidence, NO_INTS)
         try:
             self.operations_left -= _OPERATIONS_PER_CELL * len(posterior.base.graph.values)
-            job = posterior.job(posterior.base, Goal(), NO_INTS, self.planner, self.budget)
+            for_tables = self.budget._replace(operations=_OPERATIONS_FOR_TABLES)
+            job = posterior.job(posterior.base, Goal(), NO_INTS, self.planner, for_tables)
             if job is None:
                 return True
             self.budget.require(job.cost)

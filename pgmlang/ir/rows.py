@@ -28,9 +28,8 @@ class Rows(NamedTuple):
     def series_of(self) -> Ints:
         return np.cumsum(self.is_first) - 1
 
-    def merged(self) -> tuple[Rows, Ints, Ints]:
-        """Each distinct row of discrete cells once, with its total weight; one place where each stood; and which
-        of them each row is."""
+    def merged(self) -> tuple[Rows, Ints]:
+        """Each distinct row of discrete cells once, with its total weight; and one place where each stood."""
         keys, span = self.is_first.astype(np.int64), 2
         for column in self.codes:
             radix = int(column.max(initial=0)) + 2
@@ -47,4 +46,4 @@ class Rows(NamedTuple):
         kept = np.empty(which.max(initial=-1) + 1, np.int64)
         kept[which[::-1]] = np.arange(self.size)[::-1]
         weights = np.bincount(which, self.weights).astype(float)
-        return Rows(self.codes.take(kept, axis=1), self.reals[:, kept], weights, self.is_first[kept]), kept, which
+        return Rows(self.codes.take(kept, axis=1), self.reals[:, kept], weights, self.is_first[kept]), kept

@@ -21,6 +21,7 @@ from pgmlang.ir.rows import Rows
 
 _CELLS_A_CHUNK = 1 << 17
 _FEWEST_STEPS = 64
+_MOST_KEYS = 1 << 17
 _FIRST_MEMORY = 64  # steps within which a chain is first supposed to forget its state
 
 Emission = tuple[list[tuple[Batch, Ints | slice]], Floats, Floats]
@@ -85,12 +86,32 @@ class Scanner:
         return [slice(*ends) for ends in pairwise([*cuts, self.rows.size])]
 
     @cached_property
+    def _radices(self) -> list[int]:
+        return [int(most) + 2 for most in self.rows.codes.max(axis=1, initial=0)]
+
+    def keys(self, rows: Rows) -> Ints:
+        """A number for each step, from its cells and whether it is a first."""
+        keys = rows.is_first.astype(np.int64)
+        for column, radix in zip(rows.codes, self._radices, strict=True):
+            keys *= radix
+            keys += column
+            keys += 1
+        return keys
+
+    @cached_property
     def distinct(self) -> tuple[Rows, Ints] | None:
-        """The distinct steps, and which each step is; if they are few, so that each need be computed only once."""
-        if any(stage.template.bells for stage in self.stages) or self.asked != Asked():
+        """The distinct steps, and which of them each key is; if they are few, so that each is computed only once."""
+        span = 2 * prod(self._radices)
+        if any(stage.template.bells for stage in self.stages) or self.asked != Asked() or span > _MOST_KEYS:
             return None
-        rows, _, which = self.rows.merged()
-        return (rows, which) if 4 * rows.size <= self.spans[0].stop else None
+        weights, places = np.zeros(span), np.full(span, -1)
+        for at in self.spans:
+            keys = self.keys(rows := self.rows.take(at))
+            weights += np.bincount(keys, rows.weights, span)
+            places[keys] = np.arange(at.start, at.stop)
+        is_used = places >= 0
+        found = self.rows.take(places[is_used])._replace(weights=weights[is_used]), np.cumsum(is_used) - 1
+        return found if 4 * is_used.sum() <= self.spans[0].stop else None
 
     def emit(self, numbers: Numbers, rows: Rows, in_logs: bool) -> Emission:
         """The stages under their steps, each step's (n, S) weights, and the logs of their scales.
@@ -195,7 +216,7 @@ class _Pass:
     def _chunk(self, span: slice) -> tuple[scan.Chunk, Emission]:
         rows = self.scanner.rows.take(span)
         emission = self.shared or self.scanner.emit(self.numbers, rows, self.chain.in_logs)
-        which = self.distinct[1][span] if self.distinct else np.arange(rows.size)
+        which = self.distinct[1][self.scanner.keys(rows)] if self.distinct else np.arange(rows.size)
         return scan.Chunk(emission[1], which, rows.is_first, rows.weights), emission
 
     def _forward(self, chunk: scan.Chunk, passed: Floats, keeps: bool) -> tuple[Floats, Floats, float, int]:
