@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from enum import Enum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,15 @@ from pgmlang.compiler.conflict import impossible
 from pgmlang.compiler.posterior import Posterior, Slice
 from pgmlang.infer.exact import Cost, Goal, Job, Outcome, Planner
 from pgmlang.ir.arrays import Ints
+
+
+class Task(Enum):
+    """What an approximate method has to find."""
+
+    TOTAL = "the total weight"
+    MEANS = "probabilities"
+    DRAWS = "samples"
+    BEST = "the best states"
 
 
 class Run(NamedTuple):
@@ -28,12 +38,18 @@ class Run(NamedTuple):
 
 
 class Inquiry(NamedTuple):
-    """`finish` makes the answer, of about `answer_bytes`, from what each run read."""
+    """`finish` makes the answer, of about `answer_bytes`, from what each run read. With no `task`, only the exact
+    engine can answer. `rows` are the draws wanted."""
 
     posterior: Posterior
     runs: Callable[[Budget], Sequence[Run]]
     finish: Callable[[list[Any]], Any]
     answer_bytes: float = 0
+    task: Task | None = Task.MEANS
+    rows: int = 0
+
+    def require_room(self, budget: Budget) -> None:
+        budget.require(Cost(0, self.answer_bytes), "a table over all that is asked")
 
     def cost(self, planner: Planner, budget: Budget) -> Cost:
         try:
@@ -61,7 +77,7 @@ class Inquiry(NamedTuple):
         return Cost(sum(cost.operations for cost in costs), memory, any(cost.is_floor for cost in costs))
 
     def _planned(self, planner: Planner, budget: Budget) -> list[tuple[Run, Job | None]]:
-        budget.require(Cost(0, self.answer_bytes), "a table over all that is asked")
+        self.require_room(budget)
         return [pair for run in self.runs(budget) for pair in self._jobs(run, planner, budget)]
 
     def _jobs(self, run: Run, planner: Planner, budget: Budget) -> Iterator[tuple[Run, Job | None]]:

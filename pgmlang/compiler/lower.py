@@ -91,10 +91,10 @@ def lower(model: Model, learned: Learned, steps: int, memory_bytes: float) -> Ne
     return Network(variables, discrete, normals, is_touched, dense, memory_bytes / 32)
 
 
-_NOWHERE = Span(Source("", ""), 0, 0)
+NOWHERE = Span(Source("", ""), 0, 0)
 
 
 def ones(scopes: Ints, cards: Ints) -> Plate:
     """Factors that change no weight, but put each scope's variables together."""
     shape = tuple(cards[scopes[0]].tolist())
-    return Plate(Kind.FACTOR, scopes, shape, np.ones((1, *shape)), _NOWHERE)
+    return Plate(Kind.FACTOR, scopes, shape, np.ones((1, *shape)), NOWHERE)

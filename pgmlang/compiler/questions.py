@@ -15,7 +15,7 @@ from pgmlang import limits
 from pgmlang.compiler import reals, tabulate
 from pgmlang.compiler.budget import Budget
 from pgmlang.compiler.circuits import Wiring
-from pgmlang.compiler.inquiry import Inquiry, Run
+from pgmlang.compiler.inquiry import Inquiry, Run, Task
 from pgmlang.compiler.lower import Network, ones
 from pgmlang.compiler.posterior import Posterior, Slice
 from pgmlang.compiler.terms import summands
@@ -37,14 +37,13 @@ def _weights(outcome: Outcome) -> Weights:
     return outcome.weights()
 
 
-def _log_total(outcome: Outcome) -> float:
-    weights = outcome.weights()
-    return float(weights.logs() + weights.log_scale)
+def log_partition(network: Network, evidence: ev.Evidence, targets: Ints = NO_INTS) -> Inquiry:
+    posterior = Posterior(network, evidence, targets, is_absolute=True)
 
+    def runs(_: Budget) -> list[Run]:
+        return [Run(posterior.base, Goal(), NO_INTS, Outcome.log_total)]
 
-def log_partition(network: Network, evidence: ev.Evidence) -> Inquiry:
-    posterior = Posterior(network, evidence, NO_INTS, is_absolute=True)
-    return Inquiry(posterior, lambda _: [Run(posterior.base, Goal(), NO_INTS, _log_total)], lambda found: found[0])
+    return Inquiry(posterior, runs, lambda found: found[0], task=Task.TOTAL)
 
 
 def probability(
@@ -86,7 +85,7 @@ def marginals(network: Network, evidence: ev.Evidence, targets: Ints, measured: 
 
     def read(outcome: Outcome) -> dict[str, dict[str, float]]:
         numbers = iter(outcome.beliefs().tolist())
-        described = zip(*network.variables.describe(outcome.job.goal.marginals.tolist()), strict=True)
+        described = zip(*network.variables.describe(outcome.goal.marginals.tolist()), strict=True)
         return {name: dict(zip(domain.keys, numbers, strict=False)) for name, domain in described}
 
     def runs(_: Budget) -> list[Run]:
@@ -105,20 +104,26 @@ def most_probable(network: Network, evidence: ev.Evidence, targets: Ints) -> Inq
     posterior = Posterior(network, evidence, targets)
 
     def runs(_: Budget) -> list[Run]:
-        goal = Goal(maximise=np.concatenate([targets, _determined(posterior.base, targets)]))
+        goal = Goal(maximise=np.concatenate([targets, determined(posterior.base, targets)]))
         best = Run(posterior.base, goal, targets, lambda o: (o.weights(), o.best_states()[: len(targets)]))
         return [Run(posterior.base, Goal(), NO_INTS, _weights), best]
 
     def finish(found: list[Any]) -> dict[str, Any]:
         total, (weight, states) = found
-        described = zip(*network.variables.describe(targets.tolist()), states.tolist(), strict=True)
-        assignment = {name: domain.states[state] for name, domain, state in described}
-        return {"assignment": assignment, "logP": float(weight.over(total).log_probabilities())}
+        return {
+            "assignment": assignment(network, targets, states),
+            "logP": float(weight.over(total).log_probabilities()),
+        }
 
-    return Inquiry(posterior, runs, finish, _BYTES_PER_ENTRY * len(targets))
+    return Inquiry(posterior, runs, finish, _BYTES_PER_ENTRY * len(targets), Task.BEST)
 
 
-def _determined(whole: Slice, targets: Ints) -> Ints:
+def assignment(network: Network, targets: Ints, states: Ints) -> dict[str, Any]:
+    described = zip(*network.variables.describe(targets.tolist()), states.tolist(), strict=True)
+    return {name: domain.states[state] for name, domain, state in described}
+
+
+def determined(whole: Slice, targets: Ints) -> Ints:
     """Other variables that the targets and the evidence fix. Maximising over them is the same as summing,
     and leaves the order of elimination free."""
     graph, is_fixed, found = whole.graph, whole.seen >= 0, []
@@ -202,7 +207,7 @@ def _whole_entropy(posterior: Posterior, targets: Ints) -> Inquiry | None:
     graph, factors = whole.graph, whole.needed(targets)
     in_play = np.unique(graph.members[np.repeat(np.isin(np.arange(len(graph.child)), factors), np.diff(graph.starts))])
     if (graph.offsets[factors] < 0).any() or not np.isin(
-        in_play[whole.seen[in_play] < 0], np.append(targets, _determined(whole, targets))
+        in_play[whole.seen[in_play] < 0], np.append(targets, determined(whole, targets))
     ).all():
         return None
 
@@ -215,9 +220,11 @@ def _whole_entropy(posterior: Posterior, targets: Ints) -> Inquiry | None:
         chances = outcome.beliefs()
         values, is_energy, chances = values[chances > 0], is_energy[chances > 0], chances[chances > 0]
         log_weights = np.where(is_energy, -values, np.log(np.where(is_energy, 1, values)))
-        return max(_log_total(outcome) - float(chances @ log_weights), 0.0)
+        return max(outcome.log_total() - float(chances @ log_weights), 0.0)
 
-    return Inquiry(posterior, lambda _: [Run(whole, Goal(beliefs=factors), targets, read)], lambda found: found[0])
+    return Inquiry(
+        posterior, lambda _: [Run(whole, Goal(beliefs=factors), targets, read)], lambda found: found[0], task=None
+    )
 
 
 def samples(
@@ -251,6 +258,5 @@ def samples(
 
         return [Run(whole, Goal(draws=True), NO_INTS, read)]
 
-    return Inquiry(
-        posterior, runs, lambda found: found[0], float(rows) * (len(discrete) * code.itemsize + 8 * is_real.sum())
-    )
+    answer_bytes = float(rows) * (len(discrete) * code.itemsize + 8 * is_real.sum())
+    return Inquiry(posterior, runs, lambda found: found[0], answer_bytes, Task.DRAWS, rows)

@@ -139,6 +139,14 @@ class Outcome(NamedTuple):
         root = self._root()
         return bool(root.cells.max() > (-np.inf if root.in_logs else 0))
 
+    @property
+    def goal(self) -> Goal:
+        return self.job.goal
+
+    def log_total(self) -> float:
+        weights = self.weights()
+        return float(weights.logs() + weights.log_scale)
+
     def weights(self) -> Weights:
         """The weight of each joint state of the kept variables, in their order: a scalar if there are none."""
         cells, log_scale, in_logs = self._root()

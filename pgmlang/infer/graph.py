@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pgmlang.infer.jit import helper, kernel
-from pgmlang.ir.arrays import Bools, Floats, Ints
+from pgmlang.ir.arrays import NO_INTS, Bools, Floats, Ints
 
 NO_VALUES = -1
 
@@ -58,8 +58,16 @@ def ancestry(graph: FactorGraph, usable: Bools, seeds: Ints) -> Ints:
 
 def joined_to(graph: FactorGraph, factors: Ints, blocked: Bools, seeds: Ints, marked: Bools) -> Bools:
     """Which of `factors` a path through unblocked variables joins to a seed, or to a marked factor."""
-    flood = _joined_to.costing(4 * len(graph.members))
-    return flood(graph.starts, graph.members, factors, blocked, np.array(seeds), marked)
+    leaders = _leaders.costing(4 * len(graph.members))(
+        graph.starts, graph.members, factors, blocked, np.array(seeds), marked
+    )
+    return np.array(leaders[:-1] == leaders[-1])
+
+
+def components(graph: FactorGraph, factors: Ints, blocked: Bools) -> Ints:
+    """A label for each of `factors`, shared by those that paths through unblocked variables join."""
+    find, unmarked = _leaders.costing(4 * len(graph.members)), np.zeros(len(graph.child), bool)
+    return find(graph.starts, graph.members, factors, blocked, NO_INTS, unmarked)[:-1]
 
 
 @kernel
@@ -108,7 +116,7 @@ def _leader(leaders: Ints, item: int) -> int:
 
 
 @kernel
-def _joined_to(starts: Ints, members: Ints, factors: Ints, blocked: Bools, seeds: Ints, marked: Bools) -> Bools:
+def _leaders(starts: Ints, members: Ints, factors: Ints, blocked: Bools, seeds: Ints, marked: Bools) -> Ints:
     """Union-find over the variables, then the factors, then one item for all that is sought."""
     first = len(blocked)
     sought = first + len(factors)
@@ -121,7 +129,6 @@ def _joined_to(starts: Ints, members: Ints, factors: Ints, blocked: Bools, seeds
         for member in range(starts[factor], starts[factor + 1]):
             if not blocked[members[member]]:
                 leaders[_leader(leaders, first + at)] = _leader(leaders, members[member])
-    joined = np.empty(len(factors), np.bool_)
-    for at in range(len(factors)):
-        joined[at] = _leader(leaders, first + at) == _leader(leaders, sought)
-    return joined
+    for item in range(first, sought + 1):
+        leaders[item] = _leader(leaders, item)
+    return leaders[first:]

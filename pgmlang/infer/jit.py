@@ -1,7 +1,7 @@
 """One source for each kernel: plain Python while the work is tiny, and Numba's machine code after.
 
 Both ways do the same arithmetic in the same order, so an answer never depends on which one ran.
-A helper must live in the file of the kernels that call it, as Numba's cache watches only that file.
+Numba's cache watches only a kernel's own file: after editing a helper that others import, delete `__pycache__`.
 """
 
 from collections.abc import Callable, Iterator

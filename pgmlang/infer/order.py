@@ -40,11 +40,28 @@ class Rule(NamedTuple):
     bias: Floats
 
 
+def greedy(cards: Ints, stages: Ints, scopes: Scopes, ceiling: float) -> Order:
+    """One pass by weighted fill, cut short once its tables pass `ceiling` cells."""
+    rule = Rule(np.minimum(cards, 256), 1.0, 0.01, np.zeros(len(cards)))
+    return _eliminate.costing(40 * len(scopes.axes))(cards, stages, scopes, float(ceiling), rule)
+
+
+def whole(cards: Ints, stages: Ints, scopes: Scopes, threads: int) -> Ints:
+    """An order of every variable, however wide. Past tables of about 2^200 cells, the rest go breadth first."""
+    found = search(cards, stages, scopes, threads)
+    if len(found.variables) < len(cards):
+        found = greedy(cards, stages, scopes, 1e60)
+    rest = np.setdiff1d(np.arange(len(cards)), found.variables)
+    return np.append(found.variables, rest[np.lexsort((breadth_first(len(cards), scopes)[rest], stages[rest]))])
+
+
+def breadth_first(count: int, scopes: Scopes) -> Floats:
+    return _breadth_first.costing(8 * len(scopes.axes))(count, scopes)
+
+
 def search(cards: Ints, stages: Ints, scopes: Scopes, threads: int) -> Order:
     """The best order found that takes the stages in turn. The result depends on neither time nor threads."""
-    weights = np.minimum(cards, 256)
-    eliminate = _eliminate.costing(40 * len(scopes.axes))
-    best = eliminate(cards, stages, scopes, HOPELESS, Rule(weights, 1.0, 0.01, np.zeros(len(cards))))
+    weights, best = np.minimum(cards, 256), greedy(cards, stages, scopes, HOPELESS)
     effort, tries = best.effort, 0
     while tries < _MOST_TRIES and effort < min(best.cells / _CELLS_PER_EFFORT, _MOST_EFFORT):
         if best.cells >= HOPELESS and tries >= 4:
@@ -66,7 +83,7 @@ def _rule(number: int, weights: Ints, scopes: Scopes) -> Rule:
     if number == 2:
         return Rule(ones, 0.0, 0.0, np.arange(len(weights), dtype=float))
     if number == 3:
-        return Rule(ones, 0.0, 0.0, _breadth_first.costing(8 * len(scopes.axes))(len(weights), scopes))
+        return Rule(ones, 0.0, 0.0, breadth_first(len(weights), scopes))
     random = np.random.default_rng(number)
     noise = random.random(len(weights)) * random.choice([0.1, 0.3, 0.6, 1.0])
     return Rule(weights if number % 2 else ones, 1.0, random.choice([0.0, 0.05, 0.3]), noise)

@@ -6,7 +6,7 @@ import numpy as np
 
 from pgmlang.infer.graph import NO_VALUES, FactorGraph
 from pgmlang.infer.jit import helper, kernel
-from pgmlang.ir.arrays import Bools, Ints, starts_of
+from pgmlang.ir.arrays import Bools, Ints, ranks_within, starts_of
 
 
 class Support(NamedTuple):
@@ -18,6 +18,12 @@ class Support(NamedTuple):
 
     def of(self, variable: int) -> Ints:
         return self.states[self.starts[variable] :][: self.cards[variable]]
+
+    def live(self) -> Bools:
+        """A flag for each state of each variable."""
+        firsts, flags = np.repeat(self.starts[:-1], self.cards), np.zeros(len(self.states), bool)
+        flags[firsts + self.states[firsts + ranks_within(self.cards)]] = True
+        return flags
 
 
 class Scopes(NamedTuple):

@@ -1,8 +1,10 @@
 """Reads states back from a plan that has run: the best ones, or random ones."""
 
 import math
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pgmlang.infer.contract import IN_LOGS, Tensors
 from pgmlang.infer.graph import FactorGraph
@@ -30,8 +32,12 @@ def draw_states(
     """A state for each of `uniforms`, (variables, some of `rows`): from the plan, then down `tables`."""
     cost = 4.0 * len(uniforms) * rows
     states = _trace.costing(cost)(plan.steps, plan.axes, support, tensors, uniforms, False)
-    _descend.costing(0)(graph, tables, uniforms, states)
+    descend(graph, tables, uniforms, states)
     return states
+
+
+def descend(graph: FactorGraph, tables: Ints, uniforms: Floats, states: NDArray[Any]) -> None:
+    _descend.costing(4.0 * len(tables) * states.shape[1])(graph, tables, uniforms, states)
 
 
 @kernel

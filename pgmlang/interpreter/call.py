@@ -20,6 +20,8 @@ from pgmlang.compiler.posterior import NoValues
 from pgmlang.compiler.values import UNKNOWN, Deferred, Longer, Value
 from pgmlang.compiler.variables import read_data
 from pgmlang.errors import Error, did_you_mean, listing
+from pgmlang.infer.approximate.driver import Control
+from pgmlang.interpreter.methods import answered
 from pgmlang.interpreter.registry import BUILT_INS
 from pgmlang.interpreter.state import Runtime
 from pgmlang.ir import evidence as ev
@@ -36,18 +38,20 @@ class Call:
         self.node, self.runtime = node, runtime
         self.evaluator = evaluator.replacing(steps=runtime.state.steps)
         self.built_in = BUILT_INS[node.name.text]
+        self.seed: tree.Expr | None = None  # given as the call's own option
 
     def value(self) -> Value:
         self.method  # noqa: B018  (checks it)
         if not self.built_in.is_query:
-            refuse_query_parts(self.node._replace(using=None))
+            given = () if self.built_in.takes_evidence else self.node.given
+            refuse_query_parts(self.node._replace(using=None, given=given))
             found = self._at_full_length(lambda: self.built_in.run(self))
             assert not isinstance(found, Inquiry)
             return found
         inquiry = self.inquiry()
         self.runtime.has_asked = True
-        answer: Value = UNKNOWN if self.runtime.is_check else inquiry.answer(self.runtime.engine.planner, self.budget)
-        return answer
+        answer: Value = answered(self, inquiry)
+        return UNKNOWN if self.runtime.is_check else answer
 
     def _at_full_length(self, read: Callable[[], T]) -> T:
         """A time model is as long as the latest step named, which shows only as the call is read."""
@@ -219,7 +223,7 @@ class Call:
             raise Error(
                 f"{what} cannot be {node.span.brief}",
                 node.span,
-                f"write {wanted}{f' to {high:g}' * (high < 1e18 and not is_whole)}",
+                f"write {wanted}{f' to {high:g}' * (high < 1e18 and (high > 1 or not is_whole))}",
             )
         return number
 
@@ -233,3 +237,10 @@ class Call:
         state = self.runtime.state
         self.runtime.state = state._replace(random_calls=state.random_calls + 1)
         return np.random.default_rng([self.runtime.engine.seed, state.random_calls])
+
+    def control(self, is_random: bool = True) -> Control:
+        """For an iterative method."""
+        random = (
+            self.random({"seed": self.seed} if self.seed else {}).spawn(1)[0] if is_random else np.random.default_rng(0)
+        )
+        return Control(random, self.runtime.engine.planner, self.budget.memory_bytes, self.runtime.progress)

@@ -10,7 +10,15 @@ from pgmlang.compiler.conflict import spelt
 from pgmlang.compiler.evaluator import Context, Evaluator
 from pgmlang.compiler.values import UNKNOWN, Array, Deferred, Value
 from pgmlang.errors import Error, listing
-from pgmlang.interpreter import bayesian, files, learning, observing, predicting, queries  # noqa: F401  (they fill the registry)
+from pgmlang.interpreter import (  # noqa: F401  (they fill the registry)
+    bayesian,
+    files,
+    learning,
+    observing,
+    predicting,
+    queries,
+    variational,
+)
 from pgmlang.interpreter.call import Call
 from pgmlang.interpreter.fitted import restore
 from pgmlang.interpreter.registry import BUILT_INS
@@ -116,17 +124,17 @@ def _show(statement: tree.Show, evaluator: Evaluator, runtime: Runtime) -> Resul
     if runtime.is_check:
         return None
     plain = value if query and not isinstance(value, Data | list) else values.to_python(value)
+    is_derived = not query and not isinstance(node, tree.Name | tree.Field)  # arithmetic on a bound need not be one
     return Result(
         plain,
         statement.span.text,
         statement.span.line,
         perf_counter() - start,
         runtime.method,
-        # Arithmetic on a bound need not be one.
-        "approximate"
-        if runtime.quality == "lower_bound" and not query and not isinstance(node, tree.Name | tree.Field)
-        else runtime.quality,
+        "approximate" if is_derived and runtime.quality in ("lower_bound", "bounds") else runtime.quality,
         runtime.std_error if query else None,
+        runtime.why,
+        runtime.diagnostics if query else None,
         runtime.has_asked,
         data=value if isinstance(value, Data) else None,
         query=query,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pgmlang.compiler import questions, values
-from pgmlang.compiler.budget import format_bytes
 from pgmlang.compiler.inquiry import Inquiry
 from pgmlang.compiler.reals import discretised
 from pgmlang.compiler.values import UNKNOWN, Longer, Value
 from pgmlang.errors import Error, count
 from pgmlang.infer.exact import Weights
 from pgmlang.interpreter.call import Call
+from pgmlang.interpreter.methods import FOR_BEST, FOR_DRAWS, FOR_MEANS, FOR_TOTALS, explained
 from pgmlang.interpreter.registry import BUILT_INS, built_in
 from pgmlang.ir import evidence as ev
 from pgmlang.ir import expr as ex
@@ -26,11 +27,13 @@ from pgmlang.ir.model import Block, Variables
 from pgmlang.syntax import tree
 
 
-@built_in("P(A, B = b | evidence)")
+@built_in("P(A, B = b | evidence)", methods=FOR_MEANS)
 def probability(call: Call) -> Inquiry:
+    turns = itertools.count()  # a sampler finishes many versions of its answer, of which the first counts
+
     def plain(ratio: Weights) -> Floats:
         chances = ratio.probabilities()
-        if chances.ndim == 0 and chances < 1e-300 and ratio.logs() > -np.inf:
+        if next(turns) == 0 and chances.ndim == 0 and chances < 1e-300 and ratio.logs() > -np.inf:
             power = float(ratio.logs()) / np.log(10)
             call.runtime.remark(f"this is 10^{power:.2f}, too small for a number; logP keeps it", call.node.span)
         return chances
@@ -38,7 +41,7 @@ def probability(call: Call) -> Inquiry:
     return _probability(call, plain)
 
 
-@built_in("logP(A = a | evidence)")
+@built_in("logP(A = a | evidence)", methods=FOR_MEANS)
 def log_probability(call: Call) -> Inquiry:
     return _probability(call, Weights.log_probabilities)
 
@@ -91,7 +94,7 @@ def nested(leaves: list[Any], keys: Sequence[tuple[str, ...]], is_whole: bool = 
     return leaves[0] if is_whole else leaves
 
 
-@built_in("marginals(all | evidence)")
+@built_in("marginals(all | evidence)", methods=FOR_MEANS)
 def marginals(call: Call) -> Inquiry:
     evidence = call.evidence()
     targets = call.distinct(call.variables(call.arguments(1, None)[0], evidence, reals=True))
@@ -110,20 +113,20 @@ def _refuse_ranges(call: Call, evidence: ev.Evidence, wanted: Ints) -> None:
             raise Error(f"{call.node.name.text} cannot give {variables.name(real)} within a range", finding.span, hint)
 
 
-@built_in("argmax(A, B | evidence)")
+@built_in("argmax(A, B | evidence)", methods=FOR_BEST)
 def argmax(call: Call) -> Inquiry:
     evidence = call.evidence()
     targets = call.variables(call.arguments(1, None)[0], evidence)
     return questions.most_probable(*discretised(call.network, evidence)[:2], call.distinct(targets))
 
 
-@built_in("logZ(evidence)")
+@built_in("logZ(evidence)", methods=FOR_TOTALS)
 def log_partition(call: Call) -> Inquiry:
     evidence = call.evidence(call.node.arguments + call.node.given)
     return questions.log_partition(*discretised(call.network, evidence)[:2])
 
 
-@built_in("expect(expression | evidence)")
+@built_in("expect(expression | evidence)", methods=FOR_MEANS)
 def expect(call: Call) -> Inquiry:
     (node,), _ = call.arguments(1, 1)
     evidence, array = call.evidence(), values.as_numbers(call.evaluator.value(node), node.span)
@@ -141,7 +144,7 @@ def expect(call: Call) -> Inquiry:
     return questions.expectation(network, evidence, expr, node.span, finish)
 
 
-@built_in("entropy(A, B | evidence)")
+@built_in("entropy(A, B | evidence)", methods=FOR_MEANS)
 def entropy(call: Call) -> Inquiry:
     """H(A | C) = H(A, C) - H(C)."""
     evidence, given = call.conditions(call.node.given)
@@ -151,7 +154,7 @@ def entropy(call: Call) -> Inquiry:
     )
 
 
-@built_in("information(A, B | evidence)")
+@built_in("information(A, B | evidence)", methods=FOR_MEANS)
 def information(call: Call) -> Inquiry:
     """I(A; B | C) = H(A, C) + H(B, C) - H(A, B, C) - H(C)."""
     evidence, given = call.conditions(call.node.given)
@@ -160,7 +163,7 @@ def information(call: Call) -> Inquiry:
     return questions.entropies(*discretised(call.network, evidence)[:2], groups)
 
 
-@built_in("sample(n | evidence)", methods={"exact": ("seed",)})
+@built_in("sample(n | evidence)", methods=FOR_DRAWS)
 def sample(call: Call) -> Inquiry:
     (node,), options = call.arguments(1, 1, ("seed", "steps"))
     rows, model = call.count(node, "the number of rows", 0), call.runtime.state.declared.model
@@ -174,6 +177,7 @@ def sample(call: Call) -> Inquiry:
     evidence = call.evidence()
     _refuse_ranges(call, evidence, call.network.variables.declared)
     network, evidence, _, _, measured = discretised(call.network, evidence)
+    call.seed = options.get("seed")
     inquiry = questions.samples(network, evidence, rows, call.random(options), measured)
     return inquiry._replace(finish=lambda found: _as_data(model.variables, inquiry.finish(found), rows, call.steps))
 
@@ -216,16 +220,6 @@ def explain(call: Call) -> Value:
     runtime = call.runtime
     query, before = Call(node, call.evaluator, runtime), runtime.state
     inquiry = query.inquiry()
+    plan = UNKNOWN if runtime.is_check else explained(query, inquiry)
     runtime.state, runtime.has_asked = before, False  # a plan draws no random numbers
-    if runtime.is_check:
-        return UNKNOWN
-    cost, budget = inquiry.cost(runtime.engine.planner, query.budget), query.budget
-    limit = f"the budget of {format_bytes(budget.memory_bytes)} and {budget.operations:.2g} operations"
-    why = f"it fits {limit}" if budget.allows(cost) else f"it would be refused: it is past {limit}"
-    why += ", and these figures are only a floor" if cost.is_floor else ""
-    return {
-        "method": "exact",
-        "why": why,
-        "operations": int(cost.operations),
-        "memory_bytes": int(cost.memory_bytes),
-    }
+    return plan

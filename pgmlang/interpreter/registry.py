@@ -20,17 +20,18 @@ class BuiltIn(NamedTuple):
     run: Callable[[Call], Inquiry | Value]
     is_query: bool
     methods: Mapping[str, Sequence[str]]  # what may follow `using`, each with its options
+    takes_evidence: bool
 
 
 BUILT_INS: dict[str, BuiltIn] = {}
 
 
 def built_in(
-    usage: str, is_query: bool = True, methods: Mapping[str, Sequence[str]] | None = None
+    usage: str, is_query: bool = True, methods: Mapping[str, Sequence[str]] | None = None, takes_evidence: bool = False
 ) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         BUILT_INS[usage.partition("(")[0]] = BuiltIn(
-            usage, function, is_query, methods or ({"exact": ()} if is_query else {})
+            usage, function, is_query, methods or {}, is_query or takes_evidence
         )
         return function
 

@@ -28,6 +28,8 @@ class Result:
     method: str = "exact"
     quality: str = "exact"
     std_error: Any = None
+    why: str | None = None  # the method was chosen, where that was not exact inference
+    diagnostics: dict[str, Any] | None = None
     is_answer: bool = field(default=False, repr=False)  # as against plain arithmetic
     data: Data | None = field(default=None, repr=False)
     query: str | None = field(default=None, repr=False)
@@ -36,7 +38,9 @@ class Result:
 
     def to_json(self) -> str:
         record = {name: getattr(self, name) for name in ("line", "source", "value", "method", "quality")}
-        record |= {} if self.std_error is None else {"std_error": self.std_error}
+        record |= {
+            name: own for name in ("std_error", "why", "diagnostics") if (own := getattr(self, name)) is not None
+        }
         record["seconds"] = round(self.seconds, 6)
         try:
             return json.dumps(record, allow_nan=False)

@@ -42,7 +42,7 @@ class Engine(NamedTuple):
     seed: int
 
 
-_QUALITIES = ("exact", "lower_bound", "estimate", "approximate")
+_QUALITIES = ("exact", "bounds", "lower_bound", "estimate", "approximate")
 
 
 @dataclass
@@ -58,6 +58,8 @@ class Runtime:
     method: str = "exact"
     quality: str = "exact"
     std_error: Any = None
+    why: str | None = None
+    diagnostics: dict[str, Any] | None = None
     axes: tuple[str, ...] = ()  # what the nested keys of the latest answer are states of
     used_evidence: tuple[Evidence, Variables] | None = None  # the standing findings that answers rested on
 

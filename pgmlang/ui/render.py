@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Sequence
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 import click
@@ -28,16 +30,28 @@ def render(result: Result, is_terminal: bool, with_source: bool = True) -> str:
             heading and click.style(heading, bold=True),
             remark and click.style(remark, dim=True),
         )
-    lines = _lines(result, is_terminal)
-    if lines is None:
-        return "  ".join(filter(None, [" = ".join(filter(None, [heading, _text(result.value)])), remark]))
+    if (lines := _lines(result, is_terminal)) is None:
+        heading, lines = " = ".join(filter(None, [heading, _with_error(result.value, result.std_error)])), []
+    lines += [click.style(line, dim=True) if is_terminal else line for line in _footnotes(result)]
     return "\n".join(filter(None, ["  ".join(filter(None, [heading, remark])), *(f"  {line}" for line in lines)]))
+
+
+def _footnotes(result: Result) -> list[str]:
+    figures = (
+        f"{name} {_text(round(own) if name == 'ess' else own, 4)}" for name, own in (result.diagnostics or {}).items()
+    )
+    return [*filter(None, [result.why and f"why: {printable(result.why)}", ", ".join(figures)])]
+
+
+def _with_error(value: Any, error: Any) -> str:
+    if isinstance(value, list) and error is not None:
+        return f"[{', '.join(map(_with_error, value, error))}]"
+    return _text(value) if error is None else f"{_text(value)} +- {_text(error, figures=2)}"
 
 
 def _standing(result: Result) -> str:
     words = [result.quality.replace("_", " ")]
-    words += [f"by {result.method}"] if result.method not in ("exact", "counts") else []
-    words += [] if result.std_error is None else [f"standard error {_text(result.std_error, figures=2)}"]
+    words += [f"by {result.method}"] if result.method not in ("exact", "counts", result.quality) else []
     return ", ".join(words)
 
 
@@ -64,7 +78,8 @@ def _lines(result: Result, is_terminal: bool) -> list[str] | None:
         size = f"{count(value['rows'], 'row')}, {count(len(value['columns']), 'column')}"
         return [*_aligned([list(map(printable, columns)), *rows]), size]
     if isinstance(value, list) and value and all(isinstance(row, list) for row in value):
-        return _aligned([[_text(cell) for cell in row] for row in value])
+        errors = result.std_error or [[None] * len(row) for row in value]
+        return _aligned([list(map(_with_error, *pair)) for pair in zip(value, errors, strict=True)])
     if isinstance(value, list) and value and all(_is_record(item, value[0]) for item in value):
         return _records(value)
     if isinstance(value, list) and any(isinstance(item, dict) for item in value):
@@ -73,7 +88,11 @@ def _lines(result: Result, is_terminal: bool) -> list[str] | None:
         return None
     if result.query == "argmax":
         rows = [[printable(name), f"= {_text(state)}"] for name, state in value["assignment"].items()]
-        return [*_aligned(rows), f"logP = {_text(value['logP'])}"]
+        errors = result.std_error or {}
+        return [
+            *_aligned(rows),
+            *(f"{name} = {_with_error(value[name], errors.get(name))}" for name in list(value)[1:]),
+        ]
 
     if result.query == "select":
         return [*_records(value["table"]), f"best = {_text(value['best'])}"]
@@ -93,7 +112,8 @@ def _lines(result: Result, is_terminal: bool) -> list[str] | None:
             for at, key in enumerate(keys)
         ]
         shown += [""] * (len(result.axes) - len(keys))
-        text = "impossible" if leaf is None and result.axes else _text(leaf)
+        error = result.std_error and reduce(getitem, keys, result.std_error)
+        text = "impossible" if leaf is None and result.axes else _with_error(leaf, error)
         rows.append(
             [*shown, text, *([_bar(leaf)] if has_bars and leaf is not None and _is_chance(value, keys) else [])]
         )

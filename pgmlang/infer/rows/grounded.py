@@ -141,8 +141,8 @@ class Grounder:
             if solved is None:
                 return False
             outcome, parts, groups = solved
-            total, weight = outcome.weights(), float(some.weights[0])
-            tally.loglik += weight * float(total.logs() + total.log_scale)
+            weight = float(some.weights[0])
+            tally.loglik += weight * outcome.log_total()
             beliefs = outcome.beliefs()
             if asked.variable >= 0:
                 answers[:, at] = beliefs.reshape(len(at), -1).T

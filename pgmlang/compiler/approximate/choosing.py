@@ -1,0 +1,93 @@
+"""Runs the method that was asked for, or chooses among those that can state their error."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from pgmlang.compiler.approximate import best, variational
+from pgmlang.compiler.approximate.core import Answer, Asking, Core
+from pgmlang.compiler.approximate.sampling import SAMPLERS, Sampling, spread
+from pgmlang.compiler.conflict import impossible
+from pgmlang.compiler.inquiry import Inquiry, Task
+from pgmlang.errors import Error
+from pgmlang.infer.approximate import blocks
+from pgmlang.infer.approximate.bounds import bounds
+from pgmlang.infer.approximate.driver import NoWeight, Unreliable
+from pgmlang.infer.approximate.search import solved
+from pgmlang.infer.exact import Goal
+from pgmlang.ir.arrays import NO_INTS
+
+_CHECKING_OPERATIONS = 1e9
+
+
+def answer(asking: Asking, method: str | None, options: dict[str, Any], why: str = "") -> Answer:
+    """With no method, `why` says what ruled out exact inference."""
+    posterior = asking.posterior
+    try:
+        try:
+            return _by(asking, method, options) if method else _by_default(asking, why)
+        except Unreliable as fault:
+            solved(asking.core(NO_INTS).compact.field, asking.control, Goal(), _CHECKING_OPERATIONS)  # or NoWeight
+            raise Error(
+                f"{method} gives no answer here: {fault.reason}" if method else fault.reason, None, fault.hint
+            ) from None
+    except NoWeight:
+        raise impossible(posterior.network, posterior.evidence, asking.control.planner, asking.budget) from None
+
+
+def _by(asking: Asking, method: str, options: dict[str, Any]) -> Answer:
+    if asking.inquiry.task is Task.BEST:
+        return best.searched(asking, method, options, partial(_log_total, asking))
+    if method in SAMPLERS:
+        return Sampling(asking, method, options).answer()
+    if method == "bounds":
+        core = asking.core(NO_INTS)
+        lower, upper, diagnostics = bounds(core.compact.field, asking.control, **options)
+        ends = {"lower": variational.rounded_away(lower, -1, core), "upper": variational.rounded_away(upper, 1, core)}
+        return Answer(ends, method, "bounds", diagnostics)
+    return (variational.by_propagation if method == "bp" else variational.by_mean_field)(asking, **options)
+
+
+def preferred(asking: Asking, core: Core | None = None) -> tuple[list[str], str]:
+    """The methods to try in turn, and the reason for the first."""
+    task = Task.TOTAL if core else asking.inquiry.task
+    if task is Task.BEST and not best.has_few_states(asking):
+        return ["bounds"], "mini-buckets bound the distance from the best"
+    field = (core or asking.core(NO_INTS)).compact.field
+    if (blocks.couplings(field) >= blocks.TIGHT).any():
+        methods = ["importance", "ais"] if task is Task.TOTAL else ["importance", "gibbs", "ais"]
+        return methods, "zeros or tight couplings would slow a Markov chain"
+    methods = ["ais", "importance"] if task is Task.TOTAL else ["gibbs", "ais", "importance"]
+    return methods, "the couplings are mild enough for a Markov chain"
+
+
+def _by_default(asking: Asking, why: str) -> Answer:
+    (methods, reason), task, faults = preferred(asking), asking.inquiry.task, list[str]()
+    if task is Task.BEST and methods != ["bounds"]:
+        return best.among_few(asking, partial(_of_another, asking, why))
+    for method in methods:
+        try:
+            return _by(asking, method, {})._replace(why="; ".join([why, *(faults or [reason])]))
+        except Unreliable as fault:
+            faults.append(f"{method} failed, as {fault.reason}")
+    if task is not Task.TOTAL:
+        hint = "`using bp` or `using mean_field` gives an answer with no guarantee"
+        raise Unreliable("; ".join([why, *faults]), hint if task is Task.MEANS else "observe more variables")
+    found = _by(asking, "bounds", {})
+    ends, why = found.value, "; ".join([why, *faults])
+    return Answer(ends["lower"], "bounds", "lower_bound", found.diagnostics | {"upper": ends["upper"]}, why=why)
+
+
+def _of_another(asking: Asking, why: str, inquiry: Inquiry) -> Answer:
+    return _by_default(replace(asking, inquiry=inquiry), why)
+
+
+def _log_total(asking: Asking, core: Core) -> Answer:
+    """Exactly if that fits, and else by the sampler that suits."""
+    if outcome := solved(core.compact.field, asking.control, Goal(), asking.budget.operations):
+        return Answer(outcome.log_total() + core.compact.log_scale, "exact", "exact", {})
+    method = preferred(asking, core)[0][0]
+    logs, diagnostics = Sampling(asking, method, {}).log_totals(core)
+    return Answer(float(logs[0]), method, "estimate", diagnostics, float(spread(logs)))

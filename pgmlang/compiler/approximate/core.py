@@ -1,0 +1,108 @@
+"""The part of a question that an approximate method takes on, and what is left to do with its findings."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pgmlang.compiler.budget import Budget
+from pgmlang.compiler.inquiry import Inquiry, Run
+from pgmlang.compiler.lower import NOWHERE, flatten
+from pgmlang.compiler.posterior import Posterior, Slice
+from pgmlang.infer.approximate.driver import Control, Diagnostics, NoWeight
+from pgmlang.infer.approximate.field import Compact, cells_of, compact
+from pgmlang.infer.exact import Cost, Goal, Weights
+from pgmlang.infer.graph import FactorGraph, components
+from pgmlang.ir.arrays import Bools, Floats, Ints, equal_rows
+from pgmlang.ir.model import Kind, Plate
+
+_BYTES_PER_MEMBER = 400  # of the working copies that the methods keep
+_MOST_COLLAPSED_CELLS = 1 << 16
+
+
+class Answer(NamedTuple):
+    value: Any
+    method: str
+    quality: str
+    diagnostics: Diagnostics
+    std_error: Any = None
+    why: str | None = None
+    remark: str | None = None
+
+
+class Summary(NamedTuple):
+    """What a run reads, from a method other than the exact engine."""
+
+    goal: Goal
+    table: Weights
+    chances: Floats
+
+    def weights(self) -> Weights:
+        return self.table
+
+    def beliefs(self) -> Floats:
+        return self.chances
+
+
+class Core(NamedTuple):
+    """`factors` are those of the slice that `compact` stands for."""
+
+    compact: Compact
+    factors: Ints
+    is_helper: Bools  # for each variable of the field
+
+
+@dataclass(frozen=True)
+class Asking:
+    inquiry: Inquiry
+    control: Control
+    budget: Budget
+
+    @property
+    def posterior(self) -> Posterior:
+        return self.inquiry.posterior
+
+    def core(self, wanted: Ints, whole: Slice | None = None, collapses: bool = False) -> Core:
+        """What the `wanted` variables and the evidence need. If it `collapses`, narrow helpers are summed out."""
+        whole = whole or self.posterior.base
+        filled = self.posterior.filled(whole, wanted, self.budget)
+        graph, factors = filled.graph, filled.needed(wanted)
+        self.budget.require(Cost(0, _BYTES_PER_MEMBER * float(np.diff(graph.starts)[factors].sum())), "any method")
+        is_helper = np.ones(len(graph.cards), bool)
+        is_helper[self.posterior.network.variables.declared] = False
+        if collapses:
+            graph, factors = self._collapsed(filled, factors, is_helper)
+        found = compact(graph, factors, filled.allowed)
+        return Core(found, whole.needed(wanted), is_helper[found.variables])
+
+    def _collapsed(self, whole: Slice, factors: Ints, is_helper: Bools) -> tuple[FactorGraph, Ints]:
+        graph, kept, plates = whole.graph, [], []
+        for group in equal_rows(components(graph, factors, ~is_helper)):
+            members = np.unique(graph.members[cells_of(graph.starts, own := factors[group])]) if len(group) > 1 else ()
+            scope = np.array([v for v in members if not is_helper[v] and whole.seen[v] < 0], np.int64)
+            if len(group) == 1 or prod(graph.cards[scope].tolist()) > _MOST_COLLAPSED_CELLS:
+                kept.append(factors[group])
+                continue
+            job = self.control.planner.job(graph, own, whole.allowed, Goal(keep=scope))
+            if job is None:
+                raise NoWeight
+            self.budget.require(job.cost)
+            table = job.run().weights()
+            plates.append(
+                Plate(Kind.ENERGY, scope[None], table.cells.shape, -(table.logs() + table.log_scale)[None], NOWHERE)
+            )
+        added = len(graph.child) + np.arange(len(plates))
+        return graph.extended(flatten(plates, graph.cards)), np.concatenate([added, *kept])
+
+    def beyond(self, core: Core, run: Run) -> tuple[Slice, Ints]:
+        """The run's slice, and its factors that the core does not stand for, parents' tables first."""
+        usable = run.whole.usable.copy()
+        usable[core.factors] = False
+        whole = self.posterior.filled(run.whole._replace(usable=usable), run.wanted, self.budget)
+        return whole, whole.needed(run.wanted)
+
+    def finish(self, runs: list[Run], findings: list[Any]) -> Any:
+        return self.inquiry.finish([found and run.read(found) for run, found in zip(runs, findings, strict=True)])

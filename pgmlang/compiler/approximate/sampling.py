@@ -1,0 +1,124 @@
+"""Answers from a sampler. A standard error is the jackknife's, over independent groups of samples."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from pgmlang.compiler.approximate.core import Answer, Asking, Core, Summary
+from pgmlang.compiler.approximate.tallies import Reader, Reservoir, Tallies, Weighing
+from pgmlang.compiler.inquiry import Run, Task
+from pgmlang.infer.approximate import mean_field
+from pgmlang.infer.approximate.annealing import ais
+from pgmlang.infer.approximate.driver import Diagnostics, NoWeight, Trial, Unreliable
+from pgmlang.infer.approximate.gibbs import gibbs
+from pgmlang.infer.approximate.importance import importance
+from pgmlang.infer.approximate.loops import LANES
+from pgmlang.infer.approximate.search import QUICK, best_state, solved
+from pgmlang.infer.exact import Goal, Weights
+from pgmlang.ir.arrays import NO_INTS, Floats
+
+SAMPLERS: dict[str, Callable[..., Trial]] = {"gibbs": gibbs, "importance": importance, "ais": ais}
+_WANTED_SIZE = 40_000  # effective samples, which put a probability's error below 0.0025
+_RARE = 0.25  # the relative error at which an event counts as too rare to be found by chance
+
+
+class Sampling:
+    def __init__(self, asking: Asking, method: str, options: dict[str, Any]) -> None:
+        self.asking, self.method, self.options = asking, method, options
+
+    def answer(self) -> Answer:
+        asking, task = self.asking, self.asking.inquiry.task
+        core = asking.core(NO_INTS)
+        if task is Task.TOTAL:
+            logs, diagnostics = self.log_totals(core)
+            return Answer(float(logs[0]), self.method, "estimate", diagnostics, float(spread(logs)))
+        runs = list(asking.inquiry.runs(asking.budget))
+        return self._draws(core, runs[0]) if task is Task.DRAWS else self._means(core, runs)
+
+    def _run(self, core: Core, new_sink: Callable[[], Weighing], size: float = _WANTED_SIZE) -> Trial:
+        field, control = core.compact.field, self.asking.control
+        trial = SAMPLERS[self.method](field, control, new_sink, size, **self.options)
+        if (
+            self.method != "gibbs"
+            and len(field.cards)
+            and (state := best_state(field, control, effort=QUICK)[0]) is not None
+        ):
+            # Weights can look alike and yet all miss one narrow mode, which a search is likelier to find.
+            mean_field.ascend(field, control, q := field.point_mass(state), 20, 1e-3)
+            logs, least = trial.sink.log_means(), mean_field.bound(field, q)
+            if logs[0] + 4 * spread(logs) + 0.01 + 1e-12 * abs(least) < least:
+                reason = f"its samples miss a mode: their logZ is {least - logs[0]:.3g} below a certain lower bound"
+                raise Unreliable(reason, "try `using bounds`, or another sampler")
+        return trial
+
+    def log_totals(self, core: Core) -> tuple[Floats, Diagnostics]:
+        trial = self._run(core, Weighing)
+        return trial.sink.log_means() + core.compact.log_scale, trial.diagnostics
+
+    def _draws(self, core: Core, run: Run) -> Answer:
+        rows, random = self.asking.inquiry.rows, self.asking.control.random
+        trial = self._run(core, lambda: Reservoir(core, run.whole.graph, rows, random), max(1000, 4 * rows))
+        size = trial.diagnostics["ess"]
+        remark = f"these rows are worth about {size:,.0f} independent ones" if size < rows else None
+        return Answer(
+            self.asking.finish([run], [trial.sink]), self.method, "approximate", trial.diagnostics, remark=remark
+        )
+
+    def _means(self, core: Core, runs: list[Run]) -> Answer:
+        readers = [Reader(self.asking, core, run) for run in runs]
+        trial = self._run(core, lambda: Tallies(readers, core, self.asking.control.random))
+        tallies, last = trial.sink, runs[-1]
+        versions: Iterator[list[Any]] = tallies.versions(trial.diagnostics["ess"])
+        hits = tallies.sums[-1].sum(axis=0)
+        if last.of_event and readers[-1].is_possible and not hits.std() < _RARE * np.sqrt(LANES) * hits.mean():
+            if self.method == "gibbs" or len(last.goal.keep):
+                hint = "ask about the event alone, `using importance` or `using ais`"
+                raise Unreliable("the event is too rare for its samples", hint)
+            versions = self._by_ratio(tallies.log_means() + core.compact.log_scale, last)
+        values = (self.asking.finish(runs, own) for own in versions)
+        value = next(values)
+        leaves = [np.fromiter(_leaves(own), float) for own in chain([value], values)]
+        if not all(np.array_equal(np.isfinite(own), np.isfinite(leaves[0])) for own in leaves):
+            reason = "a state that it must divide by, or take the log of, is too rare for its samples"
+            raise Unreliable(reason, "ask about that state alone")
+        numbers = np.nan_to_num(leaves, posinf=0, neginf=0)
+        errors = np.hypot(spread(numbers[: 1 + LANES]), numbers[-1] - numbers[0])
+        return Answer(value, self.method, "estimate", trial.diagnostics, _shaped(value, iter(errors.tolist())))
+
+    def _by_ratio(self, totals: Floats, run: Run) -> Iterator[list[Summary | None]]:
+        """A rare event's own total weight is found afresh."""
+        try:
+            core = self.asking.core(NO_INTS, run.whole)
+            exact = solved(core.compact.field, self.asking.control, Goal(), self.asking.budget.operations)
+            own = np.full(1 + LANES, exact.log_total() + core.compact.log_scale) if exact else self.log_totals(core)[0]
+        except NoWeight:
+            own = np.full(1 + LANES, -np.inf)
+        for at in (*range(1 + LANES), 0):
+            logs = totals[at], own[at]
+            yield [Summary(run.goal, Weights(np.array(log), 0.0, in_logs=True), np.zeros(0)) for log in logs]
+
+
+def spread(versions: Floats) -> Floats:
+    """The jackknife's standard error, from the whole and then the values that leave out each group."""
+    return np.array(np.sqrt(LANES - 1) * (versions[1:] - versions[0]).std(axis=0))
+
+
+def _leaves(value: Any) -> Iterator[float]:
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(item) if isinstance(item, dict | list) else (np.nan if item is None else item,)
+    else:
+        yield value
+
+
+def _shaped(like: Any, numbers: Iterator[float]) -> Any:
+    if isinstance(like, dict):
+        return {key: _shaped(item, numbers) for key, item in like.items()}
+    if isinstance(like, list):
+        return [_shaped(item, numbers) for item in like]
+    number = next(numbers)
+    return None if like is None else number

@@ -1,0 +1,1 @@
+"""Inference for models too wide for the exact engine: bounds, variational methods and samplers."""

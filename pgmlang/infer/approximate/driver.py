@@ -1,0 +1,98 @@
+"""What the iterative methods share: when to stop, how to restart, and how to report and draw."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+from pgmlang.infer.approximate.loops import States
+from pgmlang.infer.exact import Planner
+from pgmlang.ir.arrays import Floats, Ints
+
+T = TypeVar("T")
+Diagnostics = dict[str, Any]
+
+WORK = 5e10  # that a sampler may do before it gives up: under a minute. A unit is about a nanosecond of one core.
+_SHARE_FOR_PRECISION = 1 / 8  # of that, once its answer is sound
+
+
+class Unreliable(Exception):
+    """The method has no answer that can be trusted."""
+
+    def __init__(self, reason: str, hint: str) -> None:
+        self.reason, self.hint = reason, hint
+
+
+class NoWeight(Exception):
+    """It is proved that no state has positive weight."""
+
+
+class Control(NamedTuple):
+    random: np.random.Generator
+    planner: Planner
+    memory_bytes: float
+    progress: Callable[[str], None] = lambda text: None
+
+
+class Sink(Protocol):
+    """Takes samples of the `watched` variables. Columns a multiple of LANES apart may be correlated, and no others."""
+
+    watched: Ints
+
+    def add(self, states: States, log_weights: Floats) -> None: ...
+
+
+def settle(control: Control, name: str, step: Callable[[], float], most: int, tolerance: float) -> Diagnostics:
+    """Take steps until the change that one reports is within the tolerance."""
+    for iteration in range(1, most + 1):
+        change = step()
+        control.progress(f"{name}: iteration {iteration:,}, change {change:.2g}")
+        if change <= tolerance:
+            return {"converged": True, "iterations": iteration}
+    return {"converged": False, "iterations": most}
+
+
+def best_of(runs: Iterable[tuple[float, T]]) -> tuple[float, T, Diagnostics]:
+    """The first of the runs with the highest objective, and how many others reached it."""
+    best, objectives = None, []
+    for objective, run in runs:
+        objectives.append(objective)
+        best = best if best and best[0] >= objective - 1e-9 * (1 + abs(objective)) else (objective, run)
+    assert best is not None
+    return *best, {"starts": len(objectives), "agreed": sum(found >= best[0] - 1e-3 for found in objectives)}
+
+
+class Trial(NamedTuple):
+    """A sampler's run. `shortfall` is how many times longer it should have been. `fault` is why it cannot be used."""
+
+    sink: Any
+    diagnostics: Diagnostics
+    shortfall: float
+    fault: Unreliable | None
+    is_marginal: bool = False  # usable, but worth all the work that there is
+
+
+def lengthen(attempt: Callable[[int], Trial], given: int | None, lengths: range, price: float) -> Trial:
+    """Try ever longer runs, each costing `price` a unit of length, until one is long enough or the work is spent."""
+    length, spent = given or lengths.start, 0.0
+    while True:
+        trial = attempt(length)
+        spent += length * price
+        allowed = WORK * (1 if trial.fault or trial.is_marginal else _SHARE_FOR_PRECISION)
+        longer = int(min(length * np.clip(1.3 * trial.shortfall, 2, 8), (allowed - spent) / price, lengths.stop))
+        if given or longer < 1.5 * length or (trial.shortfall <= 1 and not trial.fault):
+            break
+        length = longer
+    if trial.fault:
+        raise trial.fault
+    return trial
+
+
+def effective_size(log_weights: Floats) -> float:
+    """(sum of w)^2 / sum of w^2."""
+    if log_weights.max() == -np.inf:
+        return 0.0
+    weights = np.exp(log_weights - log_weights.max())
+    return float(weights.sum() ** 2 / (weights * weights).sum())

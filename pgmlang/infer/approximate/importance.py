@@ -1,0 +1,63 @@
+"""Importance sampling from the mini-bucket proposal."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from pgmlang.infer.approximate.driver import Control, Sink, Trial, Unreliable, effective_size, lengthen
+from pgmlang.infer.approximate.field import Field
+from pgmlang.infer.approximate.loops import LANES, new_streams
+from pgmlang.infer.approximate.minibucket import MiniBuckets
+from pgmlang.infer.approximate.search import no_state_found
+from pgmlang.infer.workers import share
+from pgmlang.ir.arrays import Floats
+
+_SOUND_SIZE, _GOOD_SIZE = 100, 1000
+_SOUND_TAIL, _GOOD_TAIL = 0.8, 0.6
+_STATES_AT_ONCE = 1 << 19
+
+
+def importance(
+    field: Field,
+    control: Control,
+    new_sink: Callable[[], Sink],
+    wanted_size: float,
+    max_cells: int | None = None,
+    samples: int | None = None,
+) -> Trial:
+    proposal = MiniBuckets(field, control, max_cells)
+    packs = int(np.clip(_STATES_AT_ONCE // LANES // max(len(field.cards), 1), 1, 64))
+
+    def attempt(length: int) -> Trial:
+        sink, found, count = new_sink(), [], -(-length // LANES)
+        pieces = [(new_streams(control.random), min(packs, count - first)) for first in range(0, count, packs)]
+        for states, log_weights in share(lambda piece: proposal.draw(*piece), pieces, control.planner.threads, each=4):
+            sink.add(states[sink.watched], log_weights)
+            found.append(log_weights)
+            control.progress(f"importance: {len(found) * packs * LANES:,} of {length:,} samples")
+        logs = np.concatenate(found)
+        if (size := effective_size(logs)) == 0:
+            return Trial(sink, {}, np.inf, no_state_found())
+        # No weight passes the bound, so a total of many times that leaves no room for an unseen tail.
+        tail, is_bounded = _tail(logs), np.logaddexp.reduce(logs) - proposal.bound > np.log(_SOUND_SIZE)
+        fault = Unreliable(
+            f"its weights have collapsed: {len(logs):,} samples count as {size:,.0f}, with a tail of shape {tail:.2g}",
+            "raise `max_cells` or `samples`, or try `using ais` or `using bounds`",
+        )
+        is_sound = size >= _SOUND_SIZE and (tail < _SOUND_TAIL or is_bounded)
+        is_good = size >= _GOOD_SIZE and (tail < _GOOD_TAIL or is_bounded)
+        diagnostics = {"samples": len(logs), "max_cells": proposal.most_cells, "ess": size, "tail": tail}
+        return Trial(
+            sink, diagnostics, max(wanted_size / size, 2 * (not is_good)), None if is_sound else fault, not is_good
+        )
+
+    return lengthen(attempt, samples, range(4096, 1 << 23), 2 * proposal.price + 200)
+
+
+def _tail(log_weights: Floats) -> float:
+    """Hill's estimate of k, where P(weight > w) falls as w^(-1/k). The variance is finite only for k < 1/2."""
+    logs = np.sort(log_weights[log_weights > -np.inf])
+    top = logs[-1 - int(min(len(logs) / 5, 3 * np.sqrt(len(logs)))) :]
+    return float((top - top[0]).mean())

@@ -1,0 +1,81 @@
+"""Looks for states of high weight, and for any of positive weight."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from pgmlang.infer.approximate.chains import Chains, softened
+from pgmlang.infer.approximate.driver import Control, NoWeight, Unreliable
+from pgmlang.infer.approximate.field import Field
+from pgmlang.infer.approximate.loops import LANES, States, new_streams
+from pgmlang.infer.approximate.minibucket import MiniBuckets
+from pgmlang.infer.exact import Goal, Outcome
+from pgmlang.ir.arrays import Ints
+
+QUICK = 1 / 32  # the effort of a search that only has to give another method its start
+_EXACT_OPERATIONS = 3e9
+_COOLING_WORK = 4e9
+_COOLING = np.array([0.5, 0.7, 1, 1.3, 1.7, 2.2, 3, 5, 10])
+
+
+def no_state_found() -> Unreliable:
+    hint = "the evidence may be impossible; observe less, or give the model fewer zeros"
+    return Unreliable("it found too few states of positive weight", hint)
+
+
+def solved(field: Field, control: Control, goal: Goal, operations: float) -> Outcome | None:
+    """By the exact engine, if that is within these operations."""
+    job = control.planner.job(field.graph(), np.arange(len(field.starts) - 1), np.ones(field.state_count, bool), goal)
+    if job and (job.cost.is_floor or job.cost.operations > operations or job.cost.memory_bytes > control.memory_bytes):
+        return None
+    if job is None or not (outcome := job.run()).is_possible:
+        raise NoWeight
+    return outcome
+
+
+def best_state(
+    field: Field, control: Control, most_cells: float | None = None, effort: float = 1
+) -> tuple[Ints | None, float]:
+    """The best state found, if any has weight; and an upper bound on the log weight of the best that there is."""
+    everyone = np.arange(len(field.cards))
+    if not most_cells and (outcome := solved(field, control, Goal(maximise=everyone), effort * _EXACT_OPERATIONS)):
+        return (state := outcome.best_states()), float(field.log_weights(state[:, None])[0])
+    buckets = MiniBuckets(field, control, most_cells, everyone, effort)
+    found = [buckets.draw(new_streams(control.random), 2, is_greedy=True)[0]]
+    chains, logs = Chains(field, control, 2), softened(field)
+    sweeps = np.ones(int(np.clip(effort * _COOLING_WORK / chains.price / len(_COOLING), 2, 300)))
+    # The decoded states are polished, and are also melted and cooled again.
+    for powers in ((), _COOLING):
+        chains.start(found[0])
+        for power in powers:
+            chains.advance("searching", sweeps, power * logs)
+        chains.advance("searching", np.ones(5), 1e6 * logs)
+        found.append(chains.present().copy())
+    states = np.concatenate(found, axis=1)
+    weights = field.log_weights(states)
+    return states[:, weights.argmax()].astype(np.int64) if weights.max() > -np.inf else None, buckets.bound
+
+
+def start_apart(chains: Chains) -> None:
+    """Put the chains at independent states of positive weight, more widely spread than the field's own."""
+    field, control = chains.field, chains.control
+    chains.scatter()
+    if not field.has_zeros:
+        return
+    wanted, streams = len(chains.streams) * LANES, new_streams(control.random)
+    found: list[States] = []
+
+    def keep(states: States) -> bool:
+        found.append(states[:, field.log_weights(states) > -np.inf])
+        return sum(own.shape[1] for own in found) >= wanted
+
+    flatter = MiniBuckets(field._replace(logs=0.4 * field.logs), control, None, effort=QUICK)
+    has_enough = any(keep(flatter.draw(streams, 8)[0]) for _ in range(int(np.clip(4e6 / flatter.price, 1, 200))))
+    for _ in range(0 if has_enough else 4):
+        chains.start(flatter.draw(streams, len(chains.streams))[0])
+        chains.advance("starting", np.geomspace(0.1, 2, int(np.clip(1e9 / chains.price, 20, 2000))), softened(field))
+        if has_enough := keep(chains.present()):
+            break
+    if not has_enough:
+        raise no_state_found()
+    chains.start(np.concatenate(found, axis=1)[:, :wanted])

@@ -1,0 +1,108 @@
+"""What may follow `using` after a query, and how a query is answered by it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from pgmlang.compiler.budget import TooCostly, format_bytes
+from pgmlang.compiler.inquiry import Inquiry
+from pgmlang.errors import Error
+
+if TYPE_CHECKING:
+    from pgmlang.compiler.approximate.core import Asking
+    from pgmlang.interpreter.call import Call
+
+_SAMPLERS = {"importance": ("max_cells", "samples", "seed"), "ais": ("chains", "temperatures", "seed")}
+_GIBBS = {"gibbs": ("chains", "sweeps", "seed")}
+_BP = {"bp": ("damping", "iterations", "tolerance")}
+_MEAN_FIELD = {"mean_field": ("optimizer", "max_cells", "restarts", "iterations", "tolerance", "seed")}
+_BOUNDS = {"bounds": ("max_cells", "seed")}
+
+FOR_MEANS = {"exact": (), **_MEAN_FIELD, **_BP, **_GIBBS, **_SAMPLERS}
+FOR_TOTALS = {"exact": (), **_MEAN_FIELD, **_BP, **_SAMPLERS, **_BOUNDS}
+FOR_BEST = {"exact": (), **_BP, **_BOUNDS}
+FOR_DRAWS = {"exact": ("seed",), **_GIBBS, **_SAMPLERS}
+
+_COUNTS = {
+    "max_cells": (2, 1e9),
+    "samples": (100, 1e9),
+    "chains": (2, 4096),
+    "temperatures": (2, 1e8),
+    "sweeps": (4, 1e8),
+    "restarts": (1, 1e6),
+    "iterations": (1, 1e9),
+}
+
+
+def _options(call: Call) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, node in call.method[1].items():
+        if name in _COUNTS:
+            found[name] = int(call.number(node, name, *_COUNTS[name], is_whole=True))
+        elif name == "optimizer":
+            found[name] = call.word(node, ("coordinate", "gradient"))
+        elif name != "seed":
+            found[name] = call.number(node, name, 0, 0.99 if name == "damping" else 1e18)
+    return found
+
+
+def asking_of(call: Call, inquiry: Inquiry, is_random: bool = True) -> Asking:
+    from pgmlang.compiler.approximate.core import Asking
+
+    return Asking(inquiry, call.control(is_random), call.budget)
+
+
+def answered(call: Call, inquiry: Inquiry) -> Any:
+    """Past the budget, a query with no `using` moves to a method that can state its error."""
+    method, options, runtime, why = call.method[0], _options(call), call.runtime, ""
+    if runtime.is_check:
+        return None
+    if method in (None, "exact"):
+        try:
+            return inquiry.answer(runtime.engine.planner, call.budget)
+        except TooCostly as refusal:
+            if method or not _may_move(call, inquiry):
+                raise
+            why = refusal.message
+    if inquiry.task is None:
+        raise Error(f"{method} cannot answer this", call.node.span, "ask about fewer variables, or leave out `using`")
+    inquiry.require_room(call.budget)
+
+    from pgmlang.compiler.approximate.choosing import answer
+
+    found = answer(asking_of(call, inquiry), method, options, why)
+    runtime.rate(found.quality, found.method)
+    runtime.std_error, runtime.why, runtime.diagnostics = found.std_error, found.why, found.diagnostics
+    if found.remark:
+        call.remark(found.remark)
+    return found.value
+
+
+def _may_move(call: Call, inquiry: Inquiry) -> bool:
+    return inquiry.task is not None and inquiry.answer_bytes <= call.budget.memory_bytes
+
+
+def explained(call: Call, inquiry: Inquiry) -> dict[str, Any]:
+    """The figures are always those of exact inference."""
+    method, budget, cost = call.method[0], call.budget, inquiry.cost(call.runtime.engine.planner, call.budget)
+    _options(call)
+    limit = f"the budget of {format_bytes(budget.memory_bytes)} and {budget.operations:.2g} operations"
+    why = f"it fits {limit}" if budget.allows(cost) else f"it would be refused: it is past {limit}"
+    if method not in (None, "exact"):
+        why = "it was asked for"
+    elif method is None and not budget.allows(cost) and _may_move(call, inquiry):
+        from pgmlang.compiler.approximate.choosing import preferred
+        from pgmlang.infer.approximate.driver import NoWeight
+
+        try:
+            (method, *_), reason = preferred(asking_of(call, inquiry))
+            why = f"exact inference is past {limit}, and {reason}"
+        except (TooCostly, NoWeight):
+            pass
+    why += "; the figures are only a floor" if cost.is_floor else ""
+    return {
+        "method": method or "exact",
+        "why": why,
+        "operations": int(cost.operations),
+        "memory_bytes": int(cost.memory_bytes),
+    }
