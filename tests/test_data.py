@@ -243,3 +243,27 @@ def test_write_takes_results_and_spares_other_files(monkeypatch):
         sorted(path.name for path in Path().iterdir()) == ["link.csv", "out.csv"]
         and "0.75" in Path("out.csv").read_text()
     )
+
+
+@pytest.mark.parametrize("missing", ["-9", -9, [-9], {"-9"}])
+def test_a_frames_missing_code_may_stand_alone(missing):
+    session = pgmlang.Session()
+    session.bind("d", pd.DataFrame({"x": [-9, 9, 1]}), missing=missing)
+    assert session.run("d.x").value == [None, 9, 1]
+
+
+def test_text_that_no_variable_reads_goes_through_unchanged():
+    text = "x,region,version\n1,NA,1.10\n0,EU,1.1\n"
+    run('var x : bit; P(x) = 0.5; write(impute(read("d.csv")), "out.csv")', d_csv=text)
+    assert Path("out.csv").read_text(encoding="utf-8-sig").replace('"', "") == text
+
+
+def test_a_comment_above_the_header_is_a_title():
+    assert run('read("d.csv").columns', d_csv="# made by me, 2024\na,b\n1,2\n3,4\n").value == ["a", "b"]
+    assert run('read("d.csv").columns', d_csv="# of visits,town\n1,Rome\n3,Oslo\n").value == ["# of visits", "town"]
+
+
+def test_a_name_that_no_program_can_hold_is_not_saved():
+    with pytest.raises(pgmlang.Error, match="nothing is saved"):
+        run('let d = read("d.csv"); var all from d; save("m.pgm")', d_csv="q`r\nx\ny\n")
+    assert not Path("m.pgm").exists()

@@ -369,3 +369,75 @@ def test_leaving_one_out_has_its_closed_form_and_leaves_the_model():
 def test_refusals(text, words):
     with pytest.raises(pgmlang.Error, match=words):
         session_with(text, d=PAIRS)
+
+
+def test_impute_never_changes_a_cell_and_leaves_an_impossible_series_alone():
+    model = "time t; var sky[t] : {sun, rain}; use markov_chain(sky); fit(d)"
+    session = session_with(
+        model,
+        d={"sky": ["sun", "sun", "rain", "rain", "sun"]},
+        e={"sky": ["rain", None, "sun", None, "rain"], "id": [1, 1, 2, 2, 2]},
+    )
+    filled = session.run("impute(e)").data.column("sky")
+    assert filled[:3] == ["rain", None, "sun"] and filled[3] is not None and filled[4] == "rain"
+    assert answers(
+        "var A, B : bit; P(A) = [1, 0]; P(B) = [0.2, 0.8]\nimpute(d).B", d={"A": [1, 0], "B": [None, None]}
+    ) == [None, 1]
+
+
+def test_clusters_far_narrower_than_their_distance_are_found():
+    values = np.random.default_rng(0).normal(size=400) + 5000 * (np.arange(400) % 2)
+    means = answers(
+        "var y : real; use gaussian_mixture(y, 2); fit(d)\n[expect(y | component = k) for k in 1..2]", d={"y": values}
+    )
+    assert_allclose(sorted(means), [0, 5000], atol=0.3)
+
+
+def test_a_collapsed_fit_does_not_win_a_selection():
+    found = answers(
+        "const K = 1; var y : real; use gaussian_mixture(y, K)\nselect(d, K = 1..6)",
+        d={"y": np.random.default_rng(0).normal(5, 1.2, 300).round()},
+    )
+    assert found["best"] == 1 and any(row["collapsed"] for row in found["table"])
+
+
+@pytest.mark.parametrize("unit", [1, 600, 200_000, 10**9])
+def test_a_logistic_table_is_learned_in_any_unit(unit):
+    data = {"x": np.repeat([1, 2, 3], 2) * unit, "y": [0, 1] * 3, "n": [8, 2, 5, 5, 2, 8]}
+    session = session_with(
+        "var all from d; param a = 0; param b = 0; P(y = 1 | x) = sigmoid(a + b * x); let r = fit(d)", d=data
+    )
+    assert_allclose(
+        session.run(f"[a, b * {unit}, r.parameters, r.identifiable]").value, [-2 * math.log(4), math.log(4), 4, 4]
+    )
+
+
+@pytest.mark.parametrize(
+    ("start", "chance"),
+    [(": unit = 0", "0.05 + 0.9 * p"), (": unit = 1", "noisy_or(0, leak = p)"), ("= 0", "sigmoid(p ^ 2)")],
+)
+def test_a_start_on_an_edge_or_a_flat_point_is_left(start, chance):
+    assert_allclose(
+        answers(f"var c : bit; param p {start}; P(c = 1) = {chance}; fit(d)\nP(c = 1)", d={"c": [0, 1], "n": [3, 7]}),
+        0.7,
+        rtol=1e-6,
+    )
+
+
+def test_a_threshold_is_refused_as_a_param():
+    with pytest.raises(pgmlang.Error, match="edge cannot be learned"):
+        session_with(
+            "var k : 1..3; var c : bit; param edge = 2; P(c = 1 | k) = if k > edge then 0.9 else 0.1; fit(d)",
+            d={"k": [1], "c": [1]},
+        )
+
+
+def test_crossval_never_sees_what_an_earlier_fit_put_in_written_tables():
+    session = session_with("var A, B : 1..10; P(A) = 0.1; P(B | A) = 0.1; let d = sample(300)")
+    honest = session.run("crossval(d, target = B, free = all, seed = 1)").value
+    assert session.run("fit(d, free = all); crossval(d, target = B, seed = 1)").value == honest
+
+
+def test_table_shows_a_series_transitions():
+    found = answers("time t; var x[t] : bit; use markov_chain(x); fit(d)\ntable(x)", d={"x": [0, 0, 1, 1, 1, 0]})
+    assert found == {"x[t]": {"0": {"0": 0.5, "1": 0.5}, "1": {"0": 1 / 3, "1": 2 / 3}}, "x[1]": {"0": 1, "1": 0}}

@@ -113,7 +113,7 @@ def test_no_plain_step_loses_and_no_trace_falls(seed, estimate):
 
     def recorded(climb, statistics):
         found = attempt(climb, statistics)
-        objectives.append(found[1] + found[0].penalty)
+        objectives.append(found[1].loglik + found[0].penalty)
         return found
 
     call = f"fit(d, free = all, estimate = {estimate}) using {'vb' if estimate == 'bayes' else 'em'}"

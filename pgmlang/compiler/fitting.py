@@ -93,8 +93,8 @@ class _Fitter:
         self.formulas = Formulas(self.problem) if self.problem.formula is not None else None
         if self.formulas:
             self.formulas.require_normalised()
-        self.engine_for = partial(bench.engine, layout)
-        self.engine = self.engine_for(layout.coded.rows)
+        self.engine = bench.engine(layout, layout.coded.rows)
+        self.engine_for = partial(bench._replace(patience=0 if self.engine.is_variational else np.inf).engine, layout)
 
     def _require_directed(self) -> None:
         """What is learned must leave Z alone."""
@@ -172,9 +172,11 @@ class _Fitter:
                 "counting needs every variable in every row", None, "leave out `using counts`, and EM fills in the rest"
             )
         updater = Updater(self.problem, learner.spread_of(self.problem, rows), estimate, self.formulas)
-        found = learner.fit(
-            updater, self.engine, self.engine_for, request.settings, self._is_multimodal(), request.random
-        )
+        settings = request.settings
+        if self.engine.is_variational:  # each pass is dear, and is itself only roughly converged
+            settings = settings._replace(restarts=settings.restarts or 1 + 3 * self._is_multimodal())
+            settings = settings._replace(tolerance=settings.tolerance and max(settings.tolerance, 1e-4))
+        found = learner.fit(updater, self.engine, self.engine_for, settings, self._is_multimodal(), request.random)
         normaliser = log_normaliser(self.bench, layout, found.estimate.cells)
 
         total, loglik, dimension = float(rows.weights.sum()), found.loglik - normaliser, updater.dimension
@@ -187,6 +189,8 @@ class _Fitter:
         }
         report |= {"rows": whole(total), "missing_cells": whole(layout.holes[layout.coded.source >= 0].sum())}
         report |= {"unseen": self._unseen(found)} | self._progress(found, normaliser)
+        report |= {"collapsed": True} if found.estimate.has_collapsed else {}
+        report |= {"e_step": "mean_field"} if self.engine.is_variational else {}
         if diagnoses:
             self._diagnose(report, updater, found)
         method = "counts" if found.search is None else "vb" if estimate == BAYES else "em"
@@ -209,10 +213,15 @@ class _Fitter:
 
     def _diagnose(self, report: dict[str, Any], updater: Updater, found: learner.Fit) -> None:
         remark, dimension = self.bench.remark, report["parameters"]
+        if self.engine.is_variational and self.bench.patience:
+            remark("the exact E-step is too wide, so mean field stands in for it, and loglik is a lower bound")
         if dimension == 0:
             remark("nothing in the model is free; to relearn written tables, add free = all")
         if found.estimate.is_floored:
-            remark("a variance is at its floor, 1e-6 of its column's: some setting explains too few distinct values")
+            cause = "explains too few distinct values" if "collapsed" in report else "is narrower still; fit the logs"
+            remark(f"a variance is at its floor, 1e-6 of its column's: some setting {cause}")
+        if updater.scorer and updater.scorer.is_saturated(found.estimate.cells):
+            remark("a probability is all but 0, so some params may have no finite best value; a prior gives them one")
         if not report["converged"] and self.request.settings.tolerance > 0:
             remark("this has not converged; go on with resume = true")
         if dimension and (self.formulas or self._is_multimodal()):

@@ -155,6 +155,11 @@ def _subscript(evaluator: Evaluator, node: tree.Index, item: tree.Expr, over: Do
     if over is None:
         found = evaluator.value(item)
         if isinstance(found, Step):
+            base = evaluator.value(node.base)
+            if isinstance(base, Array) and isinstance(
+                base.expr, ex.Var
+            ):  # by its own name, and not a template's for it
+                name = evaluator.context.draft.variables().name(int(base.expr.ids[0])).partition("[")[0]
             raise Error(
                 f"{name} is not a series", node.span, f"declare it with the time as its first axis: var {name}[t]"
             )

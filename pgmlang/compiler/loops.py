@@ -63,6 +63,8 @@ def _apply(outer: Evaluator, clause: tree.Loop | tree.Filter, scope: Scope) -> l
         return [scope.bind(clause.name.text, item, np.full(scope.lanes, at)) for at, item in enumerate(over)]
     if not isinstance(over, Array) or not over.shape:
         hint = "write a range such as 1..N, a list, or an array of variables"
+        if isinstance(over, Array) and over.is_variables:
+            hint = "declare it as a series, var x[t], or as an array"
         raise Error(f"`for` cannot walk {values.describe(over)}", clause.over.span, hint)
     # An array of variables is walked one variable at a time, and one of numbers a row at a time.
     if over.is_variables and over.labels is not None:

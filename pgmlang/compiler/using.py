@@ -31,9 +31,16 @@ class Bench(NamedTuple):
     threads: int
     budget: Budget
     remark: Callable[[str], None]
+    patience: float = np.inf  # the operations of a pass, or its memory, past which mean field stands in; 0 for always
+    on_variational: Callable[[], None] = lambda: None
 
     def engine(self, layout: Layout, rows: Rows, asked: Asked = Asked()) -> Engine:  # noqa: B008
-        return Engine(layout.row_model, rows, self.threads, self.budget.require, asked)
+        patient = self.budget._replace(operations=self.patience)
+        is_too_dear = (lambda cost: not patient.allows(cost)) if 0 < self.patience < np.inf else self.patience == 0
+        engine = Engine(layout.row_model, rows, self.threads, self.budget.require, asked, is_too_dear)
+        if engine.is_variational:
+            self.on_variational()
+        return engine
 
 
 def log_normaliser(bench: Bench, layout: Layout, cells: Floats) -> float:
@@ -46,7 +53,9 @@ def log_normaliser(bench: Bench, layout: Layout, cells: Floats) -> float:
     weights, size = np.repeat(np.bincount(inverse, rows.weights[firsts]).astype(float), lengths), int(lengths.sum())
     is_first = np.isin(np.arange(size), np.cumsum(lengths) - lengths)
     blank = Rows(np.full((len(rows.codes), size), -1), np.full((len(rows.reals), size), np.nan), weights, is_first)
-    total = bench.engine(layout, blank).run(layout.problem.numbers(cells), counts=False)[0].loglik
+    total = (
+        bench._replace(patience=np.inf).engine(layout, blank).run(layout.problem.numbers(cells), counts=False)[0].loglik
+    )
     if total == -np.inf:
         raise Error(
             "the model is impossible: it gives every state a weight of zero", None, "look at its factors' zeros"

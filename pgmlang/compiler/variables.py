@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from math import prod
 
@@ -16,6 +17,7 @@ from pgmlang.data.inferring import domain_of
 from pgmlang.errors import Error, Span, count, did_you_mean, listing
 from pgmlang.ir.arrays import Ints
 from pgmlang.ir.data import Data
+from pgmlang.ir.domain import State
 from pgmlang.ir.model import FIRST, NOW, Block
 from pgmlang.syntax import tree
 from pgmlang.syntax.builder import declared
@@ -91,10 +93,24 @@ def from_data(evaluator: Evaluator, node: tree.FromData, remark: Callable[[str, 
     ]
     reals = [block.name for block in blocks if block.domain.dims]
     coded = [b.name for b in blocks if not b.domain.dims and all(isinstance(state, int) for state in b.domain.states)]
-    for names, kind in ((reals, "real"), (coded, "discrete, with integer states")):
+    labels = [
+        b.name
+        for b in blocks
+        if b.name not in coded and 2 * sum(map(_looks_numeric, b.domain.states)) > len(b.domain.states) > 2
+    ]
+    kinds = (
+        (reals, "real"),
+        (coded, "discrete, with integer states"),
+        (labels, "labels, as not every cell is a plain number"),
+    )
+    for names, kind in kinds:
         if names:
             remark(f"{listing(names, 1000)} {'is' if len(names) == 1 else 'are'} taken as {kind}", node.span)
     return blocks
+
+
+def _looks_numeric(state: State) -> bool:
+    return bool(re.fullmatch(r"[-+$€£]?[\d.,]*\d ?%?", str(state)))
 
 
 def tabled(evaluator: Evaluator, nodes: Sequence[tree.Expr]) -> Ints:

@@ -133,7 +133,7 @@ def numbers_in(data: Data, column: Column) -> Floats:
         numbers, wrong = np.append(column.numbers, np.nan)[column.codes], np.array([*is_bad, False])[column.codes]
     if wrong.any():
         hint = "write it with no unit, within 1e150; `missing` lists codes for no value, and `decimal` sets the mark"
-        raise bad_cell(data, column, wrong, "is not a number", hint)
+        raise bad_cell(data, column, wrong, "is not a number in range", hint)
     return numbers
 
 

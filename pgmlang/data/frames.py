@@ -46,7 +46,9 @@ class _Reading:
         self.prefers: str | None = "."
         self.typed: Floats | None = None
         if series.dtype.is_nested() or series.dtype in (pl.Binary, pl.Object):
-            raise Error(f"the column {self.name} holds {series.dtype}", None, "give each value a column of its own")
+            series = pl.Series(
+                series.name, [None if cell is None else str(cell) for cell in series.to_list()], pl.String
+            )
         if series.dtype.is_float() or series.dtype.is_decimal():
             self.typed = series.cast(pl.Float64).to_numpy()
             return
@@ -110,7 +112,7 @@ def to_polars(columns: Sequence[Column]) -> pl.DataFrame:
             is_whole = ((series % 1 == 0) & (series.abs() < 2**53)).all() and not column.name.startswith("P(")
             found.append(series.cast(pl.Int64) if is_whole else series)
             continue
-        cells = column.level_cells()
+        cells = column.level_cells(keeps_text=True)
         kinds = {type(cell) for cell in cells} - {type(None)}
         cells = [cell if cell is None or str not in kinds else str(cell) for cell in cells]
         kind = pl.String if str in kinds or not kinds else pl.Float64 if float in kinds else pl.Int64

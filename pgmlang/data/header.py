@@ -36,6 +36,8 @@ def table_in(
         remark(f"{name}: skipped {count(titles, 'row')} above the header in row {rows[titles] + 1}, as a title")
     top, rows = int(rows[titles]), rows[titles + has_header :]
     header = list(grid.row(top)) if has_header else [f"c{at}" for at in range(1, grid.width + 1)]
+    if has_header and all(map(_is_number, header)):
+        remark(f"{name}: row {top + 1} is all numbers, and is taken as the header; if it is data, add header = false")
     body = (
         grid[rows]
         if len(rows) and rows[-1] - rows[0] >= len(rows)
@@ -66,6 +68,10 @@ def _is_number(cell: str | None) -> bool:
     return cell is not None and cell.lstrip("+-").replace(".", "").replace(",", "").isdigit()
 
 
+def _heads_numbers(cells: list[tuple[str | None, ...]]) -> bool:
+    return len(cells) > 1 and any(map(_is_number, cells[1]))
+
+
 def _title_rows(grid: pl.DataFrame, filled: Ints, lengths: Ints | None, rows: Ints, name: str) -> int:
     """How many of the rows that are not empty stand above the header."""
     sample = rows[: 10 * _MOST_TITLE_ROWS]
@@ -85,6 +91,8 @@ def _title_rows(grid: pl.DataFrame, filled: Ints, lengths: Ints | None, rows: In
 
     def is_title(at: int) -> bool:
         row, is_lone = sample[at], filled[sample[at]] == 1
+        if (cells[at][0] or "").startswith("# ") and is_like_header(at + 1) and not _is_number(cells[at + 1][0]):
+            return not is_like_header(at) or filled[row] != filled[sample[at + 1]] or _heads_numbers(cells[at + 1 :])
         if lengths is not None and lengths[row] < usual:
             return bool(filled[row] < widest)
         if (is_lone and widest > 1 and (cells[at][0] is not None or widest > 2)) or 2 * filled[row] < widest - 1:
@@ -93,7 +101,7 @@ def _title_rows(grid: pl.DataFrame, filled: Ints, lengths: Ints | None, rows: In
         if is_apart and filled[row] < filled[sample[at + 1]]:
             return is_like_header(at + 1)
         # As wide as the table and set apart from it: a title only if what follows is plainly a header above numbers.
-        return bool(is_apart and is_like_header(at + 1) and (widest == 1 or any(map(_is_number, cells[at + 2]))))
+        return bool(is_apart and is_like_header(at + 1) and (widest == 1 or _heads_numbers(cells[at + 1 :])))
 
     titles = 0
     while titles < min(_MOST_TITLE_ROWS, len(cells) - 1) and is_title(titles):

@@ -1,4 +1,4 @@
-"""The calls that look at the posterior over a model's numbers: `posterior` and `interval`."""
+"""The calls that look at a model's numbers and at the posterior over them: `table`, `posterior` and `interval`."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from pgmlang.compiler import values
-from pgmlang.compiler.complete import all_plates, learned_params, learned_table
+from pgmlang.compiler.complete import all_plates, learned_params, learned_table, with_learned
 from pgmlang.compiler.params import param_named
+from pgmlang.compiler.posterior import no_values
 from pgmlang.compiler.values import UNKNOWN, Deferred, Value
 from pgmlang.compiler.variables import tabled
 from pgmlang.errors import Error
@@ -21,7 +22,7 @@ from pgmlang.ir.learned import Learned, LearnedTable
 from pgmlang.ir.model import Param
 from pgmlang.learn.gaussians import NormalWishart
 
-_HINT = "declare a prior and `fit`, or fit with estimate = bayes"
+_HINT = "fit with estimate = bayes, which needs free tables, `unit` or `simplex` probabilities, or linear means"
 _DRAWS = 2000
 
 
@@ -56,6 +57,38 @@ def posterior(call: Call) -> Value:
     if not found:
         raise Error(f"{node.span.brief} has no posterior", node.span, _HINT)
     return found if len(found) > 1 else next(iter(found.values()))
+
+
+@built_in("table(A)", is_query=False)
+def table(call: Call) -> Value:
+    """A series has one for x[t], and may have another for x[1]."""
+    (node,), _ = call.arguments(1, 1)
+    state, children = call.runtime.state, tabled(call.evaluator, [node])[0]
+    if state.is_vague or state.declared.draft.is_partial:
+        return UNKNOWN
+    variables, found = state.declared.model.variables, {}
+    for plate in with_learned(state.declared.model, state.declared.learned):
+        for at in np.flatnonzero(np.isin(plate.scopes[:, -1], children)).tolist() if plate.kind.has_child else ():
+            if plate.values is None:
+                raise no_values(variables, plate, at)
+            if not isinstance(plate.values, np.ndarray):
+                raise Error("this table is too large to list", node.span, "ask P(...) for the rows that you want")
+            scope = plate.scopes[at].tolist()
+            names, domains = list(map(variables.name, scope)), list(map(variables.domain, scope))
+            cells, keys, d = plate.values[at % len(plate.values)], [own.keys for own in domains], domains[-1].dims
+            leaves = _normals(cells, d, domains[-1].is_vector) if d else cells.ravel().tolist()
+            found[names[-1]], call.runtime.axes = nested(leaves, keys[:-1] if d else keys), tuple(names)
+    if not found:
+        raise Error(f"{node.span.brief} has no table", node.span, f"ask P({node.span.brief})")
+    call.runtime.axes = call.runtime.axes if len(found) == 1 else ()
+    return found if len(found) > 1 else next(iter(found.values()))
+
+
+def _normals(cells: Floats, d: int, is_vector: bool) -> list[Any]:
+    rows = cells.reshape(-1, d + d * d)
+    if is_vector:
+        return [{"mean": row[:d].tolist(), "cov": row[d:].reshape(d, d).tolist()} for row in rows]
+    return [{"mean": mean, "sd": variance**0.5} for mean, variance in rows.tolist()]
 
 
 def _normal_wisharts(numbers: Floats, d: int, is_vector: bool) -> list[Any]:

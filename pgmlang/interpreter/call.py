@@ -120,6 +120,11 @@ class Call:
         return budget._replace(operations=INSISTED_OPERATIONS) if self.method[0] == "exact" else budget
 
     def arguments(self, least: int, most: int | None, options: Sequence[str] = ()) -> tuple[list[tree.Expr], Options]:
+        for argument in self.node.arguments:
+            if isinstance(argument, tree.Equation) and (name := argument.left.span.brief) not in options:
+                for method in [method for method, own in self.built_in.methods.items() if name in own][:1]:
+                    hint = f"it is the method's: write {self.node.name.text}(...) using {method}({argument.span.brief})"
+                    raise Error(f"{self.node.name.text} has no option {name}", argument.left.span, hint)
         plain, named = split_options(self.node, options)
         require_count(self.node, plain, least, most, self.built_in.usage)
         return plain, named
@@ -182,14 +187,26 @@ class Call:
             return variables
         return variables[np.sort(np.unique(variables, return_index=True)[1])]
 
-    def data(self, node: tree.Expr) -> Data:
-        """A check stops here."""
-        data = read_data(self.evaluator, node)
+    def data(self, node: tree.Expr, found: Value = None) -> Data:
+        """`found` is the node's value, if that is known. A check stops here."""
+        data = found if isinstance(found, Data) else read_data(self.evaluator, node)
         if self.runtime.is_check:
             raise Deferred
+        draft = self.runtime.state.declared.draft
+        if draft.has_time and data.by is None:
+            for name in [name for name in data.names if name.lower() in ("series", "id") and name not in draft.blocks][
+                :1
+            ]:
+                self.remark(f'all the rows are taken as one series; for one for each {name}, read with by = "{name}"')
         return data
 
     def text(self, node: tree.Expr, what: str) -> str:
+        if (
+            isinstance(node, tree.Name)
+            and not self.evaluator.names.bound(node.text)
+            and not self.evaluator.context.draft.is_open
+        ):
+            raise Error(f"{what} must be a string", node.span, f'put it in double quotes: "{node.text}"')
         found = self.evaluator.constant(node, what)
         if found.shape or found.is_truth or (found.labels is None and values.uniform(found) % 1):
             raise Error(f"{what} must be a string, not {values.describe(found)}", node.span, "put it in double quotes")

@@ -138,7 +138,7 @@ def _show(statement: tree.Show, evaluator: Evaluator, runtime: Runtime) -> Resul
         runtime.has_asked,
         data=value if isinstance(value, Data) else None,
         query=query,
-        axes=runtime.axes if query in ("P", "logP") else (),
+        axes=runtime.axes if query in ("P", "logP", "table") else (),
         evidence=_standing(runtime),
     )
 

@@ -91,6 +91,8 @@ def _target(call: Call, node: tree.Expr, extensions: Collection[str]) -> Path:
 @built_in('write(value, "file.csv")', is_query=False)
 def write(call: Call) -> None:
     (node, target), _ = call.arguments(2, 2)
+    if isinstance(node, tree.String) and not isinstance(target, tree.String):
+        raise Error("the file's name comes second", node.span, f"write({target.span.brief}, {node.span.brief})")
     call.runtime.axes = ()
     value, path = call.evaluator.value(node), _target(call, target, (".csv", ".tsv", ".parquet", ".xlsx"))
     if value is None or not values.is_plain(value):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from itertools import count
 from typing import Any
 
@@ -14,17 +15,20 @@ from pgmlang.compiler.values import Value
 from pgmlang.compiler.variables import tabled
 from pgmlang.data.resampling import Population
 from pgmlang.errors import Error, did_you_mean
+from pgmlang.interpreter.bayesian import current_tables
 from pgmlang.interpreter.call import Call, Options
 from pgmlang.interpreter.declared import Declared
 from pgmlang.interpreter.predicting import bench_of, targets_of
 from pgmlang.interpreter.registry import built_in
 from pgmlang.ir.data import Data
+from pgmlang.ir.learned import Learned
 from pgmlang.learn.climb import Settings
 from pgmlang.syntax import tree
 
-_ITERATIVE = ("restarts", "iterations", "tolerance", "accelerate", "seed")
+_ITERATIVE = ("restarts", "iterations", "tolerance", "accelerate", "e_step", "seed")
 _METHODS = {"counts": (), "em": (*_ITERATIVE, "decompose"), "vb": _ITERATIVE}
 _OPTIONS = ("estimate", "free", "resume", "seed")
+_PASSES = 10  # that must fit in one query's budget, for the E-step to be exact
 _QUALITY = {"counts": "exact", "em": "approximate", "vb": "lower_bound"}
 
 
@@ -47,7 +51,7 @@ def _settings(call: Call) -> Settings:
     )
 
 
-def _request(call: Call, options: Options, declared: Declared) -> fitting.Request:
+def _request(call: Call, options: Options, declared: Declared, also_freed: Collection[int] = ()) -> fitting.Request:
     freed: set[int] = set()
     if (node := options.get("free")) is not None:
         if isinstance(node, tree.All):
@@ -55,7 +59,7 @@ def _request(call: Call, options: Options, declared: Declared) -> fitting.Reques
             freed = {child for plate in plates for child in plate.scopes[:, -1].tolist()}
         else:
             freed = set(tabled(call.evaluator.replacing(draft=declared.draft), [node])[0].tolist())
-    wish = Wish(freed, call.flag(options.get("resume"), False))
+    wish = Wish(freed.union(also_freed), call.flag(options.get("resume"), False))
     estimate = call.word(options.get("estimate"), ("mle", "map", "bayes"))
     # Every fit of one call, and of one seed, starts alike, whatever has been drawn before.
     seed = {**options, **call.method[1]}.get("seed")
@@ -66,11 +70,13 @@ def _request(call: Call, options: Options, declared: Declared) -> fitting.Reques
 
 
 def _fit(
-    call: Call, declared: Declared, data: Data, options: Options, diagnoses: bool = True
+    call: Call, declared: Declared, data: Data, options: Options, diagnoses: bool = True, freed: Collection[int] = ()
 ) -> tuple[dict[str, Any], Declared]:
-    bench = bench_of(call, declared)
+    e_step = call.word(call.method[1].get("e_step"), ("exact", "mean_field"))
+    patience = {"exact": np.inf, "mean_field": 0, None: call.budget.operations / _PASSES}[e_step]
+    bench = bench_of(call, declared, patience)._replace(on_variational=lambda: None)
     report, learned, method = fitting.fit(
-        bench, code(declared.model, data), _request(call, options, declared), diagnoses
+        bench, code(declared.model, data), _request(call, options, declared, freed), diagnoses
     )
     call.runtime.rate(_QUALITY[method], method)
     return report, declared.with_learned(learned)
@@ -82,7 +88,7 @@ def _begin(call: Call, node: tree.Expr, options: Options) -> Data:
     runtime.state = runtime.state._replace(is_vague=runtime.is_check)
     data = call.evaluator.value(node)
     _request(call, options, runtime.state.declared)
-    return call.data(node) if not isinstance(data, Data) or runtime.is_check else data
+    return call.data(node, data)
 
 
 @built_in("fit(data)", is_query=False, methods=_METHODS)
@@ -121,10 +127,15 @@ def select(call: Call) -> Value:
             raise Error("log_marginal needs estimate = bayes", call.node.span, "leave out `estimate`")
         fields = ("loglik", "log_marginal", "parameters", "bic", "aic", "converged")
         table.append({name: values.to_python(value)} | {field: report[field] for field in fields if field in report})
-        loss = -report[by] if by == "log_marginal" else report[by]
+        table[-1]["collapsed"] = "collapsed" in report
+        loss = table[-1]["collapsed"], -report[by] if by == "log_marginal" else report[by]
         best = best if best and best[0] <= loss else (loss, table[-1][name], declared)
     assert best is not None
     runtime.adopt(best[2], call.node.span)
+    if any(row["collapsed"] for row in table):
+        call.remark("a fit whose Gaussian has collapsed onto a few values scores too well, and wins only if all have")
+    else:
+        table = [{field: row[field] for field in row if field != "collapsed"} for row in table]
     return {"best": best[1], "table": table}
 
 
@@ -137,6 +148,9 @@ def crossval(call: Call) -> Value:
     if len(target) > 1 or any(variable in declared.draft.reals for variable in target):
         raise Error("the target must be one discrete variable", options["target"].span, "name one")
     _request(call, options, declared)
+    # What an earlier fit put in written tables may have seen the held-out rows, so each fold learns those afresh.
+    refitted = {child for child, table in current_tables(declared).items() if table.replaces}
+    declared = declared.with_learned(Learned())
     population = Population(call.data(node), declared.draft.has_time)
     if population.total < folds:
         units = "series" if declared.draft.has_time or population.data.by else "rows"
@@ -149,9 +163,9 @@ def crossval(call: Call) -> Value:
     said: dict[str, None] = {}
     total = rows = right = judged = 0.0
     for held in population.deal([(population.total + fold) // folds for fold in range(folds)], random):
-        _, fitted = _fit(call, declared, population.part(population.sizes - held), options, diagnoses=False)
+        _, fitted = _fit(call, declared, population.part(population.sizes - held), options, False, refitted)
         bench, coded = (
-            bench_of(call, fitted)._replace(remark=said.setdefault),
+            bench_of(call, fitted, call.budget.operations)._replace(remark=said.setdefault),
             code(declared.model, population.part(held)),
         )
         total, rows = total + using.loglik(bench, coded), rows + coded.rows.weights.sum()

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
 
 from pgmlang.compiler import using
 from pgmlang.compiler.coding import Coded, code
@@ -17,8 +20,13 @@ from pgmlang.interpreter.registry import built_in
 from pgmlang.syntax import tree
 
 
-def bench_of(call: Call, declared: Declared) -> using.Bench:
-    return using.Bench(declared.model, declared.learned, call.runtime.engine.planner.threads, call.budget, call.remark)
+def bench_of(call: Call, declared: Declared, patience: float = np.inf, quality: str = "approximate") -> using.Bench:
+    """`quality` is that of the answer if mean field stands in."""
+    runtime, patience = call.runtime, {"mean_field": 0, "exact": np.inf}.get(call.method[0] or "", patience)
+    told = partial(runtime.rate, quality, "mean_field")
+    return using.Bench(
+        declared.model, declared.learned, runtime.engine.planner.threads, call.budget, call.remark, patience, told
+    )
 
 
 def targets_of(call: Call, nodes: Sequence[tree.Expr]) -> list[int]:
@@ -40,16 +48,17 @@ def _coded(call: Call, node: tree.Expr, asked: Sequence[int] = ()) -> tuple[usin
     return bench_of(call, declared), coded, absent
 
 
-@built_in("loglik(data)", is_query=False, methods={"exact": ()})
+@built_in("loglik(data)", is_query=False, methods={"exact": (), "mean_field": ()})
 def loglik(call: Call) -> Value:
-    bench, coded, absent = _coded(call, call.arguments(1, 1)[0][0])
+    _, coded, absent = _coded(call, call.arguments(1, 1)[0][0])
+    bench = bench_of(call, call.runtime.state.declared, call.budget.operations, "lower_bound")
     if not (rows := float(coded.rows.weights.sum())):
         raise Error("the data's weights are all 0", call.node.span, "check the `weight` column")
     total = using.loglik(bench, coded)
     return {"total": total, "per_row": total / rows, "rows": whole(rows)} | ({"unobserved": absent} if absent else {})
 
 
-@built_in("predict(data, A)", is_query=False, methods={"exact": ()})
+@built_in("predict(data, A)", is_query=False, methods={"exact": (), "mean_field": ()})
 def predict(call: Call) -> Value:
     (node, *asked), options = call.arguments(2, None, ("filter", "path"))
     targets, draft = targets_of(call, asked), call.runtime.state.declared.draft

@@ -65,7 +65,8 @@ def data_of(frame: Any, weight: str | None, by: str | None, missing: Sequence[st
         frame = frames.from_pandas(frame)
     if not isinstance(frame, pl.DataFrame):
         raise Error(f"cannot use a {type(frame).__name__} as data", None, "pass a pandas or Polars DataFrame")
-    return reading.from_frame(frame, reading.Options(weight, by, [str(code) for code in missing], decimal="."))
+    codes = [str(code) for code in np.ravel(np.array(list(missing) if isinstance(missing, set) else missing, object))]
+    return reading.from_frame(frame, reading.Options(weight, by, codes, decimal="."))
 
 
 def query_text(targets: Sequence[str], given: Mapping[str, Any], declared: Container[str]) -> str:

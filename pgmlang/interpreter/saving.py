@@ -54,6 +54,9 @@ def _lets_needed(declared: Declared, entry: Entry) -> set[str]:
 
 
 def _name(name: str) -> str:
+    if "`" in name or "\n" in name:
+        hint = "rename its column, or declare it under another name with `columns`"
+        raise Error(f"a program cannot name {json.dumps(name, ensure_ascii=False)}, so nothing is saved", None, hint)
     return name if is_plain_name(name) else f"`{name}`"
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,11 +42,16 @@ class Column(NamedTuple):
     def is_hole(self, level: State) -> bool:
         return not self.are_states and str(level).casefold() in MISSING_WORDS
 
-    def level_cells(self) -> list[Cell]:
-        """What each level prints as: a number if all of them are, and None for a hole. Then None, for code -1."""
-        holes = [self.is_hole(level) for level in self.levels]
-        if self.are_states or np.isnan(self.numbers[~np.array(holes, bool)]).any() or any(map(_is_padded, self.levels)):
-            return [*(None if is_hole else level for level, is_hole in zip(self.levels, holes, strict=True)), None]
+    def level_cells(self, keeps_text: bool = False) -> list[Cell]:
+        """What each level prints as: a number if all are and that keeps them apart, and None for a hole unless it is
+        text and `keeps_text`. Then None, for code -1."""
+        holes = np.array([self.is_hole(level) for level in self.levels], bool)
+        numbers = self.numbers[~holes]
+        is_merging = keeps_text and len(np.unique(numbers)) < len(
+            {str(v).removesuffix(".0") for v in compress(self.levels, ~holes)}
+        )
+        if self.are_states or np.isnan(numbers).any() or is_merging or any(map(_is_padded, self.levels)):
+            return [*(None if hole and not keeps_text else v for v, hole in zip(self.levels, holes, strict=True)), None]
         return [*_plain(self.numbers), None]
 
     def cells(self, rows: slice = slice(None)) -> list[Cell]:

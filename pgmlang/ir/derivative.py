@@ -100,3 +100,10 @@ def _scaled(slopes: Slopes, by: Floats) -> Slopes:
 
 def joined(pieces: list[Slopes]) -> Slopes:
     return Slopes(*map(np.concatenate, zip(_FLAT, *pieces, strict=True)))
+
+
+def theta_cells(expr: ex.Expr) -> Ints:
+    """The cells of theta that an expression over params alone names."""
+    if isinstance(expr, ex.Theta) and isinstance(expr.index, ex.Const):
+        return expr.index.values[~np.isnan(expr.index.values)].astype(np.int64)
+    return np.concatenate([NO_INTS, *map(theta_cells, ex.operands(expr))])

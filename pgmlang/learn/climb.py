@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pgmlang.infer.rows.engine import Engine
+from pgmlang.infer.rows.model import Tally
 from pgmlang.ir.arrays import Floats
 from pgmlang.learn.problem import Estimate, Moments, Role, Statistics, outer
 from pgmlang.learn.update import Updater
@@ -32,6 +33,7 @@ class Climb:
         self.tolerance = settings.tolerance * float(engine.rows.weights.sum())
         tally, _ = engine.run(start.numbers)
         self.estimate, self.loglik, self.impossible = start, tally.loglik, tally.impossible
+        self._guesses = tally.guesses
         self.objective = -np.inf  # a start has none that compares, as it need not be a posterior
         self.trace: list[float] = []
         self.parts: list[dict[str, float]] = []
@@ -45,8 +47,8 @@ class Climb:
 
     @property
     def rank(self) -> tuple[bool, float]:
-        """A run that has hit a variance floor wins only if all have."""
-        return not self.estimate.is_floored, self.objective
+        """A run that has collapsed onto a few points wins only if all have."""
+        return not self.estimate.has_collapsed, self.objective
 
     def run(self, iterations: int) -> Climb:
         while (
@@ -60,13 +62,18 @@ class Climb:
             self.settings.on_iteration(len(self.trace), self.objective)
         return self
 
-    def _try(self, statistics: Statistics) -> tuple[Estimate, float, Statistics]:
+    def _try(self, statistics: Statistics) -> tuple[Estimate, Tally, Statistics]:
         estimate = self.updater.update(statistics, self.estimate)
-        tally, _ = self.engine.run(estimate.numbers)
-        return estimate, tally.loglik, Statistics.of(tally, estimate.numbers)
+        tally, _ = self.engine.run(estimate.numbers._replace(guesses=self._guesses))
+        return estimate, tally, Statistics.of(tally, estimate.numbers)
+
+    def _accept(self, estimate: Estimate, tally: Tally) -> None:
+        self.estimate, self.loglik, self._guesses = estimate, tally.loglik, tally.guesses
+        self.objective = tally.loglik + estimate.penalty
 
     def _step(self) -> None:
-        estimate, loglik, statistics = self._try(self.statistics)
+        estimate, tally, statistics = self._try(self.statistics)
+        loglik = tally.loglik
         if self.settings.decompose:
             entropy = self.loglik - self.updater.expected_log_joint(self.statistics, self.estimate)
             joint = self.updater.expected_log_joint(self.statistics, estimate)
@@ -76,7 +83,7 @@ class Climb:
         gain = loglik + estimate.penalty - self.objective
         self._idle_steps = 0 if gain > 1e-14 * abs(loglik) else self._idle_steps + 1
         if gain >= 0:  # rounding, or a variance floor, can lose a little
-            self.estimate, self.loglik, self.objective = estimate, loglik, loglik + estimate.penalty
+            self._accept(estimate, tally)
             self._trail = [*self._trail, statistics] if self.settings.accelerate else [statistics]
 
     def _leap(self) -> None:
@@ -84,9 +91,9 @@ class Climb:
         x0, x1, x2 = map(self._coordinates, self._trail)
         r, v = x1 - x0, x2 - 2 * x1 + x0
         length = float(np.clip(np.sqrt((r * r).sum() / max((v * v).sum(), 1e-300)), 1, self._longest_step))
-        estimate, loglik, statistics = self._try(self._statistics(x0 + 2 * length * r + length**2 * v))
-        if loglik + estimate.penalty >= self.objective and estimate.is_floored <= self.estimate.is_floored:
-            self.estimate, self.loglik, self.objective = estimate, loglik, loglik + estimate.penalty
+        estimate, tally, statistics = self._try(self._statistics(x0 + 2 * length * r + length**2 * v))
+        if tally.loglik + estimate.penalty >= self.objective and estimate.has_collapsed <= self.estimate.has_collapsed:
+            self._accept(estimate, tally)
             self._trail = [statistics]
             self._longest_step *= 4 if length == self._longest_step else 1
         else:

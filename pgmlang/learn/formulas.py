@@ -10,12 +10,13 @@ from functools import cached_property
 import numpy as np
 
 from pgmlang.ir.arrays import Bools, Floats, Ints
-from pgmlang.ir.derivative import Slopes, differentiate
+from pgmlang.ir.derivative import Slopes, differentiate, theta_cells
 from pgmlang.ir.model import Param
 from pgmlang.learn.dirichlet import Simplices
 from pgmlang.learn.problem import Problem, Role, Unfit
 
 _NEUTRAL = {"real": 0.0, "positive": 1.0, "unit": 0.5}
+_SCALES = (1.0, 1e-2, 1e-4, 1e-7, 1e-10)
 
 
 def neutral(param: Param) -> Floats:
@@ -29,20 +30,50 @@ class Formulas:
         self.size = max(param.cells.stop for param in problem.params)
         self.tables = [table for table in problem.tables if table.role is Role.FORMULA]
         random = np.random.default_rng(0)
+        # A large predictor saturates a logistic table, whose slopes then vanish: so probe where few cells do.
+        self.scale: float = max(_SCALES, key=self._roomy_cells)
         self._points = [self.random_theta(random) for _ in range(3)]
         self._probes = [self.slopes(theta) for theta in self._points]
+        mentioned = self._probes[0][1].cells
         self.is_used: Bools = np.zeros(self.size, bool)
-        self.is_used[self._probes[0][1].cells[np.any([slopes.amounts != 0 for _, slopes in self._probes], axis=0)]] = (
-            True
-        )
+        self.is_used[mentioned[np.any([slopes.amounts != 0 for _, slopes in self._probes], axis=0)]] = True
         self.params = [param for param in problem.params if self.is_used[param.cells].any()]
+        named = theta_cells(self.expr)
+        for param in problem.params:
+            if not self.is_used[param.cells].any() and ((named >= param.first) & (named < param.cells.stop)).any():
+                hint = "make it a const; for a threshold, `select` can try its values"
+                raise Unfit(f"{param.name} cannot be learned: no probability changes smoothly with it", hint)
 
-    def random_theta(self, random: np.random.Generator) -> Floats:
+    def _roomy_cells(self, scale: float) -> int:
+        values = differentiate(self.expr, self.random_theta(np.random.default_rng(0), scale))[0]
+        return int((values[~self.is_gaussian] > 1e-6).sum())
+
+    def lanes_of(self, params: list[Param]) -> Ints:
+        """The places in `cells` that the params move."""
+        lanes, cells, amounts = self._probes[0][1]
+        return lanes[np.flatnonzero(self.is_of(params)[cells] & (amounts != 0))]
+
+    def nudged(self, theta: Floats) -> Floats:
+        """Off the edges and flat points from which no step could move a param."""
+        theta, (_, cells, amounts) = theta.copy(), self.slopes(theta)[1]
+        is_flat = self.is_used & (np.bincount(cells, np.abs(amounts), self.size) == 0)
+        for param in self.params:
+            own = theta[param.cells].reshape(-1, param.shape[-1] if param.kind == "simplex" else 1)
+            if param.kind == "real":
+                own += 0.1 * (is_flat * self._points[0])[param.cells, None]
+            elif param.kind != "positive":
+                is_edge = ((own == 0) | (own == 1)).any(axis=1, keepdims=True)
+                own += 1e-3 * is_edge * (1 / max(own.shape[1], 2) - own) * (own.shape[1] > 1 or param.kind == "unit")
+        return theta
+
+    def random_theta(self, random: np.random.Generator, scale: float | None = None) -> Floats:
         theta: Floats = random.uniform(0.1, 0.9, self.size)
         for param in self.problem.params:
             if param.kind == "simplex":
                 rows = theta[param.cells].reshape(-1, param.shape[-1])
                 rows /= rows.sum(axis=1, keepdims=True)
+            elif param.kind != "unit":
+                theta[param.cells] *= scale or self.scale
         return theta
 
     def slopes(self, theta: Floats) -> tuple[Floats, Slopes]:

@@ -12,6 +12,7 @@ from pgmlang.learn.problem import Moments, outer
 
 VARIANCE_FLOOR = 1e-6  # of the column's
 _DEFAULT_COUNT = 0.01
+_NO_VARIANCE, _FEW_ROWS = 1e-14, 10
 
 
 class Spread(NamedTuple):
@@ -39,6 +40,13 @@ def floored(cov: Floats, spread: Spread) -> tuple[Floats, bool]:
         return cov, False
     raised = (vectors * np.maximum(values, VARIANCE_FLOOR)[:, None]) @ vectors.swapaxes(1, 2) * scale
     return np.where(is_low[:, None, None], raised, cov), True
+
+
+def has_collapsed(moments: Moments, spread: Spread) -> bool:
+    """Whether a setting is below the floor because it holds few rows, or one value; and not merely for being narrow."""
+    least = np.linalg.eigvalsh(moments.cov / outer(spread.sd)).min(axis=1)
+    is_thin = (least < _NO_VARIANCE) | (moments.weight < _FEW_ROWS * len(spread.sd))
+    return bool((is_thin & (least < VARIANCE_FLOOR) & (moments.weight > 1e-280)).any())
 
 
 def maximum(moments: Moments, spread: Spread) -> tuple[Floats, bool]:

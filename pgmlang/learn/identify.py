@@ -51,7 +51,7 @@ def identifiable(
         scores += [] if tally.impossible else [_score(updater, point, tally.counts)]
     if not scores:
         return None
-    values = np.linalg.svd(np.array(scores), compute_uv=False)
+    values = np.linalg.svd(np.array(scores) / np.maximum(np.abs(scores).max(axis=0), 1), compute_uv=False)
     rank = int((values > 1e-11 * max(values[0], 1e-3)).sum())
     # Random rows can miss a rare setting, so only a gap in the spectrum with every cell exercised is trusted.
     return rank if is_whole or (np.abs(scores).sum(axis=0) > 0).all() or rank == dimension else None

@@ -103,6 +103,7 @@ class Estimate(NamedTuple):
     numbers: Numbers
     penalty: float = 0.0
     is_floored: bool = False
+    has_collapsed: bool = False
     posteriors: dict[int | str, Floats] = {}  # noqa: RUF012  (by a table's offset, or a param's name)
 
 

@@ -31,6 +31,15 @@ class Scorer:
             message = f"{len(self.entries):,} params in {len(formulas.cells):,} cells are too many to fit numerically"
             raise Unfit(message, "leave a table free, or give it rows of a `simplex` param")
 
+    def is_saturated(self, cells: Floats) -> bool:
+        """Whether real params with no prior have driven a probability almost to 0, as when classes separate."""
+        formulas, free = (
+            self.formulas,
+            [p for p in self.params if p.kind == "real" and p.name not in self.problem.priors],
+        )
+        lanes = formulas.lanes_of(free)
+        return bool((cells[formulas.cells[lanes[~formulas.is_gaussian[lanes]]]] < 1e-10).any())
+
     def log_prior(self, theta: Floats) -> float:
         """Less its constant."""
         total = 0.0

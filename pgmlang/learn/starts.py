@@ -108,8 +108,9 @@ def _random_start(updater: Updater, flat: Climb, rows: Rows, random: np.random.G
     moments = tuple(_scattered(own, rows.reals[list(table.columns)], updater, table, random) for table, own in pairs)
     theta = neutral.theta.copy()
     if updater.scorer:  # a param may need a nudge to leave a point of symmetry
+        size = 0.1 * updater.scorer.formulas.scale
         for param in updater.scorer.params:
-            theta[param.cells] += random.normal(size=len(theta[param.cells])) * 0.1 * (param.kind == "real")
+            theta[param.cells] += random.normal(size=len(theta[param.cells])) * size * (param.kind == "real")
         if updater.scorer.objective(theta, updater.plain(neutral.cells, theta).cells, flat.statistics) == -np.inf:
             theta = neutral.theta
     start = updater.update(Statistics(counts, moments), updater.plain(neutral.cells, theta))

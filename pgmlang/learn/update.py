@@ -54,7 +54,7 @@ class Updater:
                     is_square = len(param.shape) > 1 and param.shape[-1] == param.shape[-2]
                     own += guess if guess is not None else np.eye(param.shape[-1]) if is_square else 0.5
                 theta[param.cells] = (own if param.start is None else param.start).ravel()
-            estimate = self.plain(cells, theta)
+            estimate = self.plain(cells, self.formulas.nudged(theta))
             if (wrong := self._first_invalid(estimate, needs_room=guess is not None)) is None:
                 return estimate
         assert wrong is not None
@@ -123,7 +123,10 @@ class Updater:
                 expected.get(t.offset, n) for t, n in zip(self.problem.gaussians, numbers.normals, strict=True)
             )
             numbers = numbers._replace(cells=cells * np.exp(logs), logs=numbers.logs + logs, normals=normals)
-        return Estimate(cells, theta, numbers, penalty, is_floored, posteriors)
+        pairs = zip(self.problem.gaussians, statistics.moments, strict=True)
+        spreads = ((own, self.spread.of(table.columns)) for table, own in pairs if table.role is not Role.FIXED)
+        has_collapsed = is_floored and any(gaussians.has_collapsed(*pair) for pair in spreads if pair[1].sd.all())
+        return Estimate(cells, theta, numbers, penalty, is_floored, has_collapsed, posteriors)
 
     def _rows(self, simplices: Simplices, counts: Floats) -> tuple[Floats, Floats, float]:
         """The probabilities, what their expected logs add to their logs, and their part of the penalty."""

@@ -33,6 +33,7 @@ _HABITS = {
     "_FOR": ("`for` cannot stand here", "put it in a list: sum([x[i] for i in 1..N])"),
     "leading _FOR": ("`for` goes after what it repeats", "write energy x[i] * x[i + 1] for i in 1..N - 1"),
     "VAR _FOR": ("variables are not declared in a loop", "declare an array: var x[N] : bit"),
+    "PRIOR _EQUALS": ("a prior follows `~`", "write prior A ~ dirichlet(1)"),
     "VAR _EQUALS": ("a variable's states follow `:`", "write var A : {yes, no}"),
 }
 _WANTED = {
@@ -142,6 +143,8 @@ def _habit(tokens: list[Token], at: int) -> Error | None:
         return Error(f"there is no operator {tokens[at - 1]}{token}", span, "a power is a ^ b, and # starts a comment")
     if kind in ("_FOR", "_EQUALS") and tokens[0].type in ("VAR", "LATENT"):
         kind = f"VAR {kind}"
+    elif kind == "_EQUALS" and tokens[0].type == "PRIOR":
+        kind = "PRIOR _EQUALS"
     elif kind == "_FOR" and at == 0:
         kind = "leading _FOR"
     elif kind in ("COMPARE", "IN", "_EQUALS") and last not in _VALUES | CLOSERS:

@@ -33,7 +33,7 @@ class Reader:
         widths = np.r_[np.ones(len(goal.marginals), np.int64), np.diff(graph.starts)[probes], len(goal.keep)]
         self.used = np.unique(np.concatenate([graph.members[cells_of(graph.starts, factors)], counted, self._seen]))
         self._graph = graph._replace(
-            cards=np.append(graph.cards[self.used], 1),
+            cards=graph.cards[self.used],
             members=np.searchsorted(self.used, graph.members),
             child=np.searchsorted(self.used, graph.child),
         )
@@ -53,16 +53,14 @@ class Reader:
         self.is_possible = reduced is not None
         self.is_live: Bools = np.zeros(len(self.counter.logs), bool)  # for each cell: not plainly impossible
         if reduced:
-            states = np.append(reduced[0].live()[cells_of(reduced[0].starts, self.used)], True)
+            states = reduced[0].live()[cells_of(reduced[0].starts, self.used)]
             self.is_live = self.counter.chances(states.astype(float)) > 0
 
     def _field(self, widths: Ints, members: Ints) -> Field:
-        """Each scope ends in a variable of one state, so that none is empty."""
-        members = np.insert(np.searchsorted(self.used, members), np.cumsum(widths), len(self.used))
-        return Field.over(self._graph.cards, starts_of(widths + 1), members)
+        return Field.over(self._graph.cards, starts_of(widths), np.searchsorted(self.used, members))
 
     def count(self, watched: Ints, states: States, weights: Floats, sums: Floats, random: np.random.Generator) -> None:
-        full = np.zeros((len(self.used) + 1, len(weights)), np.int32)
+        full = np.zeros((len(self.used), len(weights)), np.int32)
         self.core.compact.restore(watched, states, self.used, full)
         if len(self._tables):
             trace.descend(self._graph, self._tables, random.random(full.shape), full)

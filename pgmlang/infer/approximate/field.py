@@ -32,8 +32,8 @@ class Field(NamedTuple):
 
     @staticmethod
     def over(cards: Ints, starts: Ints, members: Ints, logs: Floats | None = None) -> Field:
-        """No scope is empty."""
-        offsets = starts_of(np.multiply.reduceat(cards[members], starts[:-1]) if len(members) else members)
+        sizes = np.multiply.reduceat(np.append(cards[members], 1), starts)[:-1]
+        offsets = starts_of(np.where(np.diff(starts) > 0, sizes, 1))
         use_starts = starts_of(np.bincount(members, minlength=len(cards)))
         owners = np.repeat(np.arange(len(starts) - 1), np.diff(starts))
         logs = np.zeros(offsets[-1]) if logs is None else logs

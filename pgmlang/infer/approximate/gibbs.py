@@ -10,7 +10,7 @@ from pgmlang.infer.approximate.chains import Chains
 from pgmlang.infer.approximate.driver import Control, Sink, Trial, Unreliable, lengthen
 from pgmlang.infer.approximate.field import Field
 from pgmlang.infer.approximate.loops import LANES
-from pgmlang.infer.approximate.search import start_apart
+from pgmlang.infer.approximate.search import QUICK, best_state, start_apart
 from pgmlang.ir.arrays import Floats
 
 _SOUND, _GOOD = 1.05, 1.01  # R-hat
@@ -27,6 +27,8 @@ def gibbs(
     """Each run goes on from the one before, which is its burn-in. The first has a burn-in of half its length."""
     walkers = Chains(field, control, -(-chains // LANES))
     start_apart(walkers)
+    if len(field.cards) and (best := best_state(field, control, effort=QUICK)[0]) is not None:
+        walkers.states[:, :, :2] = best[:, None]  # scattered starts can all slide into one wrong mode
     walkers.advance("gibbs", np.ones((sweeps or 64) // 2))
 
     def attempt(length: int) -> Trial:

@@ -7,15 +7,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from pgmlang.infer.approximate.driver import Control, Diagnostics, best_of, settle
-from pgmlang.infer.approximate.field import Field, fill_chances
+from pgmlang.infer.approximate.field import Field, cells_of, compact, fill_chances
 from pgmlang.infer.approximate.loops import log_sum
 from pgmlang.infer.approximate.search import QUICK, best_state, no_state_found
+from pgmlang.infer.exact import Goal
+from pgmlang.infer.graph import FactorGraph
 from pgmlang.infer.jit import helper, kernel
-from pgmlang.ir.arrays import Floats, Ints, starts_of
+from pgmlang.ir.arrays import Bools, Floats, Ints, starts_of
 
 _WORK = 2e9  # for all the starts, if their number is not given
 
@@ -109,6 +112,39 @@ def mean_field(
     count = restarts or int(np.clip(_WORK / (3000 * len(field.logs) + 1), 2, 8))
     best, (q, stop), agreement = best_of(map(run, starts(field, control, count)))
     return best, q, stop | agreement
+
+
+class Product(NamedTuple):
+    """A mean field in the place of the exact engine's outcome. `q` is over all the graph's states."""
+
+    bound: float
+    q: Floats
+    chances: Floats
+
+    def log_total(self) -> float:
+        return self.bound
+
+    def beliefs(self) -> Floats:
+        return self.chances
+
+
+def in_place_of_exact(
+    graph: FactorGraph, allowed: Bools, goal: Goal, control: Control, guess: Floats | None
+) -> Product:
+    """Going on from the `guess`, if that has a finite bound; so that the bound of variational EM never falls."""
+    field, log_scale, variables, support = compact(graph, np.arange(len(graph.child)), allowed)
+    live = support.live()
+    places = (own := cells_of(support.starts, variables))[live[own]]
+    q = 1 / np.repeat(field.cards, field.cards) if guess is None else guess[places]
+    if bound(field, q) == -np.inf or (guess is not None and guess[own][~live[own]].any()):
+        q = next(starts(field, control, 1))
+    ascend(field, control, q, 50, 1e-4)
+    whole = live / np.repeat(support.cards, graph.cards)
+    whole[places] = q
+    of_factors = Field.over(graph.cards, graph.starts, graph.members).chances(whole) if len(goal.beliefs) else whole[:0]
+    return Product(
+        bound(field, q) + log_scale, whole, np.append(whole[cells_of(support.starts, goal.marginals)], of_factors)
+    )
 
 
 @helper

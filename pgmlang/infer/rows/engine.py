@@ -30,7 +30,7 @@ class TooWide(Exception):
 
 
 class Engine:
-    """`require` raises if a cost is past the budget."""
+    """`require` raises if a cost is past the budget. Mean field stands in for an exact pass that `is_too_dear`."""
 
     def __init__(
         self,
@@ -39,6 +39,7 @@ class Engine:
         threads: int,
         require: Callable[[Cost], None],
         asked: Asked = Asked(),  # noqa: B008
+        is_too_dear: Callable[[Cost], bool] | bool = False,
     ) -> None:
         self.threads, self.require, self.asked = threads, require, asked
         has_holes = np.append(rows.codes.min(axis=1, initial=0) < 0, True)  # a variable with no column reads -1
@@ -74,6 +75,11 @@ class Engine:
         transitions = self.scanner.width * self.scanner.size if self.scanner else 0
         self.has_lanes = self._is_idle or (
             transitions <= _MOST_TRANSITIONS and max(s.cells for s in stages) <= _MOST_LANE_CELLS
+        )
+        if is_too_dear is True:
+            self.has_lanes = self._is_idle or self.is_complete
+        self.is_variational = not self.has_lanes and (
+            is_too_dear(self._grounder(self._plain, True).cost(self.rows)) if callable(is_too_dear) else is_too_dear
         )
         if self._is_idle:
             self.operations_a_row = 1.0
@@ -131,7 +137,7 @@ class Engine:
         elif not self.has_lanes:
             if self.scanner and (self.asked.only_past or self._is_asked_of_itself()):
                 raise TooWide
-            tally, answers = self._grounder(self._plain, True).run(numbers, self.rows, counts)
+            tally, answers = self._grounder(self._plain, True).run(numbers, self.rows, counts, self.is_variational)
         elif self.scanner:
             tally, answers = self.scanner.run(numbers, counts)
         else:
@@ -199,10 +205,12 @@ class Engine:
         behind = set(model.previous.values())
         holed = [v for v in np.flatnonzero(self.is_hidden & (model.column_of >= 0)).tolist() if v not in behind]
         stages, messages, at = self._plain, None, np.arange(rows.size)
+        is_impossible = self._ruled_out(numbers)
         if scanner and self.has_lanes and holed:
-            stages = scanner.stages
+            stages, path = scanner.stages, scanner.path(numbers)
+            is_impossible |= (path < 0).any(axis=0)
             if set(scanner.state) <= set(holed):
-                rows.codes[model.column_of[scanner.state]] = scanner.path(numbers)
+                rows.codes[model.column_of[scanner.state]] = path
             messages = Scanner(model, self.is_hidden, rows, self.asked, self.threads).messages(numbers)
         if stages is not self._plain or not scanner:
             at = np.flatnonzero((rows.codes[model.column_of[holed]] < 0).any(axis=0))
@@ -211,7 +219,9 @@ class Engine:
             states = grounder.best(numbers, rows.take(at), holed, None if messages is None else messages[at])
             places = np.ix_(model.column_of[holed], at)
             rows.codes[places] = np.where(rows.codes[places] < 0, states, rows.codes[places])
-        return rows._replace(codes=rows.codes[: len(self.own_rows.codes)])
+        own, series = self.own_rows.codes, rows.series_of()
+        is_filled = (own < 0) & ~np.isin(series, series[is_impossible])
+        return rows._replace(codes=np.where(is_filled, rows.codes[: len(own)], own))
 
 
 def _with_lags(model: RowModel, rows: Rows, is_hidden: Bools) -> tuple[RowModel, Rows]:

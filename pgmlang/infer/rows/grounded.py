@@ -1,7 +1,7 @@
 """Writes rows out as one factor graph for the exact engine, which slices each row by its own cells.
 
 That is slower than lanes for a narrow model, but can do a wide one whose rows are mostly observed, and it
-can maximise.
+can maximise. Where even that is too wide, mean field takes the same graph.
 """
 
 from __future__ import annotations
@@ -13,15 +13,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pgmlang.infer.exact import Cost, Goal, Outcome, Planner
+from pgmlang.infer.approximate import mean_field
+from pgmlang.infer.approximate.driver import Control, NoWeight, Unreliable
+from pgmlang.infer.exact import Cost, Goal, Job, Outcome, Planner
 from pgmlang.infer.graph import FactorGraph
 from pgmlang.infer.rows.model import Numbers, RowModel, Tally
 from pgmlang.infer.rows.normals import Chunk
 from pgmlang.infer.rows.stage import Stage, digest
-from pgmlang.ir.arrays import NO_INTS, Floats, Ints, equal_rows, ranks_within, starts_of
+from pgmlang.ir.arrays import NO_INTS, Bools, Floats, Ints, equal_rows, ranks_within, starts_of
 from pgmlang.ir.rows import Rows
 
 _CELLS_A_GRAPH = 500_000
+_JUDGED_STEPS = 8
 
 
 class _Factors(NamedTuple):
@@ -30,6 +33,13 @@ class _Factors(NamedTuple):
     scopes: Ints
     offsets: Ints
     size: int
+
+
+class _Written(NamedTuple):
+    graph: FactorGraph
+    allowed: Bools
+    parts: list[tuple[Stage, Ints, list[Chunk]]]
+    groups: list[_Factors]
 
 
 class Grounder:
@@ -68,10 +78,8 @@ class Grounder:
         shifts = [before[v] - width if self.is_linked and v in before else v for v in variables]
         return steps[:, None] * width + np.array(shifts, np.int64)
 
-    def _solve(
-        self, numbers: Numbers, rows: Rows, extra: Floats | None, goal: Callable[[int], Goal], is_last_try: bool
-    ) -> tuple[Outcome, list[tuple[Stage, Ints, list[Chunk]]], list[_Factors]] | None:
-        """Run the graph of these rows. `extra` is (n, kept states): a further log factor for each row."""
+    def _written(self, numbers: Numbers, rows: Rows, extra: Floats | None = None) -> _Written:
+        """The graph of these rows. `extra` is (n, kept states): a further log factor for each row."""
         cards, column_of, *_ = self.model
         self.require(Cost(0, 24.0 * rows.size * self.cells))
         values, groups, parts = [-numbers.logs], [], []
@@ -111,14 +119,35 @@ class Grounder:
         seen[:, column_of >= 0] = rows.codes[column_of[column_of >= 0]].T
         of_state = np.repeat(seen.ravel(), graph.cards)
         allowed = (of_state < 0) | (of_state == ranks_within(graph.cards))
-        job = Planner(self.threads).job(graph, np.arange(len(widths)), allowed, goal(len(widths)))
-        if job is None or (job.cost.memory_bytes > 2e8 and not is_last_try):
+        return _Written(graph, allowed, parts, groups)
+
+    def _job(self, written: _Written, goal: Goal) -> Job | None:
+        return Planner(self.threads).job(written.graph, np.arange(len(written.graph.child)), written.allowed, goal)
+
+    def _exactly(self, written: _Written, goal: Goal, is_last_try: bool) -> Outcome | None:
+        job = self._job(written, goal)
+        if job is None or ((job.cost.memory_bytes > 2e8 or job.cost.is_floor) and not is_last_try):
             return None
         self.require(job.cost)
-        outcome = job.run()
-        return (outcome, parts, groups) if outcome.is_possible else None
+        return outcome if (outcome := job.run()).is_possible else None
 
-    def run(self, numbers: Numbers, rows: Rows, counts: bool) -> tuple[Tally, list[Floats]]:
+    def _by_mean_field(self, written: _Written, goal: Goal, guess: Floats | None) -> mean_field.Product | None:
+        control = Control(np.random.default_rng(0), Planner(self.threads), 1e9)
+        try:
+            return mean_field.in_place_of_exact(written.graph, written.allowed, goal, control, guess)
+        except (NoWeight, Unreliable):
+            return None
+
+    def cost(self, rows: Rows) -> Cost:
+        """Of an exact pass, judged by the row with the most holes, or by some steps from the start of its series."""
+        worst, normals = int((rows.codes < 0).sum(axis=0).argmax()), self.model.blank_normals()
+        first = int(np.flatnonzero(rows.is_first[: worst + 1])[-1])
+        some = rows.take(slice(first, first + (_JUDGED_STEPS if self.model.later else 1)))
+        written = self._written(Numbers(np.ones(self.model.cells), np.zeros(self.model.cells), normals), some)
+        job = self._job(written, Goal(beliefs=np.arange(len(written.graph.child))))
+        return job.cost._replace(operations=job.cost.operations * rows.size / some.size) if job else Cost(0, 0)
+
+    def run(self, numbers: Numbers, rows: Rows, counts: bool, is_variational: bool) -> tuple[Tally, list[Floats]]:
         tally, asked = Tally(numbers), self.stages[0].asked
         height = (
             self.model.cards[asked.variable]
@@ -131,16 +160,16 @@ class Grounder:
             some = rows.take(at)
             marginals = self._ids(np.arange(len(at)), [asked.variable] if asked.variable >= 0 else []).ravel()
             wants_beliefs = counts or asked.fills or bool(asked.columns)
-            solved = self._solve(
-                numbers,
-                some,
-                None,
-                lambda n: Goal(marginals=marginals, beliefs=np.arange(n * wants_beliefs)),
-                is_last_try,
-            )
-            if solved is None:
+            written = self._written(numbers, some)
+            outcome: Outcome | mean_field.Product | None
+            goal = Goal(marginals=marginals, beliefs=np.arange(len(written.graph.child) * wants_beliefs))
+            if not is_variational:
+                outcome = self._exactly(written, goal, is_last_try)
+            elif outcome := self._by_mean_field(written, goal, numbers.guesses.get(key := (int(at[0]), len(at)))):
+                tally.guesses[key] = outcome.q
+            if outcome is None:
                 return False
-            outcome, parts, groups = solved
+            _, _, parts, groups = written
             weight = float(some.weights[0])
             tally.loglik += weight * outcome.log_total()
             beliefs = outcome.beliefs()
@@ -170,12 +199,10 @@ class Grounder:
 
         def attempt(at: Ints, is_last_try: bool) -> bool:
             goal = Goal(maximise=self._ids(np.arange(len(at)), variables).ravel())
-            solved = self._solve(
-                numbers, rows.take(at), None if extra is None else extra[at], lambda _: goal, is_last_try
-            )
-            if solved is not None:
-                states[:, at] = solved[0].best_states().reshape(len(at), -1).T
-            return solved is not None
+            written = self._written(numbers, rows.take(at), None if extra is None else extra[at])
+            if outcome := self._exactly(written, goal, is_last_try):
+                states[:, at] = outcome.best_states().reshape(len(at), -1).T
+            return outcome is not None
 
         self._solved(rows._replace(weights=np.ones(rows.size)), attempt)
         return states

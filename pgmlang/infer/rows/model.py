@@ -43,6 +43,13 @@ class RowModel(NamedTuple):
     later: Template | None = None
     previous: dict[int, int] = {}  # noqa: RUF012
 
+    def blank_normals(self) -> tuple[Normals, ...]:
+        """Standard Gaussians of the right shapes."""
+        bells = {bell.table: bell for template in (self.first, self.later) if template for bell in template.bells}
+        own = (bells.get(table, Bell((), (0,), table)) for table in range(max(bells, default=-1) + 1))
+        shapes = [(int(self.cards[list(bell.parents)].prod()), len(bell.columns)) for bell in own]
+        return tuple(Normals(np.zeros((k, d)), np.tile(np.eye(d), (k, 1, 1)), np.zeros(k)) for k, d in shapes)
+
 
 class Normals(NamedTuple):
     """One Gaussian for each of k parent settings. `bonus` adds to its log density, as variational Bayes needs."""
@@ -53,11 +60,15 @@ class Normals(NamedTuple):
 
 
 class Numbers(NamedTuple):
-    """Every family's cells, none above 1; their logs, which hold what underflows; and the Gaussians."""
+    """Every family's cells, none above 1; their logs, which hold what underflows; and the Gaussians.
+
+    `guesses` are a tally's, for a variational pass to go on from.
+    """
 
     cells: Floats
     logs: Floats
     normals: tuple[Normals, ...]
+    guesses: dict[tuple[int, int], Floats] = {}  # noqa: RUF012
 
 
 class Sums(NamedTuple):
@@ -74,6 +85,7 @@ class Tally:
     def __init__(self, numbers: Numbers) -> None:
         self.loglik = 0.0
         self.impossible: list[int] = []  # some of the rows with no weight, which the sums leave out
+        self.guesses: dict[tuple[int, int], Floats] = {}  # a variational pass's q, by first row and number of rows
         self.counts = np.zeros(len(numbers.cells))
         self.sums = [
             Sums(np.zeros(len(n.mean)), np.zeros(n.mean.shape), np.zeros(n.cov.shape)) for n in numbers.normals
