@@ -149,7 +149,7 @@ def test_explain_bounds_the_memory_used_and_runs_nothing(monkeypatch):
 @pytest.mark.parametrize("query", ["logZ()", "marginals(all)", "argmax(all)", "sample(1)", "P(s)", "sample(10^9)"])
 def test_a_query_over_the_budget_is_refused_before_it_runs(query, refusal, monkeypatch):
     monkeypatch.delattr(Job, "run")
-    report = refusal(f"var s[18, 18] : spin; use ising(s, 0.3); {query}", memory="1MB")
+    report = refusal(f"var s[18, 18] : spin; use ising(s, 0.3); {query} using exact", memory="1MB")
     assert "would need" in report and "the budget is 1 MB" in report
 
 

@@ -12,10 +12,11 @@ from pgmlang.ir.arrays import Floats
 from pgmlang.ir.rows import Rows
 from pgmlang.learn.climb import Climb, Settings
 from pgmlang.learn.problem import Estimate, Moments, Role, Statistics, Table
-from pgmlang.learn.update import Updater
+from pgmlang.learn.update import BAYES, Updater
 
 _TRIAL_OPERATIONS = 2e7  # for a pass over the rows that starts are tried on
 _FEWEST_TRIAL_ROWS = 2000
+_MOST_PRUNED = 4  # latent variables
 _TRIAL_STRETCH = 500  # steps of a series that stay together in a sample
 
 
@@ -73,9 +74,35 @@ def tournament(
         ]
         climbs = [Climb(updater, engine, start, settings) for start in carried]
     top = max((climb.run(settings.iterations) for climb in climbs), key=lambda climb: climb.rank)
+    top = _pruned(top) if updater.target == BAYES and settings.restarts != 1 else top
     slack = max(1e-3, 100 * top.tolerance)
     agreeing = [climb for climb in climbs if climb.rank[0] == top.rank[0] and climb.objective >= top.objective - slack]
-    return Search(given if has_given and given in agreeing else top, count, len(climbs), len(agreeing))
+    return Search(given if has_given and given in agreeing else top, count, len(climbs), max(len(agreeing), 1))
+
+
+def _pruned(climb: Climb) -> Climb:
+    """Variational Bayes empties the states that it does not need, but a small one can hang on in a local optimum.
+
+    So each latent variable's least used state is ruled out and the run goes on, for as long as that gains.
+    """
+    model, tables = climb.engine.model, {table.offset: table for table in climb.updater.free}
+    families = [f for template in filter(None, (model.first, model.later)) for f in template.families]
+    latents: dict[int, list[Table]] = {}
+    for family in families:
+        if family.offset in tables and model.column_of[family.scope[-1]] < 0:
+            latents.setdefault(family.scope[-1], []).append(tables[family.offset])
+    for own in list(latents.values())[:_MOST_PRUNED]:
+        while ((uses := np.concatenate([t.of(climb.statistics.counts) for t in own]).sum(axis=0)) > 0.5).sum() > 1:
+            numbers, state = climb.estimate.numbers, int(np.where(uses > 0.5, uses, np.inf).argmin())
+            cells, logs = numbers.cells.copy(), numbers.logs.copy()
+            for table in own:
+                table.of(cells)[:, state], table.of(logs)[:, state] = 0, -np.inf
+            start = climb.estimate._replace(numbers=numbers._replace(cells=cells, logs=logs))
+            trial = Climb(climb.updater, climb.engine, start, climb.settings).run(50)
+            if not trial.objective > climb.objective + 1e-3:
+                break
+            climb = trial.run(climb.settings.iterations)
+    return climb
 
 
 def _sample(rows: Rows, size: int, has_time: bool, random: np.random.Generator) -> Rows:

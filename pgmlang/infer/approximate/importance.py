@@ -16,7 +16,8 @@ from pgmlang.ir.arrays import Floats
 
 _SOUND_SIZE, _GOOD_SIZE = 100, 1000
 _SOUND_TAIL, _GOOD_TAIL = 0.8, 0.6
-_STATES_AT_ONCE = 1 << 19
+_STATES_AT_ONCE, _TRIAL_STATES = 1 << 19, 1 << 23
+_HOPELESS_SPREAD = 15  # of the log weights
 
 
 def importance(
@@ -27,7 +28,7 @@ def importance(
     max_cells: int | None = None,
     samples: int | None = None,
 ) -> Trial:
-    proposal = MiniBuckets(field, control, max_cells)
+    proposal = MiniBuckets(field, control, max_cells) if max_cells else _proposal(field, control)
     packs = int(np.clip(_STATES_AT_ONCE // LANES // max(len(field.cards), 1), 1, 64))
 
     def attempt(length: int) -> Trial:
@@ -54,6 +55,17 @@ def importance(
         )
 
     return lengthen(attempt, samples, range(4096, 1 << 23), 2 * proposal.price + 200)
+
+
+def _proposal(field: Field, control: Control) -> MiniBuckets:
+    """With small tables if a trial shows those to be enough, or hopeless; and else with large ones."""
+    small = MiniBuckets(field, control, None, effort=1 / 4)
+    logs = small.draw(
+        new_streams(control.random), int(np.clip(_TRIAL_STATES / LANES / (len(field.cards) + 1), 4, 256))
+    )[1]
+    is_hopeless = logs.max() > -np.inf and logs[logs > -np.inf].std() > _HOPELESS_SPREAD
+    is_enough = effective_size(logs) > 0.03 * len(logs) and _tail(logs) < _GOOD_TAIL
+    return small if is_enough or is_hopeless or small.is_exact else MiniBuckets(field, control, None, effort=4)
 
 
 def _tail(log_weights: Floats) -> float:

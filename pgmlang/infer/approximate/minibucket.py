@@ -91,7 +91,7 @@ class MiniBuckets:
         self.is_exact, self._step = len(parts) == len(variables), 1.0
         self.bound = self._forward(self._step)
         if not self.is_exact:
-            settle(control, "mini-buckets", self._tighten, max(2, int(_PASSES * effort**0.25)), 1e-3)
+            settle(control, "mini-buckets", self._tighten, max(2, int(_PASSES * min(effort**0.25, effort**-0.4))), 1e-3)
 
     def _fitted(self, most_cells: float | None, room: float) -> tuple[Builder, Tree, int]:
         """The largest tables, up to `most_cells`, that fit in the room together."""
