@@ -9,6 +9,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from oracle import marginal, names, session_with
+from scipy.special import log_ndtr
 from test_against_enumeration import Case
 
 import pgmlang
@@ -297,3 +298,61 @@ def test_em_takes_a_variational_e_step_where_the_exact_one_is_too_wide():
     assert found["e_step"] == "mean_field" and "lower bound" in notes[0]
     assert (np.diff(found["trace"]) >= 0).all() and found["trace"][-1] > found["trace"][0]
     assert session.run("loglik(d)").quality == "lower_bound"
+
+
+def test_an_expression_too_wide_for_a_table_is_evaluated_on_the_samples():
+    exact, narrow = session_with(GRID(7, 0.2, 0.1)), pgmlang.Session(memory="150kB")
+    narrow.run(GRID(7, 0.2, 0.1))
+    for query in ("P(sum(s) > 14, s[1, 1] = 1)", "expect(abs(sum(s)))"):
+        found = narrow.run(query)
+        assert found.quality == "estimate" and abs(found.value - exact.run(query).value) < 4 * found.std_error
+
+
+@pytest.mark.parametrize("method", ["ais", "importance(max_cells = 8)"])
+def test_the_entropy_of_everything_can_be_estimated(method):
+    session = session_with(GRID(6, 0.2, 0.1) + f"let h = entropy(s) using {method}")
+    assert session.run("abs(h - entropy(s)) < 4 * std_error(h) and std_error(h) < 0.1").value
+    assert session.run("h").std_error == session.run("std_error(h)").value
+
+
+def test_a_sampler_knows_an_impossible_row_from_a_rare_one(value):
+    found = value(
+        "var U, X, W : bit; P(U = 1) = 0.3; P(X = 1 | U) = 0.1 + 0.8 * U; W := X and U\nP(U | X, W) using gibbs"
+    )
+    assert found["0"]["1"] is None and found["1"]["1"] == {"0": 0, "1": 1}
+
+
+def test_ais_is_precise_with_nothing_to_anneal():
+    assert pgmlang.Session().run("var X : bit; P(X = 1) = 0.3; P(X = 1) using ais").std_error < 0.004
+
+
+def test_a_structured_result_prints():
+    assert (
+        "true"
+        in pgmlang.Session()
+        .run(GRID(2, 1, 0) + "P(s[1, 1]) using mean_field(optimizer = gradient, max_cells = 4)")
+        .to_json()
+    )
+
+
+def test_a_gaussians_far_tail_and_its_mean_field(value):
+    model = "var Z : bit; var x : real; P(Z = 1) = 0.01; P(x | Z) = normal(100 * Z, sd = 1)\n"
+    assert_allclose(
+        value(model + "[logP(x > 150), P(Z = 1 | x > 150), P(x > 50) using mean_field]"),
+        [math.log(0.01) + log_ndtr(-50), 1, 0.01],
+    )
+    assert_allclose(value(model + "expect(x | x > 150)"), 150.02, atol=1e-3)
+
+
+def test_mean_field_on_data_sees_a_noisy_or_as_its_table():
+    model = "latent h[2] : bit; var v[2] : bit; P(h = 1) = 0.3; P(v[j] = 1 | h) = noisy_or(0.5 * h, leak = 0.05) for j in 1..2"
+    session = session_with(model, d={"v[1]": [0, 1], "v[2]": [0, 1]})
+    by_queries = session.run("(logZ(v = 0) using mean_field) + (logZ(v = 1) using mean_field)").value
+    assert_allclose(session.run("loglik(d) using mean_field").value["total"], by_queries, atol=1e-4)
+
+
+def test_the_variational_bound_survives_a_huge_prior():
+    session = session_with(
+        "var A, B : bit; use latent_class([A, B], 2); prior all ~ dirichlet(1e13)", d={"A": [0, 1, 1], "B": [1, 1, 0]}
+    )
+    assert_allclose(session.run("fit(d).log_marginal").value, 6 * math.log(0.5), atol=1e-6)

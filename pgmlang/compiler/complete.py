@@ -118,10 +118,26 @@ def present_theta(model: Model, learned: Learned) -> Floats:
     return theta_of(model.params, {name: own.values for name, own in learned_params(model, learned).items()})
 
 
+def with_factors(plates: list[Plate], learned: Learned) -> list[Plate]:
+    """With what was learned for the free factors. The first on a scope takes all of it."""
+    if not learned.factors:
+        return plates
+    found, left = [], dict(learned.factors)
+    for plate in plates:
+        scopes = list(map(tuple, plate.scopes.tolist())) if plate.kind is Kind.FACTOR and plate.values is None else []
+        if scopes and all(scope in left and left[scope].shape == plate.shape for scope in scopes):
+            cells = np.empty((len(scopes), *plate.shape))
+            for at, scope in enumerate(scopes):
+                cells[at], left[scope] = left[scope], np.ones(plate.shape)
+            plate = plate._replace(values=cells)
+        found.append(plate)
+    return found
+
+
 def with_learned(model: Model, learned: Learned) -> list[Plate]:
     """Every plate, with the present numbers. One that has none is valueless."""
     plates: list[Plate] = []
-    for plate in all_plates(model, learned):
+    for plate in with_factors(all_plates(model, learned), learned):
         found = [learned_table(plate, at, learned) for at in range(len(plate.scopes))] if learned.tables else []
         plates += [
             plate._replace(scopes=plate.scopes[at : at + 1], values=own.values[None])

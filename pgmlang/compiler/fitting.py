@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pgmlang.compiler.coding import Coded
-from pgmlang.compiler.layout import Layout, Member, Wish, has_params
-from pgmlang.compiler.using import Bench, log_normaliser
+from pgmlang.compiler.layout import Layout, Member, Wish
+from pgmlang.compiler.using import Bench, log_normaliser, without_helpers_if_variational
 from pgmlang.errors import Error, count, did_you_mean, listing
 from pgmlang.ir.learned import Learned, LearnedParam, LearnedTable
 from pgmlang.learn import fit as learner
@@ -38,16 +38,23 @@ class Fitted(NamedTuple):
     method: str
 
 
-def fit(bench: Bench, coded: Coded, request: Request, diagnoses: bool = True) -> Fitted:
+def prepared(bench: Bench, coded: Coded) -> Coded:
     _require_columns(bench, coded)
     coded = coded.counted()
     if coded.rows.size == 0:
         raise Error("there are no rows to fit", None, "the data is empty, or its weights are all 0")
+    return coded
+
+
+@without_helpers_if_variational
+def fit(bench: Bench, coded: Coded, request: Request, diagnoses: bool = True) -> Fitted:
+    """For a model whose Z is the same whatever is learned."""
+    coded = prepared(bench, coded)
     layout = Layout(bench.model, bench.learned, coded, bench.budget, request.wish)
     try:
         return _Fitter(bench, layout, request).run(diagnoses)
     except Unfit as unfit:
-        raise _explained(unfit, layout) from None
+        raise explained(unfit, layout) from None
     except learner.Impossible as impossible:
         hint = "a written table or function gives it probability zero; mend the row, or relearn with free = all"
         raise Error(
@@ -67,7 +74,7 @@ def _require_columns(bench: Bench, coded: Coded) -> None:
         raise error.note("the variable is declared here", block.span)
 
 
-def _explained(unfit: Unfit, layout: Layout) -> Error:
+def explained(unfit: Unfit, layout: Layout) -> Error:
     variables, coded = layout.model.variables, layout.coded
     if unfit.column is not None:
         (variable,) = np.flatnonzero(coded.is_real & (coded.column_of == unfit.column)).tolist()
@@ -89,23 +96,11 @@ class _Fitter:
         self.bench, self.layout, self.request, self.problem = bench, layout, request, layout.problem
         self.variables = bench.model.variables
         self.free = [(m, t) for m, t in zip(layout.members, self.problem.tables, strict=True) if t.role is Role.FREE]
-        self._require_directed()
         self.formulas = Formulas(self.problem) if self.problem.formula is not None else None
         if self.formulas:
             self.formulas.require_normalised()
         self.engine = bench.engine(layout, layout.coded.rows)
         self.engine_for = partial(bench._replace(patience=0 if self.engine.is_variational else np.inf).engine, layout)
-
-    def _require_directed(self) -> None:
-        """What is learned must leave Z alone."""
-        layout = self.layout
-        upstream = layout.ancestors(layout.members, layout.in_factors)
-        for plate, *_, is_free, _ in layout.members:
-            if (is_free or has_params(plate)) and (
-                not plate.kind.has_child or layout.steps.now[plate.scopes[0, -1]] in upstream
-            ):
-                hint = "this version learns tables only, and none that leads into a factor or an energy"
-                raise Error("this cannot be learned, as it changes Z", None, hint).note("it is here", plate.span)
 
     def _estimate(self) -> str:
         formulas, priors = self.formulas, self.problem.priors
@@ -174,6 +169,8 @@ class _Fitter:
         updater = Updater(self.problem, learner.spread_of(self.problem, rows), estimate, self.formulas)
         settings = request.settings
         if self.engine.is_variational:  # each pass is dear, and is itself only roughly converged
+            if settings.decompose:
+                raise Error("a mean-field E-step has no exact gap to show", None, "leave out `decompose`")
             settings = settings._replace(restarts=settings.restarts or 1 + 3 * self._is_multimodal())
             settings = settings._replace(tolerance=settings.tolerance and max(settings.tolerance, 1e-4))
         found = learner.fit(updater, self.engine, self.engine_for, settings, self._is_multimodal(), request.random)

@@ -12,7 +12,8 @@ from pgmlang.compiler.budget import Budget, TooCostly
 from pgmlang.compiler.conflict import impossible
 from pgmlang.compiler.posterior import Posterior, Slice
 from pgmlang.infer.exact import Cost, Goal, Job, Outcome, Planner
-from pgmlang.ir.arrays import Ints
+from pgmlang.ir.arrays import Floats, Ints
+from pgmlang.ir.expr import Expr
 
 
 class Task(Enum):
@@ -20,6 +21,7 @@ class Task(Enum):
 
     TOTAL = "the total weight"
     MEANS = "probabilities"
+    ENTROPY = "the entropy of all that is unknown"
     DRAWS = "samples"
     BEST = "the best states"
 
@@ -38,15 +40,18 @@ class Run(NamedTuple):
 
 
 class Inquiry(NamedTuple):
-    """`finish` makes the answer, of about `answer_bytes`, from what each run read. With no `task`, only the exact
-    engine can answer. `rows` are the draws wanted."""
+    """`finish` makes the answer, of about `answer_bytes`, from what each run read. `rows` are the draws wanted.
+
+    Where the runs need too wide a table, a sampler can instead `average` an expression's lanes, and finish those.
+    """
 
     posterior: Posterior
     runs: Callable[[Budget], Sequence[Run]]
     finish: Callable[[list[Any]], Any]
     answer_bytes: float = 0
-    task: Task | None = Task.MEANS
+    task: Task = Task.MEANS
     rows: int = 0
+    average: tuple[Callable[[], Expr], Callable[[Floats], Any]] | None = None
 
     def require_room(self, budget: Budget) -> None:
         budget.require(Cost(0, self.answer_bytes), "a table over all that is asked")

@@ -25,7 +25,7 @@ from pgmlang.ir.learned import Learned
 from pgmlang.ir.model import BEFORE, Formula, Kind, Model, Plate, Prior
 from pgmlang.learn.problem import Problem, Role, Table
 
-_BYTES_PER_CELL = 160  # over the copies that a fit keeps
+BYTES_PER_CELL = 160  # over the copies that a fit keeps
 
 
 class Wish(NamedTuple):
@@ -62,7 +62,7 @@ class Layout:
         seeds: Iterable[int] = (),
     ) -> None:
         self.model, self.learned, self.coded, self.budget, self.wish = model, learned, coded, budget, wish
-        self.steps = Steps(model.variables)
+        self.steps, self._resumed = Steps(model.variables), dict(learned.factors if wish and wish.resume else {})
         plates = with_learned(model, learned) if wish is None else all_plates(model, learned)
         members = [
             self._member(members_of(plate, np.array([at])) if len(plate.scopes) > 1 else plate, is_first, is_later)
@@ -99,8 +99,13 @@ class Layout:
         return found
 
     def _member(self, plate: Plate, is_first: bool, is_later: bool) -> Member:
-        if self.wish is None or not plate.kind.has_child:
+        if self.wish is None or (not plate.kind.has_child and plate.values is not None):
             return Member(plate, is_first, is_later)
+        if not plate.kind.has_child:
+            start = self._resumed.get(scope := tuple(plate.scopes[0].tolist()))
+            if start is not None and start.shape == plate.shape:
+                plate, self._resumed[scope] = plate._replace(values=start[None]), np.ones(plate.shape)
+            return Member(plate, is_first, is_later, is_free=True)
         own = learned_table(plate, 0, self.learned)
         if plate.values is None:
             start = own.values[None] if own and self.wish.resume else None
@@ -123,7 +128,7 @@ class Layout:
         if sizes:
             largest = self.members[sizes.index(max(sizes))].plate
             try:
-                self.budget.require(Cost(0, _BYTES_PER_CELL * float(min(sum(sizes), 10**300))), "these tables")
+                self.budget.require(Cost(0, BYTES_PER_CELL * float(min(sum(sizes), 10**300))), "these tables")
             except Error as error:
                 name = self.model.variables.name(int(largest.scopes[0, -1]))
                 error.hint = f"the largest is over {name}; give it fewer parents"
@@ -198,7 +203,7 @@ class Layout:
 
     def _prior(self, plate: Plate, table: Table) -> Floats | None:
         prior, d = self.prior_of(plate), len(table.columns)
-        if prior is None:
+        if prior is None or not plate.kind.has_child:
             return None
         if prior.parents not in (None, tuple(plate.scopes[0, :-1].tolist())):
             name = self.model.variables.name(int(plate.scopes[0, -1]))

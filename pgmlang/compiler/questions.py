@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from math import prod
 from typing import Any
 
@@ -73,7 +73,22 @@ def probability(
         total = found[0] if event else joint.summed_from(len(given))
         return finish(joint.over(total))
 
-    return Inquiry(posterior, runs, divide, _BYTES_PER_ENTRY * _cells(network, keep))
+    average = (
+        None
+        if len(keep) or not event
+        else (partial(_holds, event), lambda means: finish(Weights(np.array(means[0]), 0.0)))
+    )
+    return Inquiry(posterior, runs, divide, _BYTES_PER_ENTRY * _cells(network, keep), average=average)
+
+
+def _holds(event: ev.Evidence) -> ex.Expr:
+    parts = [f.expr for f in event if isinstance(f, ev.Constraint)]
+    parts += [
+        ex.apply("==", ex.Var(f.variables), ex.Const(f.states.astype(float)))
+        for f in event
+        if isinstance(f, ev.Assignment)
+    ]
+    return ex.reduce("and", lanes := ex.merge(parts), ex.lane_count(lanes))
 
 
 def marginals(network: Network, evidence: ev.Evidence, targets: Ints, measured: reals.Measured) -> Inquiry:
@@ -170,7 +185,7 @@ def expectation(
 
         return [Run(probed, Goal(beliefs=np.arange(len(whole.usable), len(probed.usable))), targets, read)]
 
-    return Inquiry(posterior, runs, lambda found: finish(found[0]))
+    return Inquiry(posterior, runs, lambda found: finish(found[0]), average=(lambda: expr, finish))
 
 
 def entropies(network: Network, evidence: ev.Evidence, signed_groups: list[tuple[int, Ints]]) -> Inquiry:
@@ -223,7 +238,10 @@ def _whole_entropy(posterior: Posterior, targets: Ints) -> Inquiry | None:
         return max(outcome.log_total() - float(chances @ log_weights), 0.0)
 
     return Inquiry(
-        posterior, lambda _: [Run(whole, Goal(beliefs=factors), targets, read)], lambda found: found[0], task=None
+        posterior,
+        lambda _: [Run(whole, Goal(beliefs=factors), targets, read)],
+        lambda found: found[0],
+        task=Task.ENTROPY,
     )
 
 

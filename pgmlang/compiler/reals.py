@@ -214,8 +214,8 @@ class _StandIns:
                 scopes, means, np.broadcast_to(covs, (len(scopes), *covs.shape[1:])), strict=True
             ):
                 head, shape = int(scope[-1]), cards[scope[:-1]].tolist()
-                chances, points = self._states(head, mean, cov)
-                cards[head] = chances.shape[1]
+                logs, points = self._states(head, mean, cov)
+                cards[head] = logs.shape[1]
                 index: ex.Expr = ex.constant(0, 1)
                 for variable in scope.tolist():
                     index = ex.apply(
@@ -224,15 +224,15 @@ class _StandIns:
                 self._averaged |= {head + i: ex.lookup(points[..., i].ravel(), index) for i in range(mean.shape[1])}
                 block = self.variables.block_of(head)
                 assert block is not None
+                is_far = (logs[logs > -np.inf] < -600).any()  # too small for a probability, but not for an energy
+                kind, cells = (Kind.ENERGY, -logs) if is_far else (Kind.TABLE, np.exp(logs))
                 plates.append(
-                    Plate(
-                        Kind.TABLE, scope[None], (*shape, chances.shape[1]), chances.reshape(1, *shape, -1), block.span
-                    )
+                    Plate(kind, scope[None], (*shape, logs.shape[1]), cells.reshape(1, *shape, -1), block.span)
                 )
         return plates, cards
 
     def _states(self, head: int, mean: Floats, cov: Floats) -> tuple[Floats, Floats]:
-        """(k, m) probabilities, and the (k, m, d) values at them."""
+        """(k, m) log probabilities, and the (k, m, d) values at them."""
         k, d = mean.shape
         cut = [i for i in range(d) if head + i in self.cuts]
         degree = max(self.degrees.get(head + i, 0) for i in range(d))
@@ -244,14 +244,14 @@ class _StandIns:
             inside = np.r_[-np.finfo(float).max, edges[:-1] / 2 + edges[1:] / 2, np.finfo(float).max]
             self._compared[head + cut[0]] = ex.lookup(inside, ex.Var(np.array([head])))
             sd = np.sqrt(cov[:, cut[0], cut[0], None])
-            chances, shifts = _intervals((np.r_[-np.inf, edges, np.inf] - mean[:, cut]) / sd)
-            return chances, mean[:, None] + shifts[..., None] * (cov[:, cut[0]] / sd)[:, None]
+            logs, shifts = _intervals((np.r_[-np.inf, edges, np.inf] - mean[:, cut]) / sd)
+            return logs, mean[:, None] + shifts[..., None] * (cov[:, cut[0]] / sd)[:, None]
         if d == 1:
             nodes, weights = np.polynomial.hermite_e.hermegauss(degree // 2 + 1)
             nodes, weights = nodes[:, None], weights / weights.sum()
         else:
             nodes, weights = np.sqrt(d) * np.concatenate([np.eye(d), -np.eye(d)]), np.full(2 * d, 1 / (2 * d))
-        return np.tile(weights, (k, 1)), mean[:, None] + nodes @ _root(cov).swapaxes(1, 2)
+        return np.tile(np.log(weights), (k, 1)), mean[:, None] + nodes @ _root(cov).swapaxes(1, 2)
 
     def rewrite(self, expr: ex.Expr, standins: dict[int, ex.Expr] | None = None) -> ex.Expr:
         if isinstance(expr, ex.Var):
@@ -268,11 +268,12 @@ class _StandIns:
 
 
 def _intervals(edges: Floats) -> tuple[Floats, Floats]:
-    """A standard normal's probability between each pair of edges, and its mean there."""
-    from scipy.special import ndtr
+    """Between each pair of edges, a standard Gaussian's log probability and its mean; right far into either tail."""
+    from scipy.special import log_ndtr
 
     low, high = edges[:, :-1], edges[:, 1:]
-    chances = np.where(low > 0, ndtr(-low) - ndtr(-high), ndtr(high) - ndtr(low))
-    with np.errstate(over="ignore"):
-        rise = (np.exp(-low * low / 2) - np.exp(-high * high / 2)) / np.sqrt(2 * np.pi)
-    return chances, rise / np.where(chances > 0, chances, 1)
+    near, far = log_ndtr(np.where(low > 0, -low, high)), log_ndtr(np.where(low > 0, -high, low))
+    with np.errstate(all="ignore"):
+        logs = np.where(near > -np.inf, near + np.log(-np.expm1(far - near)), near)
+        rise = (np.exp(-low * low / 2 - logs) - np.exp(-high * high / 2 - logs)) / np.sqrt(2 * np.pi)
+    return logs, np.where(logs > -np.inf, rise, 0)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,9 +18,11 @@ from pgmlang.infer.rows.model import Asked
 from pgmlang.ir.arrays import Floats
 from pgmlang.ir.data import Column, Data
 from pgmlang.ir.learned import Learned
-from pgmlang.ir.model import Model
+from pgmlang.ir.model import Circuit, Model, Plate
 from pgmlang.ir.rows import Rows
 
+P = ParamSpec("P")
+T = TypeVar("T")
 PRIOR_HINT = "a prior, such as `prior all ~ dirichlet(1)`, keeps a fit from ruling out what it has not seen"
 
 
@@ -39,23 +42,50 @@ class Bench(NamedTuple):
         is_too_dear = (lambda cost: not patient.allows(cost)) if 0 < self.patience < np.inf else self.patience == 0
         engine = Engine(layout.row_model, rows, self.threads, self.budget.require, asked, is_too_dear)
         if engine.is_variational:
+            if any(isinstance(plate.values, Circuit) for plate in self.model.plates):
+                raise _HasHelpers
             self.on_variational()
         return engine
 
 
-def log_normaliser(bench: Bench, layout: Layout, cells: Floats) -> float:
-    """The rows' total log Z: the likelihood of the same rows, or lengths of series, with nothing shown."""
-    if not layout.in_factors:
-        return 0.0
-    rows = layout.coded.rows
+class _HasHelpers(Exception):
+    pass
+
+
+def without_helpers_if_variational(run: Callable[Concatenate[Bench, P], T]) -> Callable[Concatenate[Bench, P], T]:
+    """Mean field is run on whole tables, as it cannot move among the helpers of a circuit."""
+
+    def whole(plate: Plate) -> Plate:
+        if isinstance(plate.values, Circuit) and plate.values.whole is None:
+            hint = "insist on the exact pass, with a larger --memory; or give it fewer variables"
+            raise Error("mean field cannot take so wide an expression", None, hint).note("it is here", plate.span)
+        return plate._replace(values=plate.values.whole) if isinstance(plate.values, Circuit) else plate
+
+    def attempt(bench: Bench, /, *given: P.args, **options: P.kwargs) -> T:
+        try:
+            return run(bench, *given, **options)
+        except _HasHelpers:
+            model = replace(bench.model, plates=tuple(map(whole, bench.model.plates)))
+            return run(bench._replace(model=model, patience=min(bench.patience, 1)), *given, **options)
+
+    return attempt
+
+
+def blank_rows(rows: Rows) -> Rows:
+    """As many rows, or series of the same lengths, with nothing shown."""
     firsts = np.flatnonzero(rows.is_first)
     lengths, inverse = np.unique(np.diff(firsts, append=rows.size), return_inverse=True)
     weights, size = np.repeat(np.bincount(inverse, rows.weights[firsts]).astype(float), lengths), int(lengths.sum())
     is_first = np.isin(np.arange(size), np.cumsum(lengths) - lengths)
-    blank = Rows(np.full((len(rows.codes), size), -1), np.full((len(rows.reals), size), np.nan), weights, is_first)
-    total = (
-        bench._replace(patience=np.inf).engine(layout, blank).run(layout.problem.numbers(cells), counts=False)[0].loglik
-    )
+    return Rows(np.full((len(rows.codes), size), -1), np.full((len(rows.reals), size), np.nan), weights, is_first)
+
+
+def log_normaliser(bench: Bench, layout: Layout, cells: Floats) -> float:
+    """The rows' total log Z."""
+    if not layout.in_factors:
+        return 0.0
+    engine = bench._replace(patience=np.inf).engine(layout, blank_rows(layout.coded.rows))
+    total = engine.run(layout.problem.numbers(cells), counts=False)[0].loglik
     if total == -np.inf:
         raise Error(
             "the model is impossible: it gives every state a weight of zero", None, "look at its factors' zeros"
@@ -63,15 +93,17 @@ def log_normaliser(bench: Bench, layout: Layout, cells: Floats) -> float:
     return total
 
 
+@without_helpers_if_variational
 def loglik(bench: Bench, coded: Coded) -> float:
     coded = coded.counted()
     layout = Layout(bench.model, bench.learned, coded, bench.budget)
+    normaliser = log_normaliser(bench, layout, layout.problem.cells)
     tally, _ = bench.engine(layout, coded.rows).run(layout.problem.numbers(layout.problem.cells), counts=False)
     if tally.impossible:
         bench.remark(
             f"the model makes {coded.data.place(coded.places[tally.impossible].min())} impossible; {PRIOR_HINT}"
         )
-    return tally.loglik - log_normaliser(bench, layout, layout.problem.cells)
+    return tally.loglik - normaliser
 
 
 def _of_whole_series(coded: Coded, cells: NDArray[Any]) -> NDArray[Any]:
@@ -79,6 +111,7 @@ def _of_whole_series(coded: Coded, cells: NDArray[Any]) -> NDArray[Any]:
     return cells[..., np.flatnonzero(coded.rows.is_first)[coded.rows.series_of()]]
 
 
+@without_helpers_if_variational
 def predictions(bench: Bench, coded: Coded, target: int, given: str = "all") -> tuple[Floats, NDArray[Any] | None]:
     """For each coded row, (states or components, n) answers from the other cells, NaN where impossible; and for a
     discrete target, its best state or -1. `given` is "all", "past", or "path" to take that from the best path."""
@@ -94,6 +127,10 @@ def predictions(bench: Bench, coded: Coded, target: int, given: str = "all") -> 
     try:
         answers = bench.engine(layout, rows, asked).run(numbers, counts=False)[1]
     except TooWide:
+        if not bench.patience:
+            raise Error(
+                "mean field cannot filter, or leave a series' own cells out", None, "leave out `using`"
+            ) from None
         hint = "it needs a scan, whose state may have 256 settings; leave the target's column out, or ask with P(...)"
         raise Error("this model's hidden state is too large to predict from in this way", None, hint) from None
     answers = answers if block.is_series or given == "past" else _of_whole_series(coded, answers)
@@ -108,20 +145,20 @@ def predictions(bench: Bench, coded: Coded, target: int, given: str = "all") -> 
 
 
 def predict(bench: Bench, coded: Coded, targets: list[int], given: str) -> Data:
-    columns = []
-    for target in targets:
-        block = bench.model.variables.block_of(target)
-        assert block is not None
-        (answers, best), names = predictions(bench, coded, target, given), block.names()[target - block.first :]
-        answers = coded.in_file_order(answers)
-        if best is None:
-            columns += [Column.of_numbers(f"{name}_predicted", own) for name, own in zip(names, answers, strict=False)]
-            continue
-        columns.append(Column.of_states(f"{names[0]}_predicted", coded.in_file_order(best), block.domain))
-        columns += [
-            Column.of_numbers(f"P({names[0]}={key})", own) for key, own in zip(block.domain.keys, answers, strict=True)
-        ]
-    return coded.data.with_columns(columns)
+    found = (predicted(bench, coded, target, *predictions(bench, coded, target, given)) for target in targets)
+    return coded.data.with_columns([column for columns in found for column in columns])
+
+
+def predicted(bench: Bench, coded: Coded, target: int, answers: Floats, best: NDArray[Any] | None) -> list[Column]:
+    block = bench.model.variables.block_of(target)
+    assert block is not None
+    answers, names = coded.in_file_order(answers), block.names()[target - block.first :]
+    if best is None:
+        return [Column.of_numbers(f"{name}_predicted", own) for name, own in zip(names, answers, strict=False)]
+    chances = (
+        Column.of_numbers(f"P({names[0]}={key})", own) for key, own in zip(block.domain.keys, answers, strict=True)
+    )
+    return [Column.of_states(f"{names[0]}_predicted", coded.in_file_order(best), block.domain), *chances]
 
 
 def impute(bench: Bench, coded: Coded) -> Data:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from math import prod
 
 import numpy as np
 
@@ -19,8 +20,10 @@ from pgmlang.compiler.values import Array
 from pgmlang.errors import Error, Span, listing
 from pgmlang.ir import expr as ex
 from pgmlang.ir.arrays import Ints
-from pgmlang.ir.model import Kind, Plate
+from pgmlang.ir.model import Circuit, Formula, Kind, Plate
 from pgmlang.syntax import tree
+
+_WHOLE_CELLS = 1 << 13
 
 
 def table(evaluator: Evaluator, node: tree.Table) -> list[Plate]:
@@ -123,8 +126,14 @@ def _noisy_or(
         wiring.noisy_or(ex.take(strengths.expr, places), child, on)
         for places, child in zip(strengths.places(), scopes[:, -1].tolist(), strict=True)
     )
+    wholes: list[Formula | None] = [None] * len(scopes)
+    if prod(shape) <= _WHOLE_CELLS:
+        cells = _spread(_with_complement(functions.call(evaluator, call), on, span), lanes, span)
+        formula = formula_over(scopes, cells.expr, 2)
+        wholes = [Formula(ex.take(formula.expr, 2 * at + np.arange(2)), 2) for at in range(len(scopes))]
     return [
-        Plate(Kind.TABLE, scope[None], shape, circuit, span) for scope, circuit in zip(scopes, circuits, strict=True)
+        Plate(Kind.TABLE, scope[None], shape, Circuit(circuit.parts, whole), span)
+        for scope, circuit, whole in zip(scopes, circuits, wholes, strict=True)
     ]
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from pgmlang.infer.jit import helper, kernel
 from pgmlang.infer.support import Scopes
 from pgmlang.infer.workers import share
-from pgmlang.ir.arrays import Floats, Ints
+from pgmlang.ir.arrays import NO_INTS, Floats, Ints
 
 HOPELESS = 1e17  # cells: far past any budget, and still within 64 bits
 _CELLS_PER_EFFORT = 40  # at this rate, the search takes about half as long as running its best order
@@ -61,6 +61,8 @@ def breadth_first(count: int, scopes: Scopes) -> Floats:
 
 def search(cards: Ints, stages: Ints, scopes: Scopes, threads: int) -> Order:
     """The best order found that takes the stages in turn. The result depends on neither time nor threads."""
+    if (neighbours := _fewest_neighbours(len(cards), scopes)) > 60:
+        return Order(NO_INTS, 2.0**60, neighbours, 2.0**60, 0)
     weights, best = np.minimum(cards, 256), greedy(cards, stages, scopes, HOPELESS)
     effort, tries = best.effort, 0
     while tries < _MOST_TRIES and effort < min(best.cells / _CELLS_PER_EFFORT, _MOST_EFFORT):
@@ -73,6 +75,13 @@ def search(cards: Ints, stages: Ints, scopes: Scopes, threads: int) -> Order:
         best = min([best, *found], key=lambda order: order.cells)
         tries += 2
     return best
+
+
+def _fewest_neighbours(count: int, scopes: Scopes) -> int:
+    """Any order meets a variable with at least as many neighbours as there are distinct pairs for each variable."""
+    firsts = scopes.starts[:-1][np.diff(scopes.starts) > 1] if len(scopes.starts) > 60 * count else NO_INTS
+    ends = np.sort([scopes.axes[firsts], scopes.axes[firsts + 1]], axis=0) if len(firsts) else None
+    return 0 if ends is None else len(np.unique(ends[0] * count + ends[1])) // count
 
 
 def _rule(number: int, weights: Ints, scopes: Scopes) -> Rule:

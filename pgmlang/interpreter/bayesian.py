@@ -19,7 +19,7 @@ from pgmlang.interpreter.queries import nested
 from pgmlang.interpreter.registry import built_in
 from pgmlang.ir.arrays import Floats
 from pgmlang.ir.learned import Learned, LearnedTable
-from pgmlang.ir.model import Param
+from pgmlang.ir.model import Kind, Param
 from pgmlang.learn.gaussians import NormalWishart
 
 _HINT = "fit with estimate = bayes, which needs free tables, `unit` or `simplex` probabilities, or linear means"
@@ -61,11 +61,13 @@ def posterior(call: Call) -> Value:
 
 @built_in("table(A)", is_query=False)
 def table(call: Call) -> Value:
-    """A series has one for x[t], and may have another for x[1]."""
-    (node,), _ = call.arguments(1, 1)
-    state, children = call.runtime.state, tabled(call.evaluator, [node])[0]
+    """A series has one for x[t], and may have another for x[1]. Several variables name their factors."""
+    node, *others = nodes = call.arguments(1, None)[0]
+    state, children = call.runtime.state, tabled(call.evaluator, nodes)[0]
     if state.is_vague or state.declared.draft.is_partial:
         return UNKNOWN
+    if others:
+        return _factor_on(call, children.tolist())
     variables, found = state.declared.model.variables, {}
     for plate in with_learned(state.declared.model, state.declared.learned):
         for at in np.flatnonzero(np.isin(plate.scopes[:, -1], children)).tolist() if plate.kind.has_child else ():
@@ -82,6 +84,24 @@ def table(call: Call) -> Value:
         raise Error(f"{node.span.brief} has no table", node.span, f"ask P({node.span.brief})")
     call.runtime.axes = call.runtime.axes if len(found) == 1 else ()
     return found if len(found) > 1 else next(iter(found.values()))
+
+
+def _factor_on(call: Call, scope: list[int]) -> Value:
+    """The product of the factors and energies on just these variables."""
+    model, weights = call.runtime.state.declared.model, []
+    for plate in with_learned(model, call.runtime.state.declared.learned):
+        is_candidate = not plate.kind.has_child and len(plate.shape) == len(scope)
+        for at in np.flatnonzero((np.sort(plate.scopes) == sorted(scope)).all(axis=1)).tolist() if is_candidate else ():
+            if not isinstance(plate.values, np.ndarray):
+                raise no_values(model.variables, plate, at)
+            cells = plate.values[at % len(plate.values)].transpose([plate.scopes[at].tolist().index(v) for v in scope])
+            with np.errstate(over="ignore"):
+                weights.append(np.exp(-cells) if plate.kind is Kind.ENERGY else cells)
+    if not weights:
+        raise Error("no factor is on just these variables", call.node.span, "for a variable's table, name it alone")
+    call.runtime.axes = tuple(map(model.variables.name, scope))
+    found: Value = nested(np.prod(weights, axis=0).ravel().tolist(), [model.variables.domain(v).keys for v in scope])
+    return found
 
 
 def _normals(cells: Floats, d: int, is_vector: bool) -> list[Any]:

@@ -255,9 +255,13 @@ class Call:
         self.runtime.state = state._replace(random_calls=state.random_calls + 1)
         return np.random.default_rng([self.runtime.engine.seed, state.random_calls])
 
-    def control(self, is_random: bool = True) -> Control:
-        """For an iterative method."""
-        random = (
-            self.random({"seed": self.seed} if self.seed else {}).spawn(1)[0] if is_random else np.random.default_rng(0)
-        )
+    def fixed_seed(self) -> int:
+        """The call's own or else the session's, whatever has been drawn before."""
+        node = self.method[1].get("seed", self.seed)
+        return self.runtime.engine.seed if node is None else self.count(node, "a seed", 0)
+
+    def control(self, is_own: bool = False) -> Control:
+        """For an iterative method. One that `is_own` leaves the session's stream alone."""
+        given = {"seed": self.seed} if self.seed else {}
+        random = np.random.default_rng([self.fixed_seed(), 0, 1]) if is_own else self.random(given).spawn(1)[0]
         return Control(random, self.runtime.engine.planner, self.budget.memory_bytes, self.runtime.progress)

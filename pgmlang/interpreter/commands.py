@@ -21,6 +21,7 @@ from pgmlang.interpreter import (  # noqa: F401  (they fill the registry)
 )
 from pgmlang.interpreter.call import Call
 from pgmlang.interpreter.fitted import restore
+from pgmlang.interpreter.queries import standard_error
 from pgmlang.interpreter.registry import BUILT_INS
 from pgmlang.interpreter.result import Result
 from pgmlang.interpreter.state import Runtime
@@ -79,7 +80,10 @@ def _let(statement: tree.Let, evaluator: Evaluator, runtime: Runtime) -> None:
     finally:  # so that a check does not go on to call the name undefined
         qualities = {key: quality for key, quality in runtime.state.qualities.items() if key != name}
         qualities |= {} if runtime.quality == "exact" else {name: runtime.quality}
-        runtime.state = runtime.state._replace(lets={**runtime.state.lets, name: found}, qualities=qualities)
+        errors = {**runtime.state.errors, name: standard_error(statement.value, runtime)}
+        runtime.state = runtime.state._replace(
+            lets={**runtime.state.lets, name: found}, qualities=qualities, errors=errors
+        )
 
 
 def _assert(
@@ -132,7 +136,7 @@ def _show(statement: tree.Show, evaluator: Evaluator, runtime: Runtime) -> Resul
         perf_counter() - start,
         runtime.method,
         "approximate" if is_derived and runtime.quality in ("lower_bound", "bounds") else runtime.quality,
-        runtime.std_error if query else None,
+        standard_error(node, runtime),
         runtime.why,
         runtime.diagnostics if query else None,
         runtime.has_asked,

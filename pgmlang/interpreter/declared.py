@@ -66,13 +66,21 @@ class Declared:
         plates = (plate for plate in all_plates(self.model, self.learned) if plate.kind.has_child)
         return {child: (plate, at) for plate in plates for at, child in enumerate(plate.scopes[:, -1].tolist())}
 
+    @cached_property
+    def free_scopes(self) -> set[tuple[int, ...]]:
+        """Of the free factors."""
+        plates = (plate for plate in all_plates(self.model, self.learned) if not plate.kind.has_child)
+        return {tuple(scope) for plate in plates if plate.values is None for scope in plate.scopes.tolist()}
+
     def plate_of(self, child: int) -> tuple[Plate, int] | None:
         """The plate with the variable's table, written or free, and its place there."""
         return self._plates_by_child.get(child)
 
     def with_learned(self, learned: Learned) -> Declared:
         twin = replace(self, learned=learned)
-        vars(twin).update({name: vars(self)[name] for name in ("model", "_plates_by_child") if name in vars(self)})
+        vars(twin).update(
+            {name: vars(self)[name] for name in ("model", "_plates_by_child", "free_scopes") if name in vars(self)}
+        )
         return twin
 
     def with_const(self, name: str, value: Value) -> Declared:

@@ -12,6 +12,7 @@ from pgmlang.errors import Error
 from pgmlang.interpreter.declared import Declared
 from pgmlang.ir.domain import Domain
 from pgmlang.ir.learned import Learned, LearnedParam, LearnedTable
+from pgmlang.ir.model import Kind
 from pgmlang.syntax import tree
 from pgmlang.syntax.builder import table_of
 
@@ -24,6 +25,16 @@ def restore(statement: tree.Fitted, evaluator: Evaluator, declared: Declared) ->
         statement.target,
         declared.learned,
     )
+    if isinstance(target, tree.Factor):
+        (factor, *others), free = weights.factor(evaluator, target), declared.free_scopes
+        scope = tuple(factor.scopes[0].tolist())
+        if others or scope not in free or factor.kind is not Kind.FACTOR or not isinstance(factor.values, np.ndarray):
+            raise Error(
+                "this does not give the numbers of a free factor",
+                target.span,
+                "declare it first, with its variables in this order",
+            )
+        return learned._replace(factors={**learned.factors, scope: factor.values[0]})
     call = target.name.text if isinstance(target, tree.Call) else None
     if call is None and (param := params.param_named(evaluator, target)):
         own = LearnedParam(params.read_values(evaluator, param, statement.value), None, param.span)
@@ -34,9 +45,9 @@ def restore(statement: tree.Fitted, evaluator: Evaluator, declared: Declared) ->
         return _param_posterior(evaluator, declared, target, statement.value)
 
     node = table_of(statement.span, target, statement.value)
-    scope = evaluator.ids(evaluator.variables([*node.parents, node.child]))[0].tolist()
+    scope = tuple(evaluator.ids(evaluator.variables([*node.parents, node.child]))[0].tolist())
     plate, member = declared.plate_of(scope[-1]) or (None, 0)
-    if plate is None or plate.scopes[member].tolist() != scope:
+    if plate is None or tuple(plate.scopes[member].tolist()) != scope:
         raise Error(
             "these are not the variable's parents", target.span, "list them as its edges or its table do, in that order"
         )
@@ -44,11 +55,11 @@ def restore(statement: tree.Fitted, evaluator: Evaluator, declared: Declared) ->
         cells = weights.table(evaluator, node)[0].values
         if not isinstance(cells, np.ndarray):
             raise Error("a fitted table is written out in numbers", node.value.span, _USAGE)
-        table = LearnedTable(tuple(scope), cells[0], None, None if plate.values is None else plate.span)
+        table = LearnedTable(scope, cells[0], None, None if plate.values is None else plate.span)
     elif (known := learned_table(plate, member, learned)) is None:
         raise Error("a posterior follows its fitted table", target.span, "put fitted P(...) = ... before it")
     else:
-        axes = params.table_axes(declared.model.variables, scope, "normal_wishart")
+        axes = params.table_axes(declared.model.variables, list(scope), "normal_wishart")
         table = known._replace(posterior=params.read_posterior(evaluator, node.value, axes))
     return learned._replace(tables={**learned.tables, scope[-1]: table})
 

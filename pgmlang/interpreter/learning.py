@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from itertools import count
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from pgmlang.compiler import fitting, using, values
-from pgmlang.compiler.coding import code
-from pgmlang.compiler.layout import Wish, has_params
+from pgmlang.compiler.coding import Coded, code
+from pgmlang.compiler.layout import BYTES_PER_CELL, Layout, Wish, has_params
+from pgmlang.compiler.using import Bench
 from pgmlang.compiler.values import Value
 from pgmlang.compiler.variables import tabled
 from pgmlang.data.resampling import Population
@@ -18,16 +19,25 @@ from pgmlang.errors import Error, did_you_mean
 from pgmlang.interpreter.bayesian import current_tables
 from pgmlang.interpreter.call import Call, Options
 from pgmlang.interpreter.declared import Declared
-from pgmlang.interpreter.predicting import bench_of, targets_of
+from pgmlang.interpreter.methods import options_of
+from pgmlang.interpreter.predicting import bench_of, targets_of, total_loglik
 from pgmlang.interpreter.registry import built_in
 from pgmlang.ir.data import Data
 from pgmlang.ir.learned import Learned
 from pgmlang.learn.climb import Settings
 from pgmlang.syntax import tree
 
+if TYPE_CHECKING:
+    from pgmlang.compiler.energy.fitting import EnergyFit
+
 _ITERATIVE = ("restarts", "iterations", "tolerance", "accelerate", "e_step", "seed")
-_METHODS = {"counts": (), "em": (*_ITERATIVE, "decompose"), "vb": _ITERATIVE}
-_OPTIONS = ("estimate", "free", "resume", "seed")
+_CONTRASTIVE = ("k", "epochs", "batch", "rate", "seed")
+_FOR_ENERGIES: dict[str, tuple[str, ...]] = dict.fromkeys(
+    ("lbfgs", "pseudolikelihood"), ("iterations", "tolerance", "seed")
+)
+_FOR_ENERGIES |= dict.fromkeys(("cd", "pcd"), _CONTRASTIVE)
+_METHODS = {"counts": (), "em": (*_ITERATIVE, "decompose"), "vb": _ITERATIVE, **_FOR_ENERGIES}
+_OPTIONS = ("estimate", "free", "resume", "validation", "seed")
 _PASSES = 10  # that must fit in one query's budget, for the E-step to be exact
 _QUALITY = {"counts": "exact", "em": "approximate", "vb": "lower_bound"}
 
@@ -62,8 +72,9 @@ def _request(call: Call, options: Options, declared: Declared, also_freed: Colle
     wish = Wish(freed.union(also_freed), call.flag(options.get("resume"), False))
     estimate = call.word(options.get("estimate"), ("mle", "map", "bayes"))
     # Every fit of one call, and of one seed, starts alike, whatever has been drawn before.
-    seed = {**options, **call.method[1]}.get("seed")
-    entropy = call.runtime.engine.seed if seed is None else call.count(seed, "a seed", 0)
+    call.seed = options.get("seed")
+    entropy = call.fixed_seed()
+    options_of(call) if call.method[0] in _FOR_ENERGIES else None
     return fitting.Request(
         estimate, call.method[0], wish, _settings(call), lambda: np.random.default_rng([entropy, 0, 1])
     )
@@ -75,11 +86,59 @@ def _fit(
     e_step = call.word(call.method[1].get("e_step"), ("exact", "mean_field"))
     patience = {"exact": np.inf, "mean_field": 0, None: call.budget.operations / _PASSES}[e_step]
     bench = bench_of(call, declared, patience)._replace(on_variational=lambda: None)
-    report, learned, method = fitting.fit(
-        bench, code(declared.model, data), _request(call, options, declared, freed), diagnoses
-    )
-    call.runtime.rate(_QUALITY[method], method)
+    request, coded = _request(call, options, declared, freed), code(declared.model, data)
+    if energy_fit := _energy_fit(call, bench, coded, request, options):
+        report, learned, method = energy_fit.run(diagnoses)
+        is_exact = (
+            method == "lbfgs"
+            and report["converged"]
+            and not energy_fit.target.has_hidden
+            and not report["missing_cells"]
+        )
+        call.runtime.why = None if call.method[0] or method == "lbfgs" else energy_fit.plan.why
+    else:
+        (report, learned, method), is_exact = fitting.fit(bench, coded, request, diagnoses), False
+    call.runtime.rate("exact" if is_exact else _QUALITY.get(method, "approximate"), method)
     return report, declared.with_learned(learned)
+
+
+def _energy_fit(call: Call, bench: Bench, coded: Coded, request: fitting.Request, options: Options) -> EnergyFit | None:
+    from pgmlang.compiler.energy.fitting import EnergyFit
+    from pgmlang.compiler.energy.lowering import changes_z
+
+    node = options.get("validation")
+    if request.method not in _FOR_ENERGIES and not changes_z(bench.model, bench.learned, request.wish):
+        if node:
+            raise Error(
+                "`validation` is for the training of energies and factors", node.span, "use loglik, or crossval"
+            )
+        return None
+    validation, own = (
+        node and code(bench.model, call.data(node)),
+        options_of(call) if request.method in _FOR_ENERGIES else {},
+    )
+    if validation and not validation.rows.weights.any():
+        raise Error("the validation data has no rows", node and node.span, "check the share of a split")
+    return EnergyFit(bench, coded, request, call.control(is_own=True), own, validation)
+
+
+def explained_fit(call: Call) -> dict[str, Any]:
+    """The operations are those of one exact pass."""
+    (node,), options = call.arguments(1, 1, _OPTIONS)
+    declared, data = call.runtime.state.declared, call.data(node)
+    bench, coded, request = bench_of(call, declared), code(declared.model, data), _request(call, options, declared)
+    if energy_fit := _energy_fit(call, bench, coded, request, options):
+        (method, why, cost), cells = energy_fit.plan, len(energy_fit.surface.fixed)
+    else:
+        coded = fitting.prepared(bench, coded)
+        engine = bench.engine(
+            layout := Layout(bench.model, bench.learned, coded, bench.budget, request.wish), coded.rows
+        )
+        method, why = (
+            ("counts", "nothing is hidden") if engine.is_complete else (request.method or "em", "some cells are hidden")
+        )
+        cost, cells = engine.cost, len(layout.problem.cells)
+    return {"method": method, "why": why, "operations": int(min(cost, 1e300)), "memory_bytes": BYTES_PER_CELL * cells}
 
 
 def _begin(call: Call, node: tree.Expr, options: Options) -> Data:
@@ -125,6 +184,12 @@ def select(call: Call) -> Value:
         report, declared = _fit(call, runtime.state.declared.with_const(name, value), data, options, diagnoses=False)
         if by not in report:
             raise Error("log_marginal needs estimate = bayes", call.node.span, "leave out `estimate`")
+        if report[by] is None:
+            raise Error(
+                f"with {name} = {values.to_python(value)}, the likelihood is out of reach",
+                None,
+                "compare with crossval",
+            )
         fields = ("loglik", "log_marginal", "parameters", "bic", "aic", "converged")
         table.append({name: values.to_python(value)} | {field: report[field] for field in fields if field in report})
         table[-1]["collapsed"] = "collapsed" in report
@@ -168,7 +233,7 @@ def crossval(call: Call) -> Value:
             bench_of(call, fitted, call.budget.operations)._replace(remark=said.setdefault),
             code(declared.model, population.part(held)),
         )
-        total, rows = total + using.loglik(bench, coded), rows + coded.rows.weights.sum()
+        total, rows = total + total_loglik(call, bench, coded).value, rows + coded.rows.weights.sum()
         for variable in target:
             if coded.source[variable] < 0:
                 raise Error(

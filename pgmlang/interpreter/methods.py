@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from pgmlang.compiler.budget import TooCostly, format_bytes
 from pgmlang.compiler.inquiry import Inquiry
-from pgmlang.errors import Error
+from pgmlang.infer.approximate.driver import NoWeight
 
 if TYPE_CHECKING:
-    from pgmlang.compiler.approximate.core import Asking
+    from pgmlang.compiler.approximate.core import Answer, Asking
     from pgmlang.interpreter.call import Call
 
 _SAMPLERS = {"importance": ("max_cells", "samples", "seed"), "ais": ("chains", "temperatures", "seed")}
@@ -31,10 +32,13 @@ _COUNTS = {
     "sweeps": (4, 1e8),
     "restarts": (1, 1e6),
     "iterations": (1, 1e9),
+    "k": (1, 1e6),
+    "epochs": (1, 1e9),
+    "batch": (1, 1e5),
 }
 
 
-def _options(call: Call) -> dict[str, Any]:
+def options_of(call: Call) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for name, node in call.method[1].items():
         if name in _COUNTS:
@@ -42,19 +46,19 @@ def _options(call: Call) -> dict[str, Any]:
         elif name == "optimizer":
             found[name] = call.word(node, ("coordinate", "gradient"))
         elif name != "seed":
-            found[name] = call.number(node, name, 0, 0.99 if name == "damping" else 1e18)
+            found[name] = call.number(node, name, *{"damping": (0, 0.99), "rate": (1e-12, 100)}.get(name, (0, 1e18)))
     return found
 
 
-def asking_of(call: Call, inquiry: Inquiry, is_random: bool = True) -> Asking:
+def asking_of(call: Call, inquiry: Inquiry, is_own: bool = False) -> Asking:
     from pgmlang.compiler.approximate.core import Asking
 
-    return Asking(inquiry, call.control(is_random), call.budget)
+    return Asking(inquiry, call.control(is_own), call.budget)
 
 
 def answered(call: Call, inquiry: Inquiry) -> Any:
     """Past the budget, a query with no `using` moves to a method that can state its error."""
-    method, options, runtime, why = call.method[0], _options(call), call.runtime, ""
+    method, options, runtime, why = call.method[0], options_of(call), call.runtime, ""
     if runtime.is_check:
         return None
     if method in (None, "exact"):
@@ -64,41 +68,46 @@ def answered(call: Call, inquiry: Inquiry) -> Any:
             if method or not _may_move(call, inquiry):
                 raise
             why = refusal.message
-    if inquiry.task is None:
-        raise Error(f"{method} cannot answer this", call.node.span, "ask about fewer variables, or leave out `using`")
     inquiry.require_room(call.budget)
 
     from pgmlang.compiler.approximate.choosing import answer
 
-    found = answer(asking_of(call, inquiry), method, options, why)
-    runtime.rate(found.quality, found.method)
-    runtime.std_error, runtime.why, runtime.diagnostics = found.std_error, found.why, found.diagnostics
+    return told(call, answer(asking_of(call, inquiry), method, options, why))
+
+
+def told(call: Call, found: Answer) -> Any:
+    """The value, with the rest noted for the result."""
+    runtime = call.runtime
+    runtime.rate(found.quality, found.method if found.method != "exact" else None)
+    runtime.std_error, runtime.why, runtime.diagnostics = found.std_error, found.why, found.diagnostics or None
     if found.remark:
         call.remark(found.remark)
     return found.value
 
 
 def _may_move(call: Call, inquiry: Inquiry) -> bool:
-    return inquiry.task is not None and inquiry.answer_bytes <= call.budget.memory_bytes
+    return inquiry.answer_bytes <= call.budget.memory_bytes
 
 
 def explained(call: Call, inquiry: Inquiry) -> dict[str, Any]:
     """The figures are always those of exact inference."""
     method, budget, cost = call.method[0], call.budget, inquiry.cost(call.runtime.engine.planner, call.budget)
-    _options(call)
+    options_of(call)
     limit = f"the budget of {format_bytes(budget.memory_bytes)} and {budget.operations:.2g} operations"
     why = f"it fits {limit}" if budget.allows(cost) else f"it would be refused: it is past {limit}"
     if method not in (None, "exact"):
         why = "it was asked for"
+        if method in ("gibbs", "ais"):
+            from pgmlang.compiler.approximate.choosing import sweep_of
+
+            with suppress(TooCostly, NoWeight):
+                why += f", and runs by {sweep_of(asking_of(call, inquiry))}"
     elif method is None and not budget.allows(cost) and _may_move(call, inquiry):
         from pgmlang.compiler.approximate.choosing import preferred
-        from pgmlang.infer.approximate.driver import NoWeight
 
-        try:
+        with suppress(TooCostly, NoWeight):
             (method, *_), reason = preferred(asking_of(call, inquiry))
             why = f"exact inference is past {limit}, and {reason}"
-        except (TooCostly, NoWeight):
-            pass
     why += "; the figures are only a floor" if cost.is_floor else ""
     return {
         "method": method or "exact",

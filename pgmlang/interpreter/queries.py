@@ -19,6 +19,7 @@ from pgmlang.infer.exact import Weights
 from pgmlang.interpreter.call import Call
 from pgmlang.interpreter.methods import FOR_BEST, FOR_DRAWS, FOR_MEANS, FOR_TOTALS, explained
 from pgmlang.interpreter.registry import BUILT_INS, built_in
+from pgmlang.interpreter.state import Runtime
 from pgmlang.ir import evidence as ev
 from pgmlang.ir import expr as ex
 from pgmlang.ir.arrays import NO_INTS, Floats, Ints
@@ -211,9 +212,34 @@ def _spanned(block: Block) -> list[str]:
     return [block.columns[0], *block.names()[1:-1], block.columns[1]]
 
 
+def standard_error(node: tree.Expr, runtime: Runtime) -> Any:
+    """Of a call that has just run, of a `let` that keeps one, or of a field of either."""
+    if isinstance(node, tree.Field):
+        return errors.get(node.name.text) if isinstance(errors := standard_error(node.base, runtime), dict) else None
+    if isinstance(node, tree.Name):
+        return runtime.state.errors.get(node.text)
+    return runtime.std_error if isinstance(node, tree.Call) and node.name.text in BUILT_INS else None
+
+
+@built_in("std_error(estimate)", is_query=False)
+def std_error(call: Call) -> Value:
+    (node,), _ = call.arguments(1, 1)
+    if call.evaluator.value(node) is UNKNOWN:
+        return UNKNOWN
+    found: Value = standard_error(node, call.runtime)
+    call.runtime.std_error = None
+    if found is None and call.runtime.quality != "exact":
+        raise Error(f"{node.span.brief} has no standard error", node.span, "a sampler's own result has one")
+    return 0 if found is None else found
+
+
 @built_in("explain(query)", is_query=False)
 def explain(call: Call) -> Value:
     (node,), _ = call.arguments(1, 1)
+    if isinstance(node, tree.Call) and node.name.text == "fit":
+        from pgmlang.interpreter.learning import explained_fit
+
+        return explained_fit(Call(node, call.evaluator, call.runtime))
     if not (isinstance(node, tree.Call) and node.name.text in BUILT_INS and BUILT_INS[node.name.text].is_query):
         call.evaluator.value(node) if isinstance(node, tree.Call) and node.name.text not in BUILT_INS else None
         raise Error("explain needs a query", node.span, "write explain(P(A | B = b))")

@@ -226,7 +226,7 @@ def _gaussian(row: Floats, domain: Domain) -> str:
 def _fitted(declared: Declared) -> Iterator[str]:
     variables, learned, tables = declared.model.variables, declared.learned, current_tables(declared)
     if (
-        tables
+        (tables or learned.factors)
         and variables.has_time
         and not any(isinstance(d.value, values.Step) for d in declared.draft.names.values())
     ):
@@ -236,6 +236,10 @@ def _fitted(declared: Declared) -> Iterator[str]:
         yield f"fitted P({head}) = {_table(declared, variables, scope, cells)}"
         if posterior is not None:
             yield f"fitted posterior({head}) = {_table(declared, variables, scope, posterior)}"
+    for scope, cells in learned.factors.items():
+        if scope in declared.free_scopes:
+            names = ", ".join(_reference(declared, variables, variable) for variable in scope)
+            yield f"fitted factor({names}) = {_literal(cells.tolist())}"
     params = learned_params(declared.model, learned)
     for name, own in params.items():
         yield f"fitted {_name(name)} = {_literal(own.values.tolist())}"

@@ -39,7 +39,10 @@ def elbo(call: Call) -> Value:
     inquiry = questions.log_partition(*discretised(call.network, evidence)[:2], np.array(list(q), np.int64))
     normaliser = questions.log_partition(*discretised(call.network, tuple(filter(ev.is_imposed, evidence)))[:2])
     call.runtime.has_asked = True
-    return terms(asking_of(call, inquiry, is_random=False), normaliser, q)
+    found = terms(asking_of(call, inquiry, is_own=True), normaliser, q)
+    if found["elbo"] is None:
+        call.remark("the null terms are past the budget; `logZ(...) using mean_field` gives a bound that needs no Z")
+    return found
 
 
 def _product(call: Call, given: dict[str, Any], span: Span) -> dict[int, Floats]:

@@ -28,9 +28,13 @@ class LearnedParam(NamedTuple):
 
 
 class Learned(NamedTuple):
-    """`covariance` is the joint posterior's, over the `jointly_normal` params end to end."""
+    """`covariance` is the joint posterior's, over the `jointly_normal` params end to end.
+
+    `factors` are the weights of the free factors on each scope, multiplied together.
+    """
 
     tables: Mapping[int, LearnedTable] = {}
     params: Mapping[str, LearnedParam] = {}
     jointly_normal: tuple[str, ...] = ()
     covariance: Floats | None = None
+    factors: Mapping[tuple[int, ...], Floats] = {}

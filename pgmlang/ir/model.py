@@ -84,9 +84,13 @@ class Formula:
 
 @dataclass(frozen=True, eq=False)
 class Circuit:
-    """One wide table or factor, as small ones over helper variables whose sum gives it back."""
+    """One wide table or factor, as small ones over helper variables whose sum gives it back.
+
+    A noisy-OR of few causes also has its `whole` table, for mean field, which cannot move among helpers.
+    """
 
     parts: tuple[Plate, ...]
+    whole: Formula | None = None
 
 
 class Plate(NamedTuple):

@@ -28,9 +28,17 @@ class Simplices:
 
     def expected_logs(self, counts: Floats) -> tuple[Floats, float]:
         """E[log p] = digamma(a) - digamma(sum of a) for a = prior + counts; and KL(posterior || prior)."""
-        from scipy.special import digamma, gammaln
+        from scipy.special import digamma
 
         after = self.prior + counts
         logs = digamma(after) - np.repeat(digamma(self.sums(after)), self.widths)
-        normalisers = (gammaln(self.sums(after)) - gammaln(self.sums(self.prior))).sum()
-        return logs, float(normalisers - (gammaln(after) - gammaln(self.prior)).sum() + (counts * logs).sum())
+        normalisers = _log_rising(self.sums(self.prior), self.sums(counts)) - _log_rising(self.prior, counts)
+        return logs, normalisers + float((counts * logs).sum())
+
+
+def _log_rising(start: Floats, count: Floats) -> float:
+    """The sum of log Gamma(start + count) - log Gamma(start), by way of Beta, which a huge start cannot swamp."""
+    from scipy.special import betaln, gammaln
+
+    is_some = count > 1e-200
+    return float((gammaln(count[is_some]) - betaln(start[is_some], count[is_some])).sum())

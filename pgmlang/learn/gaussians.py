@@ -64,6 +64,14 @@ def expected_log_density(moments: Moments, normals: Normals) -> float:
     return float(moments.weight @ (normals.bonus - (constant + misfit) / 2))
 
 
+def slopes_of_density(moments: Moments, normals: Normals) -> Floats:
+    """Of `expected_log_density`, as a table's rows: n C^-1 (mean - m), and n/2 (C^-1 scatter C^-1 - C^-1)."""
+    inverse, gap = np.linalg.inv(normals.cov), moments.mean - normals.mean
+    of_cov = (inverse @ (moments.cov + outer(gap)) @ inverse - inverse) / 2
+    slopes: Floats = np.column_stack([(inverse @ gap[..., None])[..., 0], of_cov.reshape(len(gap), -1)])
+    return moments.weight[:, None] * slopes
+
+
 class NormalWishart(NamedTuple):
     """C ~ inverse Wishart(scale, dof), and the mean ~ Normal(mean, C / count); for each of k settings."""
 

@@ -188,6 +188,9 @@ class Builder(Transformer[Token, Any]):
     def fitted(self, parts: Parts) -> tree.Fitted:
         return tree.Fitted(span_of(parts[0], parts[2]), parts[1], parts[2])
 
+    def fitted_factor(self, parts: Parts) -> tree.Fitted:
+        return tree.Fitted(span_of(parts[0], parts[-1]), self.factor(parts[1:]), parts[-1])
+
     def mark_latent(self, parts: Parts) -> tree.MarkLatent:
         return tree.MarkLatent(span_of(parts[0], parts[1][-1]), tuple(parts[1]))
 

@@ -73,7 +73,7 @@ def _tokens(text: str) -> list[Token]:
                 if token.type == "NAME" and token in RESERVED:
                     token.type = "RESERVED"
                 is_second = tokens and (len(tokens) == 1 or tokens[-2].type == "_END")
-                if is_second and tokens[-1] == "fitted" and token.type in ("NAME", "QUOTED_NAME"):
+                if is_second and tokens[-1] == "fitted" and token.type in ("NAME", "QUOTED_NAME", "FACTOR"):
                     tokens[-1].type = "FITTED"
                 tokens.append(token)
             return tokens

@@ -289,7 +289,7 @@ class Fitted(NamedTuple):
     """`fitted target = value`: what a fit found, as `save` writes it."""
 
     span: Span
-    target: Expr
+    target: Expr | Factor
     value: Expr
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Sequence
 from functools import reduce
-from operator import getitem
 from typing import Any
 
 import click
@@ -112,7 +111,7 @@ def _lines(result: Result, is_terminal: bool) -> list[str] | None:
             for at, key in enumerate(keys)
         ]
         shown += [""] * (len(result.axes) - len(keys))
-        error = result.std_error and reduce(getitem, keys, result.std_error)
+        error = reduce(lambda errors, key: (errors or {}).get(key), keys, result.std_error)
         text = "impossible" if leaf is None and result.axes else _with_error(leaf, error)
         rows.append(
             [*shown, text, *([_bar(leaf)] if has_bars and leaf is not None and _is_chance(value, keys) else [])]

@@ -8,7 +8,7 @@ from typing import Any
 
 from pgmlang.compiler.approximate import best, variational
 from pgmlang.compiler.approximate.core import Answer, Asking, Core
-from pgmlang.compiler.approximate.sampling import SAMPLERS, Sampling, spread
+from pgmlang.compiler.approximate.sampling import SAMPLERS, Sampling
 from pgmlang.compiler.conflict import impossible
 from pgmlang.compiler.inquiry import Inquiry, Task
 from pgmlang.errors import Error
@@ -16,7 +16,9 @@ from pgmlang.infer.approximate import blocks
 from pgmlang.infer.approximate.bounds import bounds
 from pgmlang.infer.approximate.driver import NoWeight, Unreliable
 from pgmlang.infer.approximate.search import solved
+from pgmlang.infer.approximate.sinks import spread
 from pgmlang.infer.exact import Goal
+from pgmlang.infer.layers.fields import layered
 from pgmlang.ir.arrays import NO_INTS
 
 _CHECKING_OPERATIONS = 1e9
@@ -40,6 +42,8 @@ def answer(asking: Asking, method: str | None, options: dict[str, Any], why: str
 def _by(asking: Asking, method: str, options: dict[str, Any]) -> Answer:
     if asking.inquiry.task is Task.BEST:
         return best.searched(asking, method, options, partial(_log_total, asking))
+    if asking.inquiry.task is Task.ENTROPY and method in ("gibbs", "bp"):
+        raise Unreliable("so wide an entropy needs log Z", "use ais, importance or mean_field")
     if method in SAMPLERS:
         return Sampling(asking, method, options).answer()
     if method == "bounds":
@@ -52,15 +56,23 @@ def _by(asking: Asking, method: str, options: dict[str, Any]) -> Answer:
 
 def preferred(asking: Asking, core: Core | None = None) -> tuple[list[str], str]:
     """The methods to try in turn, and the reason for the first."""
-    task = Task.TOTAL if core else asking.inquiry.task
+    task = Task.TOTAL if core or asking.inquiry.task is Task.ENTROPY else asking.inquiry.task
     if task is Task.BEST and not best.has_few_states(asking):
         return ["bounds"], "mini-buckets bound the distance from the best"
     field = (core or asking.core(NO_INTS)).compact.field
+    if found := layered(field):
+        methods = ["ais"] if task is Task.TOTAL else ["gibbs", "ais"]
+        return methods, f"it suits {found.layers.sweep}"
     if (blocks.couplings(field) >= blocks.TIGHT).any():
         methods = ["importance", "ais"] if task is Task.TOTAL else ["importance", "gibbs", "ais"]
         return methods, "zeros or tight couplings would slow a Markov chain"
     methods = ["ais", "importance"] if task is Task.TOTAL else ["gibbs", "ais", "importance"]
-    return methods, "the couplings are mild enough for a Markov chain"
+    return methods, "the couplings are mild enough for single-site sweeps"
+
+
+def sweep_of(asking: Asking) -> str:
+    found = layered(asking.core(NO_INTS).compact.field)
+    return found.layers.sweep if found else "single-site sweeps, with blocks over tight factors"
 
 
 def _by_default(asking: Asking, why: str) -> Answer:

@@ -17,6 +17,7 @@ from pgmlang.infer.approximate.field import Compact, cells_of, compact
 from pgmlang.infer.exact import Cost, Goal, Weights
 from pgmlang.infer.graph import FactorGraph, components
 from pgmlang.ir.arrays import Bools, Floats, Ints, equal_rows
+from pgmlang.ir.evidence import mentioned
 from pgmlang.ir.model import Kind, Plate
 
 _BYTES_PER_MEMBER = 400  # of the working copies that the methods keep
@@ -42,6 +43,9 @@ class Summary(NamedTuple):
 
     def weights(self) -> Weights:
         return self.table
+
+    def log_total(self) -> float:
+        return float(self.table.logs() + self.table.log_scale)
 
     def beliefs(self) -> Floats:
         return self.chances
@@ -72,7 +76,8 @@ class Asking:
         graph, factors = filled.graph, filled.needed(wanted)
         self.budget.require(Cost(0, _BYTES_PER_MEMBER * float(np.diff(graph.starts)[factors].sum())), "any method")
         is_helper = np.ones(len(graph.cards), bool)
-        is_helper[self.posterior.network.variables.declared] = False
+        declared, dims = self.posterior.network.variables.declared, self.posterior.network.variables.dims
+        is_helper[declared[dims[declared] == 0]] = is_helper[self.posterior.targets] = False
         if collapses:
             graph, factors = self._collapsed(filled, factors, is_helper)
         found = compact(graph, factors, filled.allowed)
@@ -96,6 +101,20 @@ class Asking:
             )
         added = len(graph.child) + np.arange(len(plates))
         return graph.extended(flatten(plates, graph.cards)), np.concatenate([added, *kept])
+
+    def above_reals(self) -> tuple[Ints, Slice]:
+        """The targets with its parents in the place of each real one; and the slice without those ones' own weights,
+        which need no approximating unless the evidence confines them."""
+        whole, targets = self.posterior.base, self.posterior.targets
+        reals = np.setdiff1d(
+            targets[self.posterior.network.variables.dims[targets] != 0], mentioned(self.posterior.evidence)
+        )
+        graph, usable = whole.graph, whole.usable.copy()
+        own = np.unique(np.searchsorted(graph.starts, np.flatnonzero(np.isin(graph.members, reals)), side="right") - 1)
+        usable[own] = False
+        return np.setdiff1d(np.append(targets, graph.members[cells_of(graph.starts, own)]), reals), whole._replace(
+            usable=usable
+        )
 
     def beyond(self, core: Core, run: Run) -> tuple[Slice, Ints]:
         """The run's slice, and its factors that the core does not stand for, parents' tables first."""

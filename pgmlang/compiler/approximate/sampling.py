@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from pgmlang.compiler.approximate.core import Answer, Asking, Core, Summary
-from pgmlang.compiler.approximate.tallies import Reader, Reservoir, Tallies, Weighing
+from pgmlang.compiler.approximate.tallies import Averager, Reader, Reservoir, Tallies
+from pgmlang.compiler.budget import TooCostly
 from pgmlang.compiler.inquiry import Run, Task
 from pgmlang.infer.approximate import mean_field
 from pgmlang.infer.approximate.annealing import ais
@@ -18,8 +19,12 @@ from pgmlang.infer.approximate.gibbs import gibbs
 from pgmlang.infer.approximate.importance import importance
 from pgmlang.infer.approximate.loops import LANES
 from pgmlang.infer.approximate.search import QUICK, best_state, solved
+from pgmlang.infer.approximate.sinks import Weighing, leaving_out, spread
 from pgmlang.infer.exact import Goal, Weights
+from pgmlang.infer.layers import annealing
+from pgmlang.infer.layers.fields import layered
 from pgmlang.ir.arrays import NO_INTS, Floats
+from pgmlang.ir.expr import Expr
 
 SAMPLERS: dict[str, Callable[..., Trial]] = {"gibbs": gibbs, "importance": importance, "ais": ais}
 _WANTED_SIZE = 40_000  # effective samples, which put a probability's error below 0.0025
@@ -36,12 +41,29 @@ class Sampling:
         if task is Task.TOTAL:
             logs, diagnostics = self.log_totals(core)
             return Answer(float(logs[0]), self.method, "estimate", diagnostics, float(spread(logs)))
-        runs = list(asking.inquiry.runs(asking.budget))
-        return self._draws(core, runs[0]) if task is Task.DRAWS else self._means(core, runs)
+        try:
+            runs = list(asking.inquiry.runs(asking.budget))
+            readers = [] if task is Task.DRAWS else [Reader(asking, core, run) for run in runs]
+        except TooCostly:
+            if asking.inquiry.average is None:
+                raise
+            return self._averaged(core, *asking.inquiry.average)
+        return self._draws(core, runs[0]) if task is Task.DRAWS else self._means(core, readers)
+
+    def _averaged(self, core: Core, expr_of: Callable[[], Expr], finish: Callable[[Floats], Any]) -> Answer:
+        reader = Averager(self.asking, core, expr_of())
+        trial = self._run(core, lambda: Tallies([reader], core, self.asking.control.random), _WANTED_SIZE / 4)
+        means = leaving_out(trial.sink.sums[0]) / leaving_out(trial.sink.totals)
+        if (means == means[:, :1]).all() and not means.any():
+            raise Unreliable("it is 0 in every sample, and may only be rare", "ask about a likelier event")
+        return self._with_errors(map(finish, [*means.T, means[:, 0]]), trial)
 
     def _run(self, core: Core, new_sink: Callable[[], Weighing], size: float = _WANTED_SIZE) -> Trial:
         field, control = core.compact.field, self.asking.control
-        trial = SAMPLERS[self.method](field, control, new_sink, size, **self.options)
+        if self.method == "ais" and (found := layered(field)):
+            trial = annealing.ais(found.layers, found.transform @ field.logs, control, new_sink, size, **self.options)
+        else:
+            trial = SAMPLERS[self.method](field, control, new_sink, size, **self.options)
         if (
             self.method != "gibbs"
             and len(field.cards)
@@ -56,7 +78,7 @@ class Sampling:
         return trial
 
     def log_totals(self, core: Core) -> tuple[Floats, Diagnostics]:
-        trial = self._run(core, Weighing)
+        trial = self._run(core, Weighing, 0 if self.method == "ais" else _WANTED_SIZE)
         return trial.sink.log_means() + core.compact.log_scale, trial.diagnostics
 
     def _draws(self, core: Core, run: Run) -> Answer:
@@ -68,8 +90,8 @@ class Sampling:
             self.asking.finish([run], [trial.sink]), self.method, "approximate", trial.diagnostics, remark=remark
         )
 
-    def _means(self, core: Core, runs: list[Run]) -> Answer:
-        readers = [Reader(self.asking, core, run) for run in runs]
+    def _means(self, core: Core, readers: list[Reader]) -> Answer:
+        runs = [reader.run for reader in readers]
         trial = self._run(core, lambda: Tallies(readers, core, self.asking.control.random))
         tallies, last = trial.sink, runs[-1]
         versions: Iterator[list[Any]] = tallies.versions(trial.diagnostics["ess"])
@@ -79,7 +101,10 @@ class Sampling:
                 hint = "ask about the event alone, `using importance` or `using ais`"
                 raise Unreliable("the event is too rare for its samples", hint)
             versions = self._by_ratio(tallies.log_means() + core.compact.log_scale, last)
-        values = (self.asking.finish(runs, own) for own in versions)
+        return self._with_errors((self.asking.finish(runs, own) for own in versions), trial)
+
+    def _with_errors(self, values: Iterator[Any], trial: Trial) -> Answer:
+        """From the value with all the groups, without each, and with one more sample where there are few."""
         value = next(values)
         leaves = [np.fromiter(_leaves(own), float) for own in chain([value], values)]
         if not all(np.array_equal(np.isfinite(own), np.isfinite(leaves[0])) for own in leaves):
@@ -100,11 +125,6 @@ class Sampling:
         for at in (*range(1 + LANES), 0):
             logs = totals[at], own[at]
             yield [Summary(run.goal, Weights(np.array(log), 0.0, in_logs=True), np.zeros(0)) for log in logs]
-
-
-def spread(versions: Floats) -> Floats:
-    """The jackknife's standard error, from the whole and then the values that leave out each group."""
-    return np.array(np.sqrt(LANES - 1) * (versions[1:] - versions[0]).std(axis=0))
 
 
 def _leaves(value: Any) -> Iterator[float]:

@@ -11,12 +11,16 @@ from pgmlang.compiler.inquiry import Run
 from pgmlang.infer import trace
 from pgmlang.infer.approximate.field import Field, cells_of
 from pgmlang.infer.approximate.loops import LANES, States
-from pgmlang.infer.exact import Cost, Weights
+from pgmlang.infer.approximate.sinks import Weighing, leaving_out
+from pgmlang.infer.exact import Cost, Goal, Weights
 from pgmlang.infer.graph import FactorGraph
 from pgmlang.infer.support import propagate
-from pgmlang.ir.arrays import NO_INTS, Bools, Floats, Ints, starts_of
+from pgmlang.ir import evidence as ev
+from pgmlang.ir import expr as ex
+from pgmlang.ir.arrays import Bools, Floats, Ints, starts_of
 
 _STATES_AT_ONCE = 1 << 20
+_MOST_TESTED = 256
 _FEW = 10  # effective samples in a cell, below which their spread says little about its error
 
 
@@ -49,6 +53,7 @@ class Reader:
         asking.budget.require(Cost(0, 16.0 * LANES * len(self.counter.logs)), "counting the samples")
 
         complete = asking.posterior.filled(run.whole, run.wanted, asking.budget)
+        self._complete, self._network, self.cells = complete, asking.posterior.network, len(self.counter.logs)
         reduced = propagate(complete.graph, complete.needed(run.wanted), complete.allowed)
         self.is_possible = reduced is not None
         self.is_live: Bools = np.zeros(len(self.counter.logs), bool)  # for each cell: not plainly impossible
@@ -67,7 +72,19 @@ class Reader:
         if len(self._seen) or len(self._weigher.logs):
             agrees = (full[np.searchsorted(self.used, self._seen)] == self._states_seen[:, None]).all(axis=0)
             weights = weights * agrees * np.exp(self._weigher.log_weights(full))
-        self.counter.tally(full, weights, sums)
+        self._tally(full, weights, sums)
+
+    def _tally(self, states: States, weights: Floats, sums: Floats) -> None:
+        self.counter.tally(states, weights, sums)
+
+    def may_occur(self, is_unseen: Bools) -> Bools:
+        """For each cell. A few of the joint table's that no sample hit are each put to the zeros."""
+        first, keep, whole, is_live = self.counter.offsets[-2], self.run.goal.keep, self._complete, self.is_live.copy()
+        for cell in np.flatnonzero((is_live & is_unseen)[first:])[: _MOST_TESTED * bool(len(keep))].tolist():
+            states = np.array(np.unravel_index(cell, whole.graph.cards[keep]))
+            allowed = whole.given((ev.Assignment(keep, states, None),), self._network).allowed
+            is_live[first + cell] = propagate(whole.graph, whole.needed(self.run.wanted), allowed) is not None
+        return is_live
 
     def summary(self, sums: Floats, log_scale: float) -> Summary:
         *_, first, end = self.counter.offsets.tolist()
@@ -77,34 +94,22 @@ class Reader:
         return Summary(self.run.goal, Weights(table, log_scale), chances)
 
 
-class Weighing:
-    """Each of LANES independent groups' total weight, relative to exp(peak)."""
+class Averager(Reader):
+    """Evaluates an expression on each sample, so that it needs no table."""
 
-    watched = NO_INTS
+    def __init__(self, asking: Asking, core: Core, expr: ex.Expr) -> None:
+        variables = ex.variables_in(expr)
+        super().__init__(asking, core, Run(asking.posterior.base, Goal(marginals=variables), variables, lambda _: None))
+        self.expr, self.cells = ex.rename(expr, lambda ids: np.searchsorted(self.used, ids)), ex.lane_count(expr)
 
-    def __init__(self) -> None:
-        self.peak, self.count, self.totals = -np.inf, 0, np.zeros(LANES)
-
-    def add(self, states: States, log_weights: Floats) -> None:
-        self.count += len(log_weights)
-        if (peak := max(self.peak, float(log_weights.max()))) > -np.inf:
-            weights, ratio, self.peak = np.exp(log_weights - peak), np.exp(self.peak - peak), peak
-            self.totals = ratio * self.totals + weights.reshape(-1, LANES).sum(axis=0)
-            self._take(states, weights, ratio)
-
-    def _take(self, states: States, weights: Floats, ratio: float) -> None:
-        pass
-
-    def log_means(self) -> Floats:
-        """The log of the mean weight: of all the groups, and then of all but each."""
-        with np.errstate(divide="ignore"):
-            return np.array(np.log(leaving_out(self.totals)) + self.peak - np.log(self.count))
-
-
-def leaving_out(sums: Floats) -> Floats:
-    """(..., LANES) to (..., 1 + LANES): the total, and then the totals without each group, scaled up to match."""
-    total = sums.sum(axis=-1, keepdims=True)
-    return np.concatenate([total, np.maximum(total - sums, 0) * (LANES / (LANES - 1))], axis=-1)
+    def _tally(self, states: States, weights: Floats, sums: Floats) -> None:
+        samples = np.flatnonzero(weights)
+        lanes = ex.take(self.expr, np.repeat(np.arange(self.cells), len(samples)))
+        values = np.zeros((self.cells, len(weights)))
+        values[:, samples] = ex.evaluate(lanes, lambda ids, at: states[ids, samples[at % len(samples)]]).reshape(
+            self.cells, -1
+        )
+        sums += (values * weights).reshape(self.cells, -1, LANES).sum(axis=1)
 
 
 class Tallies(Weighing):
@@ -112,7 +117,7 @@ class Tallies(Weighing):
         super().__init__()
         self.readers, self.random = readers, random
         self.watched = np.flatnonzero(np.isin(core.compact.variables, np.concatenate([r.used for r in readers])))
-        self.sums = [np.zeros((len(reader.counter.logs), LANES)) for reader in readers]
+        self.sums = [np.zeros((reader.cells, LANES)) for reader in readers]
 
     def _take(self, states: States, weights: Floats, ratio: float) -> None:
         for reader, sums in zip(self.readers, self.sums, strict=True):
@@ -127,10 +132,13 @@ class Tallies(Weighing):
         one, columns = self.totals.sum() / size, []
         for reader, sums in zip(self.readers, self.sums, strict=True):
             own = leaving_out(sums)
-            columns.append(np.column_stack([own, own[:, 0] + one * (reader.is_live & (own[:, 0] < _FEW * one))]))
+            columns.append(
+                np.column_stack([own, own[:, 0] + one * (reader.may_occur(own[:, 0] == 0) & (own[:, 0] < _FEW * one))])
+            )
+        log_scale = self.peak - np.log(self.count) + self.readers[0].core.compact.log_scale
         for at in range(LANES + 2):
             pairs = zip(self.readers, columns, strict=True)
-            yield [reader.summary(own[:, at], 0.0) if reader.is_possible else None for reader, own in pairs]
+            yield [reader.summary(own[:, at], log_scale) if reader.is_possible else None for reader, own in pairs]
 
 
 class Reservoir(Weighing):

@@ -16,7 +16,7 @@ from pgmlang.errors import Error
 from pgmlang.infer.approximate import blocks, structured
 from pgmlang.infer.approximate.driver import Diagnostics, Unreliable
 from pgmlang.infer.approximate.field import Field, cells_of
-from pgmlang.infer.approximate.mean_field import mean_field
+from pgmlang.infer.approximate.mean_field import entropy, mean_field
 from pgmlang.infer.approximate.propagation import Propagation
 from pgmlang.infer.exact import Outcome, Weights
 from pgmlang.ir.arrays import NO_INTS
@@ -37,7 +37,7 @@ def unsettled(diagnostics: Diagnostics) -> str | None:
 
 
 def by_mean_field(asking: Asking, max_cells: int | None = None, **options: Any) -> Answer:
-    core, control = asking.core(asking.posterior.targets, collapses=True), asking.control
+    core, control = asking.core(*asking.above_reals(), collapses=True), asking.control
     field = core.compact.field
     bound, chances, diagnostics = mean_field(field, control, **options)
     q = structured.product_field(field.cards, chances)
@@ -55,6 +55,10 @@ def by_mean_field(asking: Asking, max_cells: int | None = None, **options: Any) 
         diagnostics |= own
     if asking.inquiry.task is Task.TOTAL:
         return Answer(rounded_away(bound, -1, core), "mean_field", "lower_bound", diagnostics)
+    if asking.inquiry.task is Task.ENTROPY:
+        if max_cells or core.is_helper.any():
+            raise Unreliable("so wide an entropy needs a plain product", "use ais or importance")
+        return Answer(entropy(chances), "mean_field", "approximate", diagnostics)
     runs = list(asking.inquiry.runs(asking.budget))
     value = asking.finish(runs, [_under(asking, core, run, q) for run in runs])
     return Answer(value, "mean_field", "approximate", diagnostics, remark=unsettled(diagnostics))

@@ -34,7 +34,16 @@ class Schedule:
         self._betas, self._lengths = betas, np.append(0, np.cumsum(gains + 0.1 * gains.mean() + 1e-300))
 
 
-def judged(sink: object, log_weights: Floats, temperatures: int) -> Trial:
+def chain_count(chains: int | None, is_watched: bool) -> int:
+    return LANES * -(-(chains or (256 if is_watched else 64)) // LANES)
+
+
+def stay_for(steps: int, wanted: float) -> int:
+    """The sweeps to take at the end, which average out the noise within a mode."""
+    return max(min(steps // 4, 2000), int(min(wanted, 4 * steps)))
+
+
+def judged(sink: Sink, log_weights: Floats, temperatures: int, is_watched: bool) -> Trial:
     """A run is sound only while its weights are alike, as a few large ones can hide larger ones still."""
     size, kept, count = effective_size(log_weights), log_weights[log_weights > -np.inf], len(log_weights)
     variance = max(float(kept.var()), float(np.log(count / size))) if size else np.inf
@@ -43,7 +52,7 @@ def judged(sink: object, log_weights: Floats, temperatures: int) -> Trial:
         "raise `temperatures`, or try `using importance` or `using bounds`",
     )
     diagnostics = {"chains": count, "temperatures": temperatures, "ess": size}
-    shortfall = variance / count / _WANTED_ERROR**2
+    shortfall = variance / (_GOOD_VARIANCE / 4 if is_watched else count * _WANTED_ERROR**2)
     return Trial(sink, diagnostics, shortfall, fault if variance > _SOUND_VARIANCE else None, variance > _GOOD_VARIANCE)
 
 
@@ -58,10 +67,10 @@ def ais(
     """log w = log Z(0) + sum over steps of (the rise in beta) * (log weight of the factors of several variables).
 
     Zeros are finite costs on the way, and a chain that ends on one has no weight. The chains then go on at the
-    field itself, keeping their weights, for as long as the sink watches any variable.
+    field itself, keeping their weights, if the `wanted_size` is not 0.
     """
-    is_watched = len(new_sink().watched) > 0
-    walkers = Chains(field, control, -(-(chains or (256 if is_watched else 64)) // LANES))
+    is_watched = wanted_size > 0
+    walkers = Chains(field, control, chain_count(chains, is_watched) // LANES)
     logs, own = softened(field), slice(field.state_count)
     logs[own] = field.logs[own]
     base = np.logaddexp.reduceat(logs[own], field.offsets[: len(field.cards)]).sum() if len(field.cards) else 0.0
@@ -77,13 +86,13 @@ def ais(
             spreads.append(levels.std(axis=1))
         schedule.learn(betas, np.concatenate(spreads))
         log_weights[field.log_weights(walkers.present()) == -np.inf] = -np.inf
-        stay = max(steps // 4, int(min(wanted_size / len(log_weights), 4 * steps))) if is_watched else 1
+        stay = stay_for(steps, wanted_size / len(log_weights)) if is_watched else 1
         for records in walkers.run("ais", np.ones(stay), watched=sink.watched):
             for record, weights in zip(records, log_weights.reshape(-1, LANES), strict=True):
                 count = record.states.shape[1]
                 sink.add(record.states.reshape(len(sink.watched), count * LANES), np.tile(weights, count))
-        return judged(sink, log_weights, steps)
+        return judged(sink, log_weights, steps, is_watched)
 
     if temperatures:
         attempt(min(temperatures, 100))  # to learn the schedule
-    return lengthen(attempt, temperatures, range(100, 1 << 20), 1.5 * walkers.price)
+    return lengthen(control, attempt, temperatures, range(100, 1 << 20), 1.5 * walkers.price)

@@ -34,6 +34,7 @@ class Control(NamedTuple):
     planner: Planner
     memory_bytes: float
     progress: Callable[[str], None] = lambda text: None
+    patience: float = 1  # the share of WORK that a sampler may spend
 
 
 class Sink(Protocol):
@@ -74,13 +75,15 @@ class Trial(NamedTuple):
     is_marginal: bool = False  # usable, but worth all the work that there is
 
 
-def lengthen(attempt: Callable[[int], Trial], given: int | None, lengths: range, price: float) -> Trial:
+def lengthen(
+    control: Control, attempt: Callable[[int], Trial], given: int | None, lengths: range, price: float
+) -> Trial:
     """Try ever longer runs, each costing `price` a unit of length, until one is long enough or the work is spent."""
     length, spent = given or lengths.start, 0.0
     while True:
         trial = attempt(length)
         spent += length * price
-        allowed = WORK * (1 if trial.fault or trial.is_marginal else _SHARE_FOR_PRECISION)
+        allowed = WORK * control.patience * (1 if trial.fault or trial.is_marginal else _SHARE_FOR_PRECISION)
         longer = int(min(length * np.clip(1.3 * trial.shortfall, 2, 8), (allowed - spent) / price, lengths.stop))
         if given or longer < 1.5 * length or (trial.shortfall <= 1 and not trial.fault):
             break

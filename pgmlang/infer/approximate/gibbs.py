@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pgmlang.infer.approximate.chains import Chains
 from pgmlang.infer.approximate.driver import Control, Sink, Trial, Unreliable, lengthen
 from pgmlang.infer.approximate.field import Field
 from pgmlang.infer.approximate.loops import LANES
 from pgmlang.infer.approximate.search import QUICK, best_state, start_apart
+from pgmlang.infer.layers.fields import chains_for
 from pgmlang.ir.arrays import Floats
 
 _SOUND, _GOOD = 1.05, 1.01  # R-hat
@@ -25,7 +25,7 @@ def gibbs(
     sweeps: int | None = None,
 ) -> Trial:
     """Each run goes on from the one before, which is its burn-in. The first has a burn-in of half its length."""
-    walkers = Chains(field, control, -(-chains // LANES))
+    walkers = chains_for(field, control, -(-chains // LANES))
     start_apart(walkers)
     if len(field.cards) and (best := best_state(field, control, effort=QUICK)[0]) is not None:
         walkers.states[:, :, :2] = best[:, None]  # scattered starts can all slide into one wrong mode
@@ -50,7 +50,7 @@ def gibbs(
         shortfall = max(wanted_size / size, (r_hat - 1) / (_GOOD - 1))
         return Trial(sink, found | {"ess": size}, shortfall, fault if r_hat > _SOUND else None, r_hat > _GOOD)
 
-    return lengthen(attempt, sweeps, range(64, 1 << 18), walkers.price)
+    return lengthen(control, attempt, sweeps, range(64, 1 << 18), walkers.price)
 
 
 def _agreement(means: Floats, squares: Floats, length: int) -> tuple[float, float]:

@@ -54,7 +54,7 @@ def importance(
             sink, diagnostics, max(wanted_size / size, 2 * (not is_good)), None if is_sound else fault, not is_good
         )
 
-    return lengthen(attempt, samples, range(4096, 1 << 23), 2 * proposal.price + 200)
+    return lengthen(control, attempt, samples, range(4096, 1 << 23), 2 * proposal.price + 200)
 
 
 def _proposal(field: Field, control: Control) -> MiniBuckets:

@@ -10,6 +10,7 @@ from pgmlang.infer.approximate.field import Field
 from pgmlang.infer.approximate.loops import LANES, States, new_streams
 from pgmlang.infer.approximate.minibucket import MiniBuckets
 from pgmlang.infer.exact import Goal, Outcome
+from pgmlang.infer.layers.fields import LayeredChains, chains_for
 from pgmlang.ir.arrays import Ints
 
 QUICK = 1 / 32  # the effort of a search that only has to give another method its start
@@ -19,7 +20,7 @@ _COOLING = np.array([0.5, 0.7, 1, 1.3, 1.7, 2.2, 3, 5, 10])
 
 
 def no_state_found() -> Unreliable:
-    hint = "the evidence may be impossible; observe less, or give the model fewer zeros"
+    hint = "raise `max_cells` if the method has it; or the evidence may be impossible"
     return Unreliable("it found too few states of positive weight", hint)
 
 
@@ -40,9 +41,13 @@ def best_state(
     everyone = np.arange(len(field.cards))
     if not most_cells and (outcome := solved(field, control, Goal(maximise=everyone), effort * _EXACT_OPERATIONS)):
         return (state := outcome.best_states()), float(field.log_weights(state[:, None])[0])
-    buckets = MiniBuckets(field, control, most_cells, everyone, effort)
-    found = [buckets.draw(new_streams(control.random), 2, is_greedy=True)[0]]
-    chains, logs = Chains(field, control, 2), softened(field)
+    chains, logs = chains_for(field, control, 2), softened(field)
+    if effort < 1 and isinstance(chains, LayeredChains):  # too dense for mini-buckets to repay their set-up
+        chains.scatter()
+        found, upper = [chains.present().copy()], np.inf
+    else:
+        buckets = MiniBuckets(field, control, most_cells, everyone, effort)
+        found, upper = [buckets.draw(new_streams(control.random), 2, is_greedy=True)[0]], buckets.bound
     sweeps = np.ones(int(np.clip(effort * _COOLING_WORK / chains.price / len(_COOLING), 2, 300)))
     # The decoded states are polished, and are also melted and cooled again.
     for powers in ((), _COOLING):
@@ -53,7 +58,7 @@ def best_state(
         found.append(chains.present().copy())
     states = np.concatenate(found, axis=1)
     weights = field.log_weights(states)
-    return states[:, weights.argmax()].astype(np.int64) if weights.max() > -np.inf else None, buckets.bound
+    return states[:, weights.argmax()].astype(np.int64) if weights.max() > -np.inf else None, upper
 
 
 def start_apart(chains: Chains) -> None:

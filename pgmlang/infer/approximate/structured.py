@@ -61,7 +61,7 @@ def structured(
         return 0.0 if len(groups) < 2 or (spent > _WORK and not iterations) else best - before
 
     stop = settle(control, "structured mean field", sweep, iterations or 200, 1e-7 * len(field.cards))
-    stop["converged"] &= bool(iterations) or spent <= _WORK or len(groups) < 2
+    stop["converged"] &= bool(iterations or spent <= _WORK or len(groups) < 2)
     return Structured(best, parts, stop)
 
 

@@ -7,6 +7,7 @@ from itertools import compress
 
 import numpy as np
 
+from pgmlang.errors import Error
 from pgmlang.infer.exact import Cost
 from pgmlang.infer.rows.bundles import Bundles
 from pgmlang.infer.rows.grounded import Grounder
@@ -47,7 +48,7 @@ class Engine:
         self.is_hidden[[asked.variable] if asked.variable >= 0 else []] = True
         for new, old in model.previous.items():
             self.is_hidden[old] = self.is_hidden[new]
-        self.own_rows = rows
+        self.own_rows, self.whole_model = rows, model
         model, self.rows = _with_lags(model, rows, self.is_hidden)
 
         # A family that every row shows whole is counted once, and takes no part in any pass.
@@ -90,6 +91,18 @@ class Engine:
             )
         else:
             self.operations_a_row = 3e3 * len(model.first.families)
+
+    @property
+    def cost(self) -> float:
+        """About the nanoseconds of an exact pass; infinite if that is past the budget."""
+        if self.has_lanes:
+            return 3e5 + self.operations_a_row * max(self.rows.size, LANES)
+        cost = self._grounder(self._plain, True).cost(self.rows)
+        try:
+            self.require(cost._replace(operations=cost.operations / self.rows.size))
+        except Error:
+            return np.inf
+        return cost.operations + self.operations_a_row * self.rows.size
 
     def _without_whole(self, template: Template, is_first: bool) -> Template:
         is_open = [bool(self.is_hidden[list(family.scope)].any()) for family in template.families]

@@ -1,0 +1,1 @@
+"""Models of two-state units with dense pairwise weights, run by matrix products."""

@@ -1,0 +1,1 @@
+"""Learning what changes Z: factors, energies, and the tables that lead into them."""
