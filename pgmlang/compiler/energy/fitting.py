@@ -34,6 +34,7 @@ _STEP_COST, _INSISTED_STEP_COST = 4e8, 3e10  # of one exact gradient, in about n
 _ALL_STEPS_COST = 4e10
 _REFINING_STEPS = 150  # after PCD; more would overfit hidden units
 _GAUSSIAN_ROUNDS = 200
+_LARGE = 300  # units
 
 
 class Plan(NamedTuple):
@@ -178,7 +179,9 @@ class EnergyFit:
             self._require_possible(target, surface.logs(point)[0])
         judge = target if self.validation is None else self._judge(self.validation)
         if method in ("cd", "pcd"):
-            schedule = Schedule(method == "pcd", **options)
+            # With one sweep a step, the chains of a large machine leave deep false modes unvisited, and so unmended.
+            is_large = method == "pcd" and isinstance(target, LayeredTarget) and len(target.layers.order) > _LARGE
+            schedule = Schedule(method == "pcd", **{"k": 4 if is_large else 1, **options})
             return training.stochastic(target, judge, surface, self._untied, point, schedule, control)
         objective, name = training.likelihood(target), "loglik"
         if method == "pseudolikelihood":
@@ -248,7 +251,7 @@ class EnergyFit:
         elif target.data_cost <= MOST_EXACT_COST and not self.bench.model.variables.has_time:
             with suppress(Unreliable, Unfit):
                 report["loglik"], report["loglik_error"], _ = annealed_loglik(
-                    target, logs, self.control._replace(patience=0.3)
+                    target, logs, self.control._replace(patience=0.6)
                 )
         loglik, holes = report["loglik"], self.coded.holes()[self.coded.source >= 0].sum()
         report |= {"parameters": dimension, "bic": loglik and -2 * loglik + dimension * log(target.total)}

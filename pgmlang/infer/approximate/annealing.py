@@ -14,6 +14,7 @@ from pgmlang.ir.arrays import Floats
 
 _WANTED_ERROR = 0.01  # of log Z
 _SOUND_VARIANCE, _GOOD_VARIANCE = 1.5, 0.5  # of the log weights
+_AMPLE_SIZE, _MOST_VARIANCE = 30, 4  # many chains can make up for more
 
 
 class Schedule:
@@ -51,9 +52,10 @@ def judged(sink: Sink, log_weights: Floats, temperatures: int, is_watched: bool)
         f"its weights have collapsed: after {temperatures:,} temperatures, {count} chains count as {size:,.0f}",
         "raise `temperatures`, or try `using importance` or `using bounds`",
     )
+    is_sound = variance <= _SOUND_VARIANCE or (size >= _AMPLE_SIZE and variance <= _MOST_VARIANCE)
     diagnostics = {"chains": count, "temperatures": temperatures, "ess": size}
     shortfall = variance / (_GOOD_VARIANCE / 4 if is_watched else count * _WANTED_ERROR**2)
-    return Trial(sink, diagnostics, shortfall, fault if variance > _SOUND_VARIANCE else None, variance > _GOOD_VARIANCE)
+    return Trial(sink, diagnostics, shortfall, None if is_sound else fault, variance > _GOOD_VARIANCE)
 
 
 def ais(

@@ -12,8 +12,11 @@ from pgmlang.infer.layers.machine import Array, Layers, logistic_noise, sigmoid,
 from pgmlang.ir.arrays import Floats
 
 
+_LONG = 6000  # temperatures, past which chains differ by the mode that they froze in, and more of them help more
+
+
 def sweep_price(layers: Layers, chains: int) -> float:
-    return chains * (0.08 * layers.weight_count + 8 * len(layers.order)) + 4e4 * len(layers.colours)
+    return chains * (0.035 * layers.weight_count + 5 * len(layers.order)) + 4e4 * len(layers.colours)
 
 
 def ais(
@@ -30,11 +33,13 @@ def ais(
     Each run takes b from the means at which the one before ended.
     """
     machine, is_watched = layers.machine(coefficients, np.float32), wanted_size > 0
-    shape, (*others, last) = (chain_count(chains, is_watched), len(layers.order)), layers.colours
+    count, (*others, last) = chain_count(chains, is_watched), layers.colours
     base, schedule, unit = np.clip(machine.biases, -3, 3), Schedule(1), np.argsort(layers.order)
 
-    def attempt(steps: int) -> Trial:
+    def attempt(length: int) -> Trial:
         nonlocal base
+        times = 1 if chains or temperatures else int(np.clip(length // _LONG, 1, 16))
+        steps, shape = length // times, (count * times, len(layers.order))
         sink, betas, spreads = new_sink(), schedule.betas(steps), np.empty(steps)
         states = (base > logistic_noise(control.random, shape)).astype(np.float32)
         log_weights = np.full(shape[0], coefficients[-1] + softplus(base.astype(float)).sum())
@@ -56,7 +61,7 @@ def ais(
         return judged(sink, log_weights, steps, is_watched)
 
     attempt(min(temperatures or 100, 100))
-    return lengthen(control, attempt, temperatures, range(300, 1 << 20), sweep_price(layers, shape[0]))
+    return lengthen(control, attempt, temperatures, range(300, 1 << 20), sweep_price(layers, count))
 
 
 def _log_odds(means: Array) -> Array:

@@ -95,7 +95,7 @@ class Centred:
         self.phases.advance(self.machine)
         (layers, weights, biases), states, offsets = self.machine, self.phases.states, self._offsets
         left, right, signs = layers.left, layers.right, self.phases.signs * rate
-        offsets += (_FORGETTING * (signs > 0) * self.phases.signs) @ states - _FORGETTING * offsets
+        offsets += _FORGETTING * (self.phases.signs[: len(states) // 2] @ states[: len(states) // 2] - offsets)
         centred = states - offsets
         pulled = centred[:, right] * signs[:, None]
         change = centred[:, left].T @ pulled

@@ -141,7 +141,7 @@ class Phases:
         # Slices of one long run of noise, at random places, cost nothing to draw.
         self._noises, self._has_begun = logistic_noise(random, (_NOISES + self.states.size,)), False
         self._uniforms = sigmoid(self._noises)
-        self.price = sweep_price(self.layers, size) * (0.8 + 0.5 * schedule.k + _CLAMPED_SWEEPS * self._has_holes)
+        self.price = sweep_price(self.layers, size) * (1.6 + schedule.k + _CLAMPED_SWEEPS * self._has_holes)
 
     def _draw(self, pool: Array) -> Array:
         first, shape = self.random.integers(_NOISES), (len(self.states) // 2, self.states.shape[1])
@@ -155,14 +155,22 @@ class Phases:
             for _ in range(_CLAMPED_SWEEPS):
                 machine.sweep(data, self._draw(self._noises), colours[::-1], self._is_hidden[rows])
             self._rows[rows] = data
-        means = sigmoid(machine.fields(data, last))
-        data[:, last] = means if self._is_layer_hidden else np.where(self._is_hidden[rows, last], means, data[:, last])
-        if not (self.schedule.is_persistent and self._has_begun):
+        is_fresh = not (self.schedule.is_persistent and self._has_begun)
+        if is_fresh:
+            self._fill_in(rows, sigmoid(machine.fields(data, last)))
             chains[:], self._has_begun = data, True
-        for _ in range(self.schedule.k):
+        for left in reversed(range(self.schedule.k)):
             chains[:, last] = chains[:, last] > self._draw(self._uniforms)[:, last]
             machine.sweep(chains, self._draw(self._noises), colours[:-1])
-            chains[:, last] = sigmoid(machine.fields(chains, last))
+            is_shared = not (is_fresh or left)  # one product for the rows and the chains is quicker than two
+            means = sigmoid(machine.fields(self.states if is_shared else chains, last))
+            chains[:, last] = means[-len(rows) :]
+        if not is_fresh:
+            self._fill_in(rows, means[: len(rows)])
+
+    def _fill_in(self, rows: Ints, means: Array) -> None:
+        own = self.states[: len(rows), self._last]
+        own[:] = means if self._is_layer_hidden else np.where(self._is_hidden[rows, self._last], means, own)
 
     def step(self, logs: Floats) -> Floats:
         self.advance(self.layers.machine(logs, np.float32))

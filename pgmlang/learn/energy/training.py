@@ -14,7 +14,7 @@ from pgmlang.learn.energy.layered import LayeredTarget
 from pgmlang.learn.energy.surface import Surface
 from pgmlang.learn.energy.target import Contrast, Schedule, Target, Term
 
-_WORK, _FEWEST_STEPS, _MOST_STEPS = 4e10, 2000, 30_000  # when no epochs are given
+_WORK, _FEWEST_STEPS, _MOST_STEPS = 3.4e10, 2000, 30_000  # when no epochs are given
 _FEWEST_EPOCHS = 3
 _MOST_MEASURES = 100
 _MEASURING_COST = 2e7  # up to which the measure is the exact likelihood
@@ -108,7 +108,9 @@ def stochastic(
     stepper: Centred | _Adam
     if own and isinstance(target, LayeredTarget):
         stepper = Centred(own, surface, target, target.contrast(own.base, schedule, quiet), point)
-        rate = schedule.rate or _CENTRED_RATE * min(1, 10 / len(target.layers.colours) ** 0.75)
+        rate = schedule.rate or _CENTRED_RATE * min(
+            1, 15 / len(target.layers.order) ** 0.5, 10 / len(target.layers.colours) ** 0.75
+        )
     else:
         stepper = _Adam(surface, target.contrast(surface.logs(point)[0], schedule, quiet), target.total, point)
         rate = schedule.rate or _ADAM_RATE * min(1, (3000 / surface.size) ** 0.5)
