@@ -74,9 +74,7 @@ def quality() -> None:
     session.bind("train", pl.DataFrame(DIGITS[:4000]))
     session.bind("test", pl.DataFrame(DIGITS[4000:]))
     fitted, found = session.run(PIXELS + "use rbm(v, 200); fit(train)"), session.run("loglik(test)")
-    print(
-        f"fit: {fitted.seconds:.0f} s, {fitted.value['iterations']} epochs; loglik: {found.seconds:.0f} s, {found.diagnostics}"
-    )
+    print(f"fit: {fitted.seconds:.0f} s; loglik: {found.seconds:.0f} s, {found.diagnostics}")
     target(f"test log-likelihood a digit (+- {found.std_error['per_row']:.2f})", found.value["per_row"], at_least=-93)
 
 

@@ -237,4 +237,14 @@ def test_the_layers_are_found_and_hidden_units_learn(model, words):
     session = session_with(f"var v[6] : bit; {model}", d={f"v[{i + 1}]": row.astype(int) for i, row in enumerate(rows)})
     assert words in session.run("explain(fit(d) using pcd)").value["why"]
     found = session.run("fit(d, validation = d) using pcd(epochs = 600)").value
-    assert found["loglik"] / 400 > -3 and found["trace"][-1] == pytest.approx(found["validation"]["loglik a row"])
+    assert found["loglik"] / 400 > -3 and found["trace"][-1] == pytest.approx(found["loglik"] / 400, abs=1e-4)
+
+
+def test_params_that_multiply_leave_their_saddle():
+    data = {"s[1]": [1, -1, 1, 1, -1], "s[2]": [1, -1, -1, 1, 1], "s[3]": [1, -1, 1, -1, 1], "n": [40, 40, 10, 5, 5]}
+    assert session_with("var s[3] : spin; param u[3]; energy -(u @ s) ^ 2", d=data).run("fit(d).loglik").value > -140.2
+    model, data = (
+        "var A, B : bit; param a, b; P(B = 1 | A) = sigmoid(a * b * A); fit(d)",
+        {"A": [1, 1, 0, 0], "B": [0, 1, 0, 1], "n": [90, 10, 50, 50]},
+    )
+    assert_allclose(session_with(model, d=data).run("P(B = 1 | A = 1)").value, 0.1)

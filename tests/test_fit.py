@@ -354,7 +354,7 @@ def test_leaving_one_out_has_its_closed_form_and_leaves_the_model():
         (AB + "P(B | A) = [[1, 0], [0, 1]]; fit(d)", "row 2 impossible"),
         (AB + "param a, b; P(A) = [a, b]; fit(d)", "sums to 1 only"),
         (AB + "param w; P(A = 1) = sigmoid(w); fit(d, estimate = bayes)", "no posterior in closed form"),
-        (AB + "factor(B) = [1, 2]; fit(d)", "changes Z"),
+        (AB + "factor(B) = [1, 2]; fit(d) using em", "changes Z"),
         (AB + "latent A; fit(d) using counts", "every variable"),
         (AB + "fit(d); posterior(A)", "no posterior"),
         (AB + "fit(d); interval(P(A = 1))", "no posterior"),

@@ -33,10 +33,10 @@ class Coded(NamedTuple):
     def take(self, at: Ints) -> Coded:
         return self._replace(rows=self.rows.take(at), places=self.places[at])
 
-    def counted(self) -> Coded:
+    def counted(self, merges: bool = True) -> Coded:
         """As a likelihood sees it: without rows of weight 0, and with equal rows merged where that is possible."""
         coded = self if self.rows.weights.all() else self.take(np.flatnonzero(self.rows.weights))
-        if len(coded.rows.reals) or not coded.rows.is_first.all():
+        if not merges or len(coded.rows.reals) or not coded.rows.is_first.all():
             return coded
         rows, kept = coded.rows.merged()
         return coded._replace(rows=rows, places=coded.places[kept])

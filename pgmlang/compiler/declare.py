@@ -17,7 +17,7 @@ from pgmlang.compiler.scope import TOP, Scope, each_group
 from pgmlang.compiler.values import UNKNOWN, Deferred, Namespace, Step, Value, kept
 from pgmlang.errors import Error, Span
 from pgmlang.ir.arrays import Ints
-from pgmlang.ir.model import Edges, Model, Plate
+from pgmlang.ir.model import BEFORE, NOW, Edges, Model, Plate
 from pgmlang.syntax import tree
 
 _USE_AS = "give this use a name of its own: use ...(...) as other"
@@ -63,8 +63,11 @@ class Declarer:
                 for _, ids in each_group(scope, lambda inner: variables.tabled(evaluator.within(inner), node.items)):
                     self._mark_latent(set(ids.ravel().tolist()), node.span)
             case tree.Edges():
-                for _, edges in each_group(scope, lambda inner: _edges(evaluator.within(inner), node)):
+                for _, edges in each_group(scope, lambda inner: read_edges(evaluator.within(inner), node)):
                     draft.add_arcs(edges) if node.directed else draft.links.append(edges)
+            case tree.Forbid():
+                for _, sides in each_group(scope, lambda inner: _forbidden(evaluator.within(inner), node)):
+                    draft.forbidden += sides
             case tree.Table() | tree.Function() | tree.Factor() | tree.Energy():
                 for _, plates in each_group(scope, lambda inner: _plates(evaluator.within(inner), node)):
                     for plate in plates:
@@ -148,7 +151,18 @@ def _ids(evaluator: Evaluator, nodes: tuple[tree.Expr, ...]) -> Ints:
     return evaluator.ids(evaluator.variables(nodes))
 
 
-def _edges(evaluator: Evaluator, node: tree.Edges) -> Edges:
+def _forbidden(evaluator: Evaluator, node: tree.Forbid) -> list[tuple[Ints | None, Ints | None]]:
+    """A bare series stands for its variable at this step and at the one before."""
+
+    def side(nodes: tuple[tree.Expr, ...]) -> list[Ints | None]:
+        if any(isinstance(item, tree.All) for item in nodes):
+            return [None] * evaluator.scope.lanes
+        return list(variables.tabled(evaluator, nodes, (NOW, BEFORE)))
+
+    return list(zip(side(node.tails), side(node.heads), strict=True))
+
+
+def read_edges(evaluator: Evaluator, node: tree.Edges) -> Edges:
     pairs = []
     for tails, heads in pairwise(_ids(evaluator, group) for group in node.groups):
         limits.require(tails.size * heads.shape[1], limits.ELEMENTS, "edges", node.span)

@@ -53,6 +53,7 @@ class Draft:
     table_of: dict[int, int] = field(default_factory=dict)  # a variable's place in `plates`
     arcs: list[Edges] = field(default_factory=list)
     links: list[Edges] = field(default_factory=list)
+    forbidden: list[tuple[Ints | None, Ints | None]] = field(default_factory=list)
     parents: dict[int, dict[int, None]] = field(default_factory=dict)  # by declared edges
     params: dict[str, Param] = field(default_factory=dict)
     priors: dict[int | str | None, tuple[Prior, int]] = field(default_factory=dict)  # each with its turn
@@ -223,7 +224,15 @@ class Draft:
     def freeze(self) -> Model:
         plates = tuple(self._current_plates() if self.has_replaced_tables else self.plates)
         priors = {key: prior for key, (prior, _) in self.priors.items()}
-        return Model(self.variables(), plates, tuple(self.arcs), tuple(self.links), tuple(self.params.values()), priors)
+        return Model(
+            self.variables(),
+            plates,
+            tuple(self.arcs),
+            tuple(self.links),
+            tuple(self.params.values()),
+            priors,
+            tuple(self.forbidden),
+        )
 
     def _current_plates(self) -> Iterator[Plate]:
         for at, plate in enumerate(self.plates):

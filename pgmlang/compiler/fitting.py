@@ -38,9 +38,9 @@ class Fitted(NamedTuple):
     method: str
 
 
-def prepared(bench: Bench, coded: Coded) -> Coded:
+def prepared(bench: Bench, coded: Coded, merges: bool = True) -> Coded:
     _require_columns(bench, coded)
-    coded = coded.counted()
+    coded = coded.counted(merges)
     if coded.rows.size == 0:
         raise Error("there are no rows to fit", None, "the data is empty, or its weights are all 0")
     return coded
@@ -213,7 +213,7 @@ class _Fitter:
         if self.engine.is_variational and self.bench.patience:
             remark("the exact E-step is too wide, so mean field stands in for it, and loglik is a lower bound")
         if dimension == 0:
-            remark("nothing in the model is free; to relearn written tables, add free = all")
+            remark("nothing in the model is free; free = all relearns written tables, but not factors")
         if found.estimate.is_floored:
             cause = "explains too few distinct values" if "collapsed" in report else "is narrower still; fit the logs"
             remark(f"a variance is at its floor, 1e-6 of its column's: some setting {cause}")

@@ -13,7 +13,7 @@ from pgmlang.compiler.budget import Budget
 from pgmlang.compiler.coding import Coded
 from pgmlang.compiler.complete import all_plates, learned_params, learned_table, present_theta, with_learned
 from pgmlang.compiler.draft import members_of
-from pgmlang.compiler.params import ALL_DISCRETE, ALL_REAL
+from pgmlang.compiler.params import ALL_DISCRETE, ALL_REAL, normal_wishart_for
 from pgmlang.compiler.posterior import no_values
 from pgmlang.compiler.series import Steps, parts_of
 from pgmlang.errors import Error
@@ -213,10 +213,7 @@ class Layout:
                 "state it after the edges, for x[t] and x[1] apart",
             )
         numbers = prior.numbers / prod(plate.shape) if prior.name == "bdeu" else prior.numbers
-        if d and numbers.shape[-1] != table.width + 2:  # one for all, in which a number stands for each component
-            numbers = np.r_[
-                np.full(d, numbers[0]), (numbers[1] * np.eye(d)).ravel(), numbers[2], np.maximum(numbers[3], d)
-            ]
+        numbers = normal_wishart_for(numbers, d) if d else numbers
         return np.broadcast_to(numbers, (*plate.shape[:-1], table.width + 2 * bool(d))).reshape(table.rows, -1)
 
     def _row_model(self, tables: list[Table], cells: int) -> tuple[RowModel, Floats]:

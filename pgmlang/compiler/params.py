@@ -169,6 +169,10 @@ def _counts(evaluator: Evaluator, call: tree.Call, axes: list[Beside]) -> Floats
 
 
 def _on_all(evaluator: Evaluator, call: tree.Call) -> tuple[int | None, Prior]:
+    if call.name.text == "normal":
+        raise Error(
+            "`all` stands for the free tables, and normal is for params", call.span, "name them: prior W, b ~ ..."
+        )
     _require_suits(call, ("dirichlet", "bdeu", "normal_wishart"), "all tables")
     if call.name.text != "normal_wishart":
         return ALL_DISCRETE, Prior(call.name.text, _counts(evaluator, call, []), call.span)
@@ -228,6 +232,15 @@ def _normal_wishart(evaluator: Evaluator, node: tree.Expr, axes: list[Beside]) -
         hint = f"its scale is symmetric and positive definite, its count is above 0, and its dof above {d - 1}"
         raise Error("this is no Normal-Wishart distribution", node.span, hint)
     return numbers
+
+
+def normal_wishart_for(numbers: Floats, d: int) -> Floats:
+    """In a prior for all, one number stands for each of the d components."""
+    if numbers.shape[-1] == d + d * d + 2:
+        return numbers
+    return np.concatenate(
+        [np.full(d, numbers[0]), (numbers[1] * np.eye(d)).ravel(), numbers[2:3], np.maximum(numbers[3:], d)]
+    )
 
 
 def read_posterior(evaluator: Evaluator, node: tree.Expr, axes: list[Beside]) -> Floats:

@@ -113,16 +113,16 @@ def _looks_numeric(state: State) -> bool:
     return bool(re.fullmatch(r"[-+$€£]?[\d.,]*\d ?%?", str(state)))
 
 
-def tabled(evaluator: Evaluator, nodes: Sequence[tree.Expr]) -> Ints:
+def tabled(evaluator: Evaluator, nodes: Sequence[tree.Expr], copies: Sequence[int] = (NOW, FIRST)) -> Ints:
     """(lanes, count): variables as the owners of tables, where a bare series has one for x[t] and one for x[1]."""
     evaluator, arrays = evaluator.replacing(steps=None), []
     for node in nodes:
         found = evaluator.value(node)
         series = [item for item in (found if isinstance(found, list) else [found]) if isinstance(item, Series)]
         if isinstance(node, tree.List):
-            arrays.append(tabled(evaluator, node.items))
+            arrays.append(tabled(evaluator, node.items, copies))
         elif series:
-            arrays.append(evaluator.ids([one.copy(which) for one in series for which in (NOW, FIRST)]))
+            arrays.append(evaluator.ids([one.copy(which) for one in series for which in copies]))
         else:
             arrays.append(evaluator.ids(evaluator.variables([node])))
     return np.concatenate([evaluator.ids([]), *arrays], axis=1)

@@ -109,6 +109,7 @@ def states_in(data: Data, column: Column, domain: Domain, name: str) -> NDArray[
     codes: NDArray[Any] = np.array([*table, -1], np.min_scalar_type(-max(len(domain), 2)))[column.codes]
     if _BAD in table and (wrong := codes == _BAD).any():
         hint = domain.suggest(str(column.levels[column.codes[wrong.argmax()]]))
+        hint = "if the column holds -1 and 1, declare it as spin" if is_binary and -1 in column.numbers else hint
         hint += "" if hint.endswith("?") else "; `missing` lists codes that mean no value"
         raise bad_cell(data, column, wrong, f"is not a state of {name}", hint)
     return codes

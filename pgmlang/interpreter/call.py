@@ -122,7 +122,7 @@ class Call:
     def arguments(self, least: int, most: int | None, options: Sequence[str] = ()) -> tuple[list[tree.Expr], Options]:
         for argument in self.node.arguments:
             if isinstance(argument, tree.Equation) and (name := argument.left.span.brief) not in options:
-                for method in [method for method, own in self.built_in.methods.items() if name in own][:1]:
+                for method in [method for method, own in self.built_in.methods.items() if name in own][-1:]:
                     hint = f"it is the method's: write {self.node.name.text}(...) using {method}({argument.span.brief})"
                     raise Error(f"{self.node.name.text} has no option {name}", argument.left.span, hint)
         plain, named = split_options(self.node, options)

@@ -13,10 +13,12 @@ from pgmlang.errors import Error, listing
 from pgmlang.interpreter import (  # noqa: F401  (they fill the registry)
     bayesian,
     files,
+    graphs,
     learning,
     observing,
     predicting,
     queries,
+    structure,
     variational,
 )
 from pgmlang.interpreter.call import Call
@@ -48,8 +50,7 @@ def run_command(statement: tree.Command, runtime: Runtime) -> Result | None:
             _assert(statement, evaluator, compared, runtime.is_check)
         case tree.Fitted():
             try:
-                learned = restore(statement, evaluator, state.declared)
-                runtime.state = state._replace(declared=state.declared.with_learned(learned))
+                runtime.state = state._replace(declared=restore(statement, evaluator, state.declared))
             except Deferred:
                 runtime.state = state._replace(is_vague=True)
         case tree.Show():

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
+
+import numpy as np
 
 from pgmlang.compiler.acyclic import require_acyclic
 from pgmlang.compiler.complete import all_plates
@@ -18,8 +21,9 @@ from pgmlang.compiler.values import Deferred, Value, to_python
 from pgmlang.errors import Error, Span
 from pgmlang.interpreter.program import Step
 from pgmlang.interpreter.registry import BUILT_INS
-from pgmlang.ir.learned import Learned
-from pgmlang.ir.model import Model, Plate
+from pgmlang.ir.arrays import NO_INTS, Ints
+from pgmlang.ir.learned import Learned, LearnedEdges
+from pgmlang.ir.model import Edges, Model, Plate
 from pgmlang.syntax import tree
 
 
@@ -40,10 +44,26 @@ class Declared:
     history: tuple[Entry, ...] = ()
     learned: Learned = field(default_factory=Learned)
     is_invalid: bool = False  # a check has found a fault of the whole, and goes on
+    edges: LearnedEdges | None = None
 
     @cached_property
     def model(self) -> Model:
-        return self.draft.freeze()
+        model = self.draft.freeze()
+        return replace(model, arcs=(*model.arcs, Edges(self.learned_pairs, self.edges.span))) if self.edges else model
+
+    @property
+    def learned_pairs(self) -> Ints:
+        """The learned edges that still hold: between living variables, and into none that has a written table."""
+        pairs, is_live = (
+            self.edges.pairs if self.edges else NO_INTS.reshape(0, 2),
+            np.zeros(len(self.draft.cards), bool),
+        )
+        for block in self.draft.blocks.values() if len(pairs) else ():
+            is_live[block.ids.start : block.ids.stop] = True
+        return pairs[np.flatnonzero(is_live[pairs].all(axis=1) & ~np.isin(pairs[:, 1], list(self.draft.table_of)))]
+
+    def with_edges(self, edges: LearnedEdges | None) -> Declared:
+        return self if edges is self.edges else replace(self, edges=edges)
 
     @cached_property
     def _networks(self) -> dict[int, Network]:
@@ -92,7 +112,7 @@ class Declared:
             except Error as error:
                 error.message = f"with {name} = {to_python(value)}, {error.message}"
                 raise
-        declared = Declared(consts, draft, self.history)
+        declared = Declared(consts, draft, self.history, edges=self.edges)
         declared.require_valid()
         return declared
 
@@ -105,6 +125,12 @@ class Declared:
                 unrolling.plates([plate._replace(values=None) for plate in all_plates(self.model, Learned())])
             )
             require_acyclic(Model(unrolling.variables(), plates))
+
+    def _is_valid(self) -> bool:
+        with suppress(Error):
+            self.require_valid()
+            return True
+        return False
 
     def extended(self, entries: Sequence[Entry], errors: list[Error], remark: Callable[[str, Span], None]) -> Declared:
         """With more declarations. One that fails adds to `errors`, and puts the names it defines in doubt."""
@@ -124,7 +150,10 @@ class Declared:
                 _doubt(draft, statement)
             for text, span in entry.step.model.remarks if entry.step.model else ():
                 remark(text, span)
-        declared = Declared(consts, draft, tuple(history), self.learned)
+        declared = Declared(consts, draft, tuple(history), self.learned, edges=self.edges)
+        if self.edges and entries and not declared._is_valid() and (bare := declared.with_edges(None))._is_valid():
+            remark("the learned edges would make a cycle with this, and are forgotten", entries[-1].step.statement.span)
+            declared = bare
         try:
             declared.require_valid()
         except Error as fault:

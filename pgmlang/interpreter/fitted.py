@@ -6,12 +6,13 @@ import numpy as np
 
 from pgmlang.compiler import params, values, weights
 from pgmlang.compiler.complete import learned_params, learned_table
+from pgmlang.compiler.declare import read_edges
 from pgmlang.compiler.evaluator import Evaluator
 from pgmlang.compiler.names import Beside
 from pgmlang.errors import Error
 from pgmlang.interpreter.declared import Declared
 from pgmlang.ir.domain import Domain
-from pgmlang.ir.learned import Learned, LearnedParam, LearnedTable
+from pgmlang.ir.learned import Learned, LearnedEdges, LearnedParam, LearnedTable
 from pgmlang.ir.model import Kind
 from pgmlang.syntax import tree
 from pgmlang.syntax.builder import table_of
@@ -19,7 +20,16 @@ from pgmlang.syntax.builder import table_of
 _USAGE = "write fitted P(A | B) = ..., fitted posterior(A | B) = ... or fitted W = ..."
 
 
-def restore(statement: tree.Fitted, evaluator: Evaluator, declared: Declared) -> Learned:
+def restore(statement: tree.Fitted, evaluator: Evaluator, declared: Declared) -> Declared:
+    if not isinstance(statement.target, tree.Edges):
+        return declared.with_learned(_numbers(statement, evaluator, declared))
+    pairs = read_edges(evaluator.replacing(ask=None, steps=None, theta=None), statement.target).pairs
+    restored = declared.with_edges(LearnedEdges(np.concatenate([declared.learned_pairs, pairs]), statement.span))
+    restored.require_valid()
+    return restored
+
+
+def _numbers(statement: tree.Fitted, evaluator: Evaluator, declared: Declared) -> Learned:
     evaluator, target, learned = (
         evaluator.replacing(ask=None, steps=None, theta=None),
         statement.target,
@@ -35,6 +45,7 @@ def restore(statement: tree.Fitted, evaluator: Evaluator, declared: Declared) ->
                 "declare it first, with its variables in this order",
             )
         return learned._replace(factors={**learned.factors, scope: factor.values[0]})
+    assert not isinstance(target, tree.Edges)
     call = target.name.text if isinstance(target, tree.Call) else None
     if call is None and (param := params.param_named(evaluator, target)):
         own = LearnedParam(params.read_values(evaluator, param, statement.value), None, param.span)

@@ -22,6 +22,7 @@ from pgmlang.interpreter.declared import Declared
 from pgmlang.interpreter.methods import options_of
 from pgmlang.interpreter.predicting import bench_of, targets_of, total_loglik
 from pgmlang.interpreter.registry import built_in
+from pgmlang.interpreter.structure import SEARCH_OPTIONS, SEARCHES, search_of, with_edges_from
 from pgmlang.ir.data import Data
 from pgmlang.ir.learned import Learned
 from pgmlang.learn.climb import Settings
@@ -36,7 +37,7 @@ _FOR_ENERGIES: dict[str, tuple[str, ...]] = dict.fromkeys(
     ("lbfgs", "pseudolikelihood"), ("iterations", "tolerance", "seed")
 )
 _FOR_ENERGIES |= dict.fromkeys(("cd", "pcd"), _CONTRASTIVE)
-_METHODS = {"counts": (), "em": (*_ITERATIVE, "decompose"), "vb": _ITERATIVE, **_FOR_ENERGIES}
+_METHODS = {"counts": (), **_FOR_ENERGIES, "vb": _ITERATIVE, "em": (*_ITERATIVE, "decompose")}
 _OPTIONS = ("estimate", "free", "resume", "validation", "seed")
 _PASSES = 10  # that must fit in one query's budget, for the E-step to be exact
 _QUALITY = {"counts": "exact", "em": "approximate", "vb": "lower_bound"}
@@ -204,9 +205,9 @@ def select(call: Call) -> Value:
     return {"best": best[1], "table": table}
 
 
-@built_in("crossval(data, folds = 10, target = A)", is_query=False, methods=_METHODS)
+@built_in("crossval(data, folds = 10, target = A)", is_query=False, methods=_METHODS | SEARCHES)
 def crossval(call: Call) -> Value:
-    (node,), options = call.arguments(1, 1, ("folds", "target", "estimate", "free", "seed"))
+    (node,), options = call.arguments(1, 1, ("folds", "target", "estimate", "free", *SEARCH_OPTIONS))
     folds = call.count(options["folds"], "the number of folds", 2) if "folds" in options else 10
     declared, random = call.runtime.state.declared, call.random(options)
     target = targets_of(call, [options["target"]]) if "target" in options else []
@@ -215,7 +216,12 @@ def crossval(call: Call) -> Value:
     _request(call, options, declared)
     # What an earlier fit put in written tables may have seen the held-out rows, so each fold learns those afresh.
     refitted = {child for child, table in current_tables(declared).items() if table.replaces}
-    declared = declared.with_learned(Learned())
+    declared, search = declared.with_learned(Learned()), None
+    if call.method[0] in SEARCHES or options.keys() & {"by", "max_parents"}:
+        search = search_of(call, options)
+        call.method = (None, {})  # the fits inside choose their own
+    elif declared.edges:  # so may the edges that were learned
+        search = declared.edges.search or search_of(call, options)._replace(options={})
     population = Population(call.data(node), declared.draft.has_time)
     if population.total < folds:
         units = "series" if declared.draft.has_time or population.data.by else "rows"
@@ -228,7 +234,9 @@ def crossval(call: Call) -> Value:
     said: dict[str, None] = {}
     total = rows = right = judged = 0.0
     for held in population.deal([(population.total + fold) // folds for fold in range(folds)], random):
-        _, fitted = _fit(call, declared, population.part(population.sizes - held), options, False, refitted)
+        rest = population.part(population.sizes - held)
+        fold = with_edges_from(call, declared, rest, search)[1] if search else declared
+        _, fitted = _fit(call, fold, rest, options, False, refitted)
         bench, coded = (
             bench_of(call, fitted, call.budget.operations)._replace(remark=said.setdefault),
             code(declared.model, population.part(held)),

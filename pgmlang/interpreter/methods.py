@@ -33,6 +33,8 @@ _COUNTS = {
     "restarts": (1, 1e6),
     "iterations": (1, 1e9),
     "k": (1, 1e6),
+    "width": (1, 1000),
+    "steps": (100, 1e10),
     "epochs": (1, 1e9),
     "batch": (1, 1e5),
 }
@@ -46,7 +48,9 @@ def options_of(call: Call) -> dict[str, Any]:
         elif name == "optimizer":
             found[name] = call.word(node, ("coordinate", "gradient"))
         elif name != "seed":
-            found[name] = call.number(node, name, *{"damping": (0, 0.99), "rate": (1e-12, 100)}.get(name, (0, 1e18)))
+            found[name] = call.number(
+                node, name, *{"damping": (0, 0.99), "rate": (1e-12, 100), "seconds": (1e-3, 1e9)}.get(name, (0, 1e18))
+            )
     return found
 
 

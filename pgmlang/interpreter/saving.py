@@ -226,11 +226,17 @@ def _gaussian(row: Floats, domain: Domain) -> str:
 def _fitted(declared: Declared) -> Iterator[str]:
     variables, learned, tables = declared.model.variables, declared.learned, current_tables(declared)
     if (
-        (tables or learned.factors)
+        (tables or learned.factors or declared.edges)
         and variables.has_time
         and not any(isinstance(d.value, values.Step) for d in declared.draft.names.values())
     ):
         yield f"time {_name(_SPARE_TIME)}"
+    parents: dict[int, list[str]] = {}
+    for parent, child in declared.learned_pairs.tolist():
+        parents.setdefault(child, []).append(_reference(declared, variables, parent))
+    yield from (
+        f"fitted {', '.join(own)} -> {_reference(declared, variables, child)}" for child, own in parents.items()
+    )
     for scope, cells, posterior, _ in tables.values():
         head = _head(declared, variables, scope)
         yield f"fitted P({head}) = {_table(declared, variables, scope, cells)}"

@@ -169,7 +169,7 @@ class Session:
     def _announce_compiling(self) -> None:
         if not self._has_announced_compiling:
             self._has_announced_compiling = True
-            self._on_note("note: compiling the fast engine, which takes up to a minute; later runs reuse it")
+            self._on_note("note: compiling what this method needs, which takes up to a minute the first time")
 
 
 def _last(results: Iterator[Result]) -> Result | None:
@@ -189,7 +189,7 @@ def _is_idle(step: Step) -> bool:
     return (
         step.is_quiet
         and isinstance(statement, tree.Show)
-        and not tree.names_in(statement) & {"observe", "forget", "fit", "select"}
+        and not tree.names_in(statement) & {"observe", "forget", "fit", "select", "learn_edges"}
     )
 
 
@@ -225,3 +225,15 @@ def load(path: str | PathLike[str], /, **consts: Any) -> Session:
     session = Session(consts=consts)
     session.load(path)
     return session
+
+
+def declared_in(path: Path, span: Span) -> Declared:
+    """The model of another file, whose queries are not run."""
+    program, session = Program({}), Session()
+    program.add_file(path, span)
+    raise_all(program.errors)
+    for step in program.steps:
+        if not _is_idle(step) and not isinstance(step.statement, tree.Assert):
+            session._state, _ = session._advance(session._state, 1, [step], program.errors, is_check=False)
+            raise_all(program.errors)
+    return session._state.declared

@@ -1,10 +1,10 @@
 """What fitting has found. It stands beside the model, which it never changes."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pgmlang.errors import Span
-from pgmlang.ir.arrays import Floats
+from pgmlang.ir.arrays import Floats, Ints
 
 
 class LearnedTable(NamedTuple):
@@ -25,6 +25,14 @@ class LearnedParam(NamedTuple):
     values: Floats
     posterior: Floats | None
     span: Span
+
+
+class LearnedEdges(NamedTuple):
+    """(n, 2) pairs that the call at `span` added, by a `search` that can be run again if it is known."""
+
+    pairs: Ints
+    span: Span
+    search: Any = None
 
 
 class Learned(NamedTuple):

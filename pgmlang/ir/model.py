@@ -226,3 +226,4 @@ class Model:
     links: tuple[Edges, ...] = ()
     params: tuple[Param, ...] = ()
     priors: Mapping[int | str | None, Prior] = field(default_factory=dict)  # by child, by param, or None for all
+    forbidden: tuple[tuple[Ints | None, Ints | None], ...] = ()  # tails and heads, where None is all

@@ -17,6 +17,7 @@ from pgmlang.learn.problem import Estimate, Problem, Role, Statistics, Unfit
 from pgmlang.learn.update import BAYES, Updater
 
 _SUMMED_AT_ONCE = 1 << 16
+_NUDGES = 6
 
 
 class Impossible(Exception):
@@ -67,7 +68,10 @@ def fit(
     random: Callable[[], np.random.Generator],
 ) -> Fit:
     if engine.is_complete:
-        return _count(updater, engine)
+        # Params that start where nothing has a slope are nudged at random, and each way may lead to another peak.
+        first, *others = (updater.neutral(attempt) for attempt in range(_NUDGES if updater.scorer else 1))
+        distinct = [first, *(own for own in others if not np.array_equal(own.theta, first.theta))]
+        return max((_count(updater, engine, start) for start in distinct), key=lambda found: found.objective)
     if is_multimodal or (settings.restarts or 1) > 1:
         search = starts.tournament(updater, engine, engine_for, settings, random())
     else:
@@ -82,9 +86,8 @@ def fit(
     return Fit(best.estimate, best.statistics, loglik, best.objective, search)
 
 
-def _count(updater: Updater, engine: Engine) -> Fit:
+def _count(updater: Updater, engine: Engine, estimate: Estimate) -> Fit:
     """Gaussians take a second pass, about their own means, so that a far offset costs no accuracy."""
-    estimate = updater.neutral()
     statistics = Statistics.of(engine.run(estimate.numbers)[0], estimate.numbers)
     if statistics.moments:
         pairs = zip(estimate.numbers.normals, statistics.moments, strict=True)

@@ -5,12 +5,14 @@ The form is found by probing the expression at random points, so it does not mat
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import cached_property
 
 import numpy as np
 
 from pgmlang.ir.arrays import Bools, Floats, Ints
 from pgmlang.ir.derivative import Slopes, differentiate, theta_cells
+from pgmlang.ir.expr import Expr
 from pgmlang.ir.model import Param
 from pgmlang.learn.dirichlet import Simplices
 from pgmlang.learn.problem import Problem, Role, Unfit
@@ -21,6 +23,14 @@ _SCALES = (1.0, 1e-2, 1e-4, 1e-7, 1e-10)
 
 def neutral(param: Param) -> Floats:
     return np.full(param.shape, _NEUTRAL.get(param.kind) if param.kind != "simplex" else 1 / param.shape[-1])
+
+
+def require_smooth(expr: Expr | None, params: Iterable[Param], is_used: Bools) -> None:
+    is_named = np.isin(np.arange(len(is_used)), theta_cells(expr) if expr else [])
+    for param in params:
+        if is_named[param.cells].any() and not is_used[param.cells].any():
+            hint = "make it a const; for a threshold, `select` can try its values"
+            raise Unfit(f"{param.name} cannot be learned: no probability changes smoothly with it", hint)
 
 
 class Formulas:
@@ -38,11 +48,7 @@ class Formulas:
         self.is_used: Bools = np.zeros(self.size, bool)
         self.is_used[mentioned[np.any([slopes.amounts != 0 for _, slopes in self._probes], axis=0)]] = True
         self.params = [param for param in problem.params if self.is_used[param.cells].any()]
-        named = theta_cells(self.expr)
-        for param in problem.params:
-            if not self.is_used[param.cells].any() and ((named >= param.first) & (named < param.cells.stop)).any():
-                hint = "make it a const; for a threshold, `select` can try its values"
-                raise Unfit(f"{param.name} cannot be learned: no probability changes smoothly with it", hint)
+        require_smooth(self.expr, problem.params, self.is_used)
 
     def _roomy_cells(self, scale: float) -> int:
         values = differentiate(self.expr, self.random_theta(np.random.default_rng(0), scale))[0]
@@ -53,14 +59,15 @@ class Formulas:
         lanes, cells, amounts = self._probes[0][1]
         return lanes[np.flatnonzero(self.is_of(params)[cells] & (amounts != 0))]
 
-    def nudged(self, theta: Floats) -> Floats:
+    def nudged(self, theta: Floats, attempt: int) -> Floats:
         """Off the edges and flat points from which no step could move a param."""
         theta, (_, cells, amounts) = theta.copy(), self.slopes(theta)[1]
         is_flat = self.is_used & (np.bincount(cells, np.abs(amounts), self.size) == 0)
+        nudges = 0.3 * self.scale * np.random.default_rng(attempt).normal(size=self.size)
         for param in self.params:
             own = theta[param.cells].reshape(-1, param.shape[-1] if param.kind == "simplex" else 1)
             if param.kind == "real":
-                own += 0.1 * (is_flat * self._points[0])[param.cells, None]
+                own += (is_flat * nudges)[param.cells, None]
             elif param.kind != "positive":
                 is_edge = ((own == 0) | (own == 1)).any(axis=1, keepdims=True)
                 own += 1e-3 * is_edge * (1 / max(own.shape[1], 2) - own) * (own.shape[1] > 1 or param.kind == "unit")

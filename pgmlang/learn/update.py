@@ -36,7 +36,7 @@ class Updater:
         cells = self.formulas.filled(cells, theta) if self.formulas else cells
         return Estimate(cells, theta, self.problem.numbers(cells))
 
-    def neutral(self) -> Estimate:
+    def neutral(self, attempt: int = 0) -> Estimate:
         """The given starting values; and elsewhere uniform tables, and Gaussians as wide as their columns."""
         cells = self.problem.cells.copy()
         for table in self.problem.tables:
@@ -54,7 +54,7 @@ class Updater:
                     is_square = len(param.shape) > 1 and param.shape[-1] == param.shape[-2]
                     own += guess if guess is not None else np.eye(param.shape[-1]) if is_square else 0.5
                 theta[param.cells] = (own if param.start is None else param.start).ravel()
-            estimate = self.plain(cells, self.formulas.nudged(theta))
+            estimate = self.plain(cells, self.formulas.nudged(theta, attempt))
             if (wrong := self._first_invalid(estimate, needs_room=guess is not None)) is None:
                 return estimate
         assert wrong is not None

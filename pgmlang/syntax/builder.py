@@ -191,6 +191,12 @@ class Builder(Transformer[Token, Any]):
     def fitted_factor(self, parts: Parts) -> tree.Fitted:
         return tree.Fitted(span_of(parts[0], parts[-1]), self.factor(parts[1:]), parts[-1])
 
+    def fitted_arcs(self, parts: Parts) -> tree.Fitted:
+        return tree.Fitted(span_of(parts[0], parts[2][-1]), self.arcs(parts[1:]), parts[2][-1])
+
+    def forbid(self, parts: Parts) -> tree.Forbid:
+        return tree.Forbid(span_of(parts[0], parts[2][-1]), tuple(parts[1]), tuple(parts[2]))
+
     def mark_latent(self, parts: Parts) -> tree.MarkLatent:
         return tree.MarkLatent(span_of(parts[0], parts[1][-1]), tuple(parts[1]))
 

@@ -95,9 +95,6 @@ def _reserved(tokens: list[Token], at: int) -> Error | None:
         if follows_declaring or (is_operand and word not in ("all", "_")):
             hint = f"to use it as a name, put it in backticks: `{word}`"
             return Error(f"{word} is a reserved word", span_of(word), hint)
-        if word == "forbid":
-            hint = f"this version does not learn edges; to use the word as a name, write `{word}`"
-            return Error(f"{word} is a reserved word that has no use yet", span_of(word), hint)
     return None
 
 

@@ -10,6 +10,7 @@ CLOSERS = frozenset(OPENERS.values())
 DECLARING = frozenset(
     {
         "VAR",
+        "FORBID",
         "LATENT",
         "CONST",
         "FACTOR",

@@ -211,6 +211,12 @@ class Edges(NamedTuple):
     directed: bool
 
 
+class Forbid(NamedTuple):
+    span: Span
+    tails: tuple[Expr, ...]
+    heads: tuple[Expr, ...]
+
+
 class Table(NamedTuple):
     """`P(child | parents) = value`, or `P(child = state | parents) = value`."""
 
@@ -289,7 +295,7 @@ class Fitted(NamedTuple):
     """`fitted target = value`: what a fit found, as `save` writes it."""
 
     span: Span
-    target: Expr | Factor
+    target: Expr | Factor | Edges
     value: Expr
 
 
@@ -302,7 +308,7 @@ class Unreadable(NamedTuple):
 
 Declaration = (
     Const | Variable | MarkLatent | Edges | Table | Function | Factor | Energy | Import | Template | Use
-    | FromData | Param | Prior | Time | Repeated | Unreadable
+    | Forbid | FromData | Param | Prior | Time | Repeated | Unreadable
 )  # fmt: skip
 Command = Let | Assert | Show | Fitted
 Statement = Declaration | Command

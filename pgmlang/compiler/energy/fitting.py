@@ -19,6 +19,7 @@ from pgmlang.errors import Error
 from pgmlang.infer.approximate.driver import Control, Unreliable
 from pgmlang.ir.arrays import Floats
 from pgmlang.ir.learned import Learned, LearnedParam, LearnedTable
+from pgmlang.ir.model import Kind
 from pgmlang.learn.energy import centred, training
 from pgmlang.learn.energy.layered import LayeredTarget
 from pgmlang.learn.energy.tabular import TabularTarget
@@ -65,7 +66,7 @@ class EnergyFit:
         if request.method not in (None, *METHODS) or request.estimate == BAYES:
             what = request.method or "estimate = bayes"
             raise Error(
-                f"{what} cannot learn this, as it changes Z",
+                f"{what} cannot learn a factor, or a table that leads into one: that changes Z",
                 None,
                 "leave it out; or use lbfgs, pcd, cd or pseudolikelihood",
             )
@@ -133,7 +134,7 @@ class EnergyFit:
         return Fitted(report, self._learned(found.point), self.plan.method)
 
     def _start(self) -> Floats:
-        """Noise breaks hidden variables' symmetry. A real param with no start is tried at 0, and then as a weight."""
+        """Noise breaks any symmetry. A real param with no start is tried at 0, and then as a weight."""
         surface, random, params = self.surface, self.control.random, self.lowered.params
         is_given = np.zeros(surface.size, bool)
         for param in params:
@@ -142,7 +143,10 @@ class EnergyFit:
         noise = random.normal(size=surface.size) * np.append(
             0.02 * surface.is_used, np.ones(surface.size - surface.theta_size)
         )
-        noise *= self.target.has_hidden * (not self.request.wish.resume) * np.where(is_given, 0.05, 1)
+        noise[: surface.theta_size] *= 10 if surface.is_curved else 1
+        noise *= (
+            (self.target.has_hidden or surface.is_curved) * (not self.request.wish.resume) * np.where(is_given, 0.01, 1)
+        )
         tried: list[tuple[int, float, Floats]] = []
         for guess in (0, 0.5, 0.05):
             starts = (neutral(p) + guess * (p.kind == "real") if p.start is None else p.start for p in params)
@@ -163,11 +167,17 @@ class EnergyFit:
         return centred.untied(self.surface, self.target.layers) if isinstance(self.target, LayeredTarget) else None
 
     def _best(self) -> Trained:
-        is_cheap = self.plan.method == "lbfgs" and self.plan.cost < _STEP_COST / 40 and not self._warms_up
-        count = 4 if is_cheap and self.target.has_hidden and not self.request.wish.resume else 1
-        return max((self._train(self._start()) for _ in range(count)), key=lambda found: found.trace[-1])
+        is_cheap = (
+            self.plan.method in ("lbfgs", "pseudolikelihood")
+            and self.plan.cost < _STEP_COST / 40
+            and not self._warms_up
+        )
+        count = (
+            4 if is_cheap and (self.target.has_hidden or self.surface.is_curved) and not self.request.wish.resume else 1
+        )
+        return max((self._train(self._start()) for _ in range(count)), key=lambda found: found.objective)
 
-    def _train(self, point: Floats, steps: int | None = None) -> Trained:
+    def _train(self, point: Floats) -> Trained:
         target, surface, control, options, (method, _, cost) = (
             self.target,
             self.surface,
@@ -193,8 +203,9 @@ class EnergyFit:
         if self._warms_up and method == "lbfgs":
             point = training.stochastic(target, judge, surface, self._untied, point, Schedule(), control, 0.5).point
         most = _REFINING_STEPS if self._warms_up else int(np.clip(_ALL_STEPS_COST / (cost + 1e6), 150, 5000))
-        iterations, tolerance = options.get("iterations", steps or most), options.get("tolerance", 1e-8)
-        return training.lbfgs(objective, name, surface, target.total, point, control, iterations, tolerance)
+        iterations, tolerance = options.get("iterations", most), options.get("tolerance", 1e-8)
+        watched = None if self.validation is None else judge
+        return training.lbfgs(objective, name, surface, target.total, watched, point, control, iterations, tolerance)
 
     def _judge(self, coded: Coded) -> LayeredTarget | TabularTarget:
         coded = coded.counted()
@@ -210,20 +221,19 @@ class EnergyFit:
             hint = "a written table or factor gives it weight zero; mend the row, or that"
             raise Error(f"the model makes {self.coded.data.place(self.coded.places[row])} impossible", None, hint)
         for member, table in zip(self.lowered.layout.members, target.problem.tables, strict=True):
-            if table.role is Role.FORMULA and member.plate.kind.has_child:
-                if table.columns:
-                    raise Unfit("is a Gaussian with params, which only em can fit", "leave it free", cell=table.offset)
-                if np.abs(np.exp(table.of(logs)).sum(axis=1) - 1).max() > 1e-3:
-                    raise Unfit(
-                        "sums to 1 only for some values of its params",
-                        "use a `simplex`, or a softmax",
-                        cell=table.offset,
-                    )
+            is_written = table.role is Role.FORMULA and member.plate.kind is Kind.TABLE
+            if is_written and np.abs(np.exp(table.of(logs)).sum(axis=1) - 1).max() > 1e-3:
+                raise Unfit(
+                    "sums to 1 only for some values of its params", "use a `simplex`, or a softmax", cell=table.offset
+                )
 
     def _with_gaussians(self) -> Trained:
         """They leave Z alone, so their own M-step takes turns with the rest."""
         target, problem = self.target, self.target.problem  # type: ignore[union-attr]
         assert isinstance(target, TabularTarget)
+        for table in [table for table in problem.gaussians if table.role is Role.FORMULA][:1]:
+            reason = "is a Gaussian with params, which cannot be fitted together with factors or energies"
+            raise Unfit(reason, "leave it free, or write its numbers", cell=table.offset)
         updater = Updater(problem, spread_of(problem, self.coded.rows), self.request.estimate or MAP, None)
         estimate, point, before = updater.neutral(), self._start(), -np.inf
         for table in problem.gaussians if target.has_hidden else ():
@@ -235,10 +245,10 @@ class EnergyFit:
             tally = target.run(target.engine, self.surface.logs(point)[0])
             estimate = updater.update(Statistics.of(tally, problem.numbers(target.cells)), estimate)
             target.cells = estimate.cells
-            point, *_, trace = found = self._train(point)
-            if trace[-1] - before < 1e-8 * target.total:
+            found = self._train(point)
+            if found.objective - before < 1e-8 * target.total:
                 break
-            before = trace[-1]
+            point, before = found.point, found.objective
         return found
 
     def _report(self, found: Trained, estimate: str, diagnoses: bool) -> dict[str, Any]:
@@ -251,7 +261,7 @@ class EnergyFit:
         elif target.data_cost <= MOST_EXACT_COST and not self.bench.model.variables.has_time:
             with suppress(Unreliable, Unfit):
                 report["loglik"], report["loglik_error"], _ = annealed_loglik(
-                    target, logs, self.control._replace(patience=0.6)
+                    target, logs, self.control._replace(patience=0.2)
                 )
         loglik, holes = report["loglik"], self.coded.holes()[self.coded.source >= 0].sum()
         report |= {"parameters": dimension, "bic": loglik and -2 * loglik + dimension * log(target.total)}
@@ -262,18 +272,22 @@ class EnergyFit:
         }
         stopped = {
             True: "the gradient is level",
-            False: "it reached the limit of iterations",
+            False: "it reached the limit of iterations, or no step could gain",
             None: "it ran all its epochs",
         }
         report |= {"unseen": [], "iterations": found.iterations, "converged": bool(found.converged)}
         report |= {"stopped": stopped[found.converged], "measure": found.measure, "trace": found.trace}
-        if self.validation is not None:
-            judge = self._judge(self.validation)
-            is_exact = self.plan.cost <= MOST_EXACT_COST / 10 and judge.data_cost <= MOST_EXACT_COST / 10
-            name, value = (
-                ("loglik", training.likelihood(judge)(logs)[0] / judge.total) if is_exact else judge.measure(logs)
+        report["measure"] += ", on the validation data" * (self.validation is not None)
+        tabled = [prior for key, prior in self.bench.model.priors.items() if not isinstance(key, str)]
+        if (
+            diagnoses
+            and tabled
+            and not any(member.plate.kind.has_child for member in self.lowered.free)
+            and not self.bench.model.variables.dims.any()
+        ):
+            self.bench.remark(
+                "a prior on tables has no effect here; to hold a factor back, give it params with a normal prior"
             )
-            report["validation"] = {f"{name} a row": value}
         if diagnoses and loglik is None:
             self.bench.remark("loglik is null, as it could not be estimated quickly; loglik(data) tries for longer")
         if diagnoses and found.converged is False and not self._warms_up:

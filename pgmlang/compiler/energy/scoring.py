@@ -74,7 +74,14 @@ def loglik(bench: Bench, coded: Coded, method: str | None, control: Control, opt
             )
             total = float(target.weights @ (bounds + logs[-1]) - target.total * trial.sink.log_means()[0])
             why = f"{_PAST}, as is summing each row's hidden units: this estimates a lower bound"
-            return Answer(total, "ais", "approximate", trial.diagnostics, why=why)
+            return Answer(
+                total,
+                "ais",
+                "approximate",
+                trial.diagnostics,
+                why=why,
+                remark="this is a lower bound, and may be far below the truth",
+            )
         total, error, diagnostics = annealed_loglik(target, logs, control, **options)
     except Unreliable as fault:
         raise Error(

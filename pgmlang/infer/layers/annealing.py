@@ -11,7 +11,6 @@ from pgmlang.infer.approximate.driver import Control, Sink, Trial, lengthen
 from pgmlang.infer.layers.machine import Array, Layers, logistic_noise, sigmoid, softplus
 from pgmlang.ir.arrays import Floats
 
-
 _LONG = 6000  # temperatures, past which chains differ by the mode that they froze in, and more of them help more
 
 
@@ -38,7 +37,7 @@ def ais(
 
     def attempt(length: int) -> Trial:
         nonlocal base
-        times = 1 if chains or temperatures else int(np.clip(length // _LONG, 1, 16))
+        times = 1 if chains or temperatures else int(np.clip(length // _LONG, 1, 32))
         steps, shape = length // times, (count * times, len(layers.order))
         sink, betas, spreads = new_sink(), schedule.betas(steps), np.empty(steps)
         states = (base > logistic_noise(control.random, shape)).astype(np.float32)
@@ -61,7 +60,8 @@ def ais(
         return judged(sink, log_weights, steps, is_watched)
 
     attempt(min(temperatures or 100, 100))
-    return lengthen(control, attempt, temperatures, range(300, 1 << 20), sweep_price(layers, count))
+    patient = control._replace(patience=3 * control.patience)  # a trained machine has no other method to fall back on
+    return lengthen(patient, attempt, temperatures, range(300, 1 << 20), sweep_price(layers, count))
 
 
 def _log_odds(means: Array) -> Array:

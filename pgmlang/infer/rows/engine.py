@@ -208,6 +208,10 @@ class Engine:
             return np.array(self.scanner.path(numbers)[self.scanner.state.index(variable)])
         return np.array(self._grounder(self._plain, True).best(numbers, self.rows, [variable], None)[0])
 
+    def drawn(self, numbers: Numbers, variables: list[int], count: int, random: np.random.Generator) -> Ints:
+        """(variables, count, n): each row's own states, with its holes drawn from their posterior."""
+        return self._grounder(self._plain, True).drawn(numbers, self.rows, variables, count, random)
+
     def completed(self, numbers: Numbers) -> Rows:
         """The rows with their discrete holes at the most probable joint states; still holes if impossible.
 

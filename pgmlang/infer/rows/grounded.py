@@ -206,3 +206,20 @@ class Grounder:
 
         self._solved(rows._replace(weights=np.ones(rows.size)), attempt)
         return states
+
+    def drawn(
+        self, numbers: Numbers, rows: Rows, variables: list[int], count: int, random: np.random.Generator
+    ) -> Ints:
+        """(variables, count, n): joint draws of their states given each row."""
+        states = np.zeros((len(variables), count, rows.size), np.int64)
+
+        def attempt(at: Ints, is_last_try: bool) -> bool:
+            if outcome := self._exactly(self._written(numbers, rows.take(at)), Goal(draws=True), is_last_try):
+                ids = self._ids(np.arange(len(at)), variables)
+                states[:, :, at] = np.concatenate(
+                    [own[ids] for own in outcome.draws(count, NO_INTS, random)], axis=2
+                ).transpose(1, 2, 0)
+            return outcome is not None
+
+        self._solved(rows._replace(weights=np.ones(rows.size)), attempt)
+        return states

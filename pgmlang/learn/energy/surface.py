@@ -92,6 +92,11 @@ class Surface:
         return gradient
 
     @cached_property
+    def is_curved(self) -> bool:
+        """Whether a slope by the params depends on their values, so that there may be saddles and several peaks."""
+        return bool(self._probes) and not np.array_equal(*(slopes.amounts for _, _, slopes in self._probes))
+
+    @cached_property
     def linear(self) -> tuple[Floats, Any] | None:
         """(base, matrix), if the logs are base + matrix @ point."""
         from scipy.sparse import coo_array
@@ -101,12 +106,8 @@ class Surface:
         rows = np.concatenate([NO_INTS, *(own.offset + np.arange(len(own.start)) for own in self.free)])
         base, columns, amounts = self.fixed.copy(), np.arange(self.theta_size, self.size), np.ones(len(rows))
         if self.formula:
-            (_, places, is_energy), (point, values, slopes), (_, _, others) = self.formula, *self._probes
-            if (
-                not is_energy.all()
-                or not np.array_equal(slopes.amounts, others.amounts)
-                or not np.isfinite(values).all()
-            ):
+            (_, places, is_energy), (point, values, slopes) = self.formula, self._probes[0]
+            if not is_energy.all() or self.is_curved or not np.isfinite(values).all():
                 return None
             base[places] = -differentiate(self.formula[0], np.zeros(self.theta_size))[0]
             lanes, cells, slope = (part[slopes.amounts != 0] for part in slopes)

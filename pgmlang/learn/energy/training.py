@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,6 +29,7 @@ class Trained(NamedTuple):
     converged: bool | None
     measure: str
     trace: list[float]
+    objective: float = 0.0
 
 
 def likelihood(target: Target) -> Callable[[Floats], Term]:
@@ -39,14 +40,21 @@ def likelihood(target: Target) -> Callable[[Floats], Term]:
     return objective
 
 
+def quality(judge: Target, logs: Floats, most_cost: float) -> tuple[str, float]:
+    """A measure's name and its mean over the rows: the exact log-likelihood, if that is within the cost."""
+    is_exact = judge.model_cost <= most_cost and judge.data_cost <= most_cost
+    name, value = ("loglik", likelihood(judge)(logs)[0] / judge.total) if is_exact else judge.measure(logs)
+    return f"{name} a row", value
+
+
 def lbfgs(
-    objective: Callable[[Floats], Term], name: str, surface: Surface, total: float, point: Floats, control: Control,
-    iterations: int, tolerance: float,
+    objective: Callable[[Floats], Term], name: str, surface: Surface, total: float, judge: Target | None, point: Floats,
+    control: Control, iterations: int, tolerance: float,
 ) -> Trained:  # fmt: skip
-    """`tolerance` is on the largest slope, for each row."""
+    """`tolerance` is on the largest slope, for each row. With a `judge`, the trace is of the quality on its rows."""
     from scipy.optimize import minimize
 
-    trace: list[float] = []
+    trace, reached = list[float](), 0.0
     is_moved = np.append(surface.is_used, np.ones(surface.size - surface.theta_size, bool))
 
     def loss(moved: Floats) -> tuple[float, Floats]:
@@ -54,13 +62,18 @@ def lbfgs(
         logs, pull = surface.logs(point)
         value, gradient = objective(logs) if (logs < np.inf).all() else (-np.inf, logs)
         if not value > -np.inf:  # a step too far, from which the line search comes back
-            return 1e6 * (1 + abs(trace[-1] / total if trace else 1)), np.zeros(len(moved))
+            return 1e6 * (1 + abs(reached / total or 1e3)), np.zeros(len(moved))
         log_prior, slopes = surface.log_prior(point)
         return -(value + log_prior) / total, -(pull(gradient) + slopes)[is_moved] / total
 
-    def record(intermediate_result: NamedTuple) -> None:
-        trace.append(-float(intermediate_result.fun) * total)  # type: ignore[attr-defined]
-        control.progress(f"fitting: iteration {len(trace):,}, {name} {trace[-1]:.4f}")
+    def record(intermediate_result: Any) -> None:
+        nonlocal name, reached
+        reached = value = -float(intermediate_result.fun) * total
+        if judge:
+            point[is_moved] = intermediate_result.x
+            name, value = quality(judge, surface.logs(point)[0], _MEASURING_COST * 20)
+        trace.append(value)
+        control.progress(f"fitting: iteration {len(trace):,}, {name} {value:.4f}")
 
     point = point.copy()
     if not is_moved.any():
@@ -68,8 +81,8 @@ def lbfgs(
     options = {"maxiter": iterations, "maxfun": 3 * iterations + 50, "gtol": tolerance, "ftol": 1e-15, "maxcor": 20}
     found = minimize(loss, point[is_moved], jac=True, method="L-BFGS-B", options=options, callback=record)
     point[is_moved] = found.x
-    is_level = bool(np.abs(found.jac).max() <= max(tolerance, 1e-6))
-    return Trained(point, len(trace), is_level, name, trace or [-float(found.fun) * total])
+    is_level = bool(np.abs(found.jac).max() <= max(tolerance, 1e-6 if found.status == 1 else 1e-3))  # or no step gains
+    return Trained(point, len(trace), is_level, name, trace or [-float(found.fun) * total], -float(found.fun) * total)
 
 
 class _Adam:
@@ -117,18 +130,11 @@ def stochastic(
     steps_each = int(np.clip(round(target.total / schedule.batch), 1, 10_000))
     wanted = share * np.clip(_WORK / stepper.price, _FEWEST_STEPS, _MOST_STEPS if own else _MOST_STEPS / 5)
     epochs, trace, name = schedule.epochs or max(_FEWEST_EPOCHS, round(wanted / steps_each)), [], ""
-    is_exact = judge.model_cost <= _MEASURING_COST and judge.data_cost <= _MEASURING_COST
     for epoch in range(epochs):
         for step in range(epoch * steps_each, (epoch + 1) * steps_each):
             stepper.step(rate * float(1 + np.cos(np.pi * step / (epochs * steps_each))) / 2)
         if (epochs - 1 - epoch) % -(-epochs // _MOST_MEASURES) == 0:
-            name, value = (
-                ("loglik", likelihood(judge)(stepper.logs())[0] / judge.total)
-                if is_exact
-                else judge.measure(stepper.logs())
-            )
+            name, value = quality(judge, stepper.logs(), _MEASURING_COST)
             trace.append(value)
-        control.progress(
-            f"fitting: epoch {epoch + 1:,} of {epochs:,}" + (f", {name} {trace[-1]:.4f} a row" if trace else "")
-        )
-    return Trained(stepper.point(), epochs, None, f"{name} a row", trace)
+        control.progress(f"fitting: epoch {epoch + 1:,} of {epochs:,}" + (f", {name} {trace[-1]:.4f}" if trace else ""))
+    return Trained(stepper.point(), epochs, None, name, trace)

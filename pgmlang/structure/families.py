@@ -1,0 +1,46 @@
+"""Lists of scored parent sets, as bit masks, for the methods that look at all graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from pgmlang.ir.arrays import Floats, Ints, starts_of
+from pgmlang.structure.moves import Space
+from pgmlang.structure.scoring import Parents, Scorer
+
+MOST_NODES = 62
+
+
+def mask_of(parents: Iterable[int]) -> int:
+    return sum(1 << parent for parent in parents)
+
+
+def parents_of(mask: int) -> Parents:
+    return tuple(node for node in range(mask.bit_length()) if mask >> node & 1)
+
+
+class Lists(NamedTuple):
+    """Node v's sets are `masks[starts[v]:starts[v + 1]]`, best first."""
+
+    starts: Ints
+    masks: Ints
+    scores: Floats
+
+    @staticmethod
+    def of(scored: list[dict[int, float]]) -> Lists:
+        pairs = [sorted(own.items(), key=lambda pair: (-pair[1], pair[0])) for own in scored]
+        masks, scores = zip(*(pair for own in pairs for pair in own), strict=True)
+        return Lists(starts_of(np.array(list(map(len, pairs)))), np.array(masks, np.int64), np.array(scores))
+
+
+def extensions(scorer: Scorer, space: Space, child: int, mask: int) -> dict[int, float]:
+    """The set's own score, and that of each allowed set with one more parent."""
+    if scorer.table.is_lag[child]:
+        return {0: 0.0}
+    scores = scorer.around(child, parents_of(mask)).tolist()
+    others = np.flatnonzero(space.allowed[child]).tolist() if mask.bit_count() < space.most_parents else []
+    larger = {mask | 1 << node: scores[node] for node in others if not mask >> node & 1 and scores[node] > -np.inf}
+    return {mask: scores[child]} | larger

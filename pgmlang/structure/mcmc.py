@@ -1,0 +1,181 @@
+"""Samples DAGs from their posterior under a uniform prior.
+
+A step takes away all the parents of two nodes and draws both sets afresh, together and exactly. That includes every
+edge reversal with new parents at both ends, which is what lets a chain pass between equivalence classes.
+Sets are scored as the chains come near them: the lists grow until every set in use has had its extensions listed.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from pgmlang.infer.approximate.driver import Diagnostics, Unreliable
+from pgmlang.infer.approximate.loops import LANES, Streams, fill_uniforms, new_streams
+from pgmlang.infer.jit import helper, kernel
+from pgmlang.infer.workers import share
+from pgmlang.ir.arrays import Floats, Ints
+from pgmlang.structure.families import Lists, extensions, mask_of, parents_of
+from pgmlang.structure.moves import Graph
+from pgmlang.structure.searches import Effort, iterated
+
+_CHAINS = 16
+_GROWING_ROUNDS, _UNLISTED = 12, 0.002  # the share of a node's samples on sets whose extensions may go unlisted
+_NEGLIGIBLE = 25.0  # nats below a set's own subset, or below the best that a draw could take
+_LOST = 15.0  # nats, beyond the usual spread, by which a chain is in a mode of no weight
+_WANTED_ERROR, _MOST_ERROR = 0.004, 0.06
+_WORK = 4e10
+
+
+class Sampled(NamedTuple):
+    """(chains, child, parent) shares of samples with each edge; and (chains,) with the given graph."""
+
+    edges: Floats
+    current: Floats
+    diagnostics: Diagnostics
+
+
+def sample(graph: Graph, effort: Effort, current: Ints, steps: int | None) -> Sampled:
+    scorer, space, random, size = graph.scorer, graph.space, effort.random, graph.scorer.size
+    scored: list[dict[int, float]] = [{} for _ in range(size)]
+    extended: set[tuple[int, int]] = set()
+
+    def extend(sets: set[tuple[int, int]]) -> None:
+        """With the sets one smaller too, so that a parent can be swapped."""
+        new = sorted((sets | {(v, mask ^ 1 << p) for v, mask in sets for p in parents_of(mask)}) - extended)
+        scorer.prepare([(v, parents_of(mask)) for v, mask in new if not scorer.table.is_lag[v]])
+        for node, mask in new:
+            found = extensions(scorer, space, node, mask)
+            scored[node] |= {own: score for own, score in found.items() if score > found[mask] - _NEGLIGIBLE}
+        extended.update(new)
+
+    # Half the chains start from searches of their own, and half from nothing.
+    effort.share, starts = 1 / 8, np.zeros((_CHAINS, size), np.int64)
+    starts[::2] = [list(map(mask_of, iterated(graph.copy(), effort).parents)) for _ in starts[::2]]
+    singles = {(node, 1 << parent) for node, parent in np.argwhere(space.allowed).tolist() if space.most_parents}
+    extend(singles | {(node, mask) for own in starts.tolist() for node, mask in enumerate(own)})
+    for node, own in enumerate(scored):  # an edge's reversal must find both its sets, however poor
+        own |= {mask: extensions(scorer, space, node, mask)[mask] for other, mask in extended if other == node}
+    streams, nearness, length = [new_streams(random) for _ in starts], np.ones((size, size)), 300 * size
+
+    def run(count: int) -> tuple[Lists, list[tuple[Floats, float, float]]]:
+        lists, pairs = Lists.of(scored), np.argwhere(~np.eye(size, dtype=bool))
+        totals = np.cumsum(nearness[pairs[:, 0], pairs[:, 1]])
+
+        def walk(chain: int) -> tuple[Floats, float, float]:
+            return _walk.compiled(lists, pairs, totals, starts[chain], streams[chain], current, count)
+
+        effort.progress(f"mcmc: {count:,} steps over {len(lists.masks):,} parent sets")
+        return lists, list(share(walk, range(_CHAINS), scorer.threads))
+
+    for turn in range(_GROWING_ROUNDS):
+        lists, found = run(length)
+        levels, visits = np.array([level for _, level, _ in found]), np.mean([own for own, _, _ in found], axis=0)
+        is_lost = levels < levels.max() - _LOST - 2 * np.sqrt(size)
+        starts[is_lost] = starts[random.choice(np.flatnonzero(~is_lost), is_lost.sum())]
+        shares = _edge_shares(lists, visits)
+        nearness = 0.5 / size + shares + shares.T + 0.3 * (shares.T @ shares)
+        owners = np.repeat(np.arange(size), np.diff(lists.starts))
+        used = {(int(owners[at]), int(lists.masks[at])): visits[at] for at in np.flatnonzero(visits > _UNLISTED / 10)}
+        unlisted = sum(weight for key, weight in used.items() if key not in extended) / size
+        if turn > 1 and unlisted < _UNLISTED and not is_lost.any():
+            break
+        extend(set(used))
+
+    price, spent = 2.0 * _CHAINS * (len(lists.masks) / size + 30 * size), 0.0
+    while True:
+        length = steps or length * 4
+        lists, found = run(length)
+        edges, spent = np.array([_edge_shares(lists, own) for own, _, _ in found]), spent + length * price
+        error = float(edges.std(axis=0, ddof=1).max() / np.sqrt(_CHAINS))
+        if steps or error < _WANTED_ERROR or spent + 4 * length * price > _WORK:
+            break
+    if error > _MOST_ERROR:
+        reason = f"its chains disagree after {length:,} steps: an edge's probability has an error of {error:.2f}"
+        raise Unreliable(reason, "raise `steps`, take fewer variables, or use bootstrap")
+    return Sampled(
+        edges,
+        np.array([hits for _, _, hits in found]),
+        {"chains": _CHAINS, "steps": length, "parent_sets": len(lists.masks)},
+    )
+
+
+def _edge_shares(lists: Lists, visits: Floats) -> Floats:
+    columns = [
+        np.add.reduceat(visits * (lists.masks >> node & 1), lists.starts[:-1]) for node in range(len(lists.starts) - 1)
+    ]
+    return np.array(columns).T
+
+
+@helper
+def _descendants(masks: Ints, node: int) -> int:
+    """Itself included."""
+    found, before = 1 << node, 0
+    while found != before:
+        before = found
+        for other in range(len(masks)):
+            found |= (masks[other] & found != 0) << other
+    return found
+
+
+@helper
+def _draw(
+    lists: Lists, node: int, barred: int, joining: int, uniforms: Floats, at: int, picks: Ints, logs: Floats
+) -> None:
+    """Among the sets that avoid `barred`: for those that avoid `joining` too and for the rest, one drawn by weight
+    and the log of their total weight."""
+    for kind in range(2):
+        top, total, picks[kind] = -np.inf, 0.0, -1
+        end = lists.starts[node + 1] if kind == 0 or joining else 0
+        for turn in range(2):
+            left = uniforms[at + kind] * total
+            for place in range(lists.starts[node], end):
+                if lists.scores[place] < top - _NEGLIGIBLE:
+                    break
+                if not lists.masks[place] & barred and (lists.masks[place] & joining != 0) == kind:
+                    top = max(top, lists.scores[place])
+                    weight = math.exp(lists.scores[place] - top)
+                    total, left, picks[kind] = total + weight * (1 - turn), left - weight * turn, place
+                    if left < 0:
+                        break
+        logs[kind] = top + math.log(total) if total > 0 else -np.inf
+
+
+@kernel
+def _walk(
+    lists: Lists, pairs: Ints, totals: Floats, masks: Ints, streams: Streams, current: Ints, steps: int
+) -> tuple[Floats, float, float]:
+    """Gives the share of steps spent on each set, the mean score, and the share spent on the `current` graph."""
+    size, visits, level, hits = len(masks), np.zeros(len(lists.masks)), 0.0, 0
+    places, since, uniforms = np.empty(size, np.int64), np.zeros(size, np.int64), np.empty(LANES)
+    picks, logs = np.empty((2, 2), np.int64), np.empty((2, 2))
+    for node in range(size):
+        places[node] = lists.starts[node]
+        while lists.masks[places[node]] != masks[node]:
+            places[node] += 1
+    for step in range(steps if len(pairs) else 0):
+        fill_uniforms(streams, uniforms)
+        pair = pairs[np.searchsorted(totals, uniforms[0] * totals[-1])]
+        masks[pair[0]] = masks[pair[1]] = 0
+        first, second = _descendants(masks, pair[0]), _descendants(masks, pair[1])
+        _draw(lists, pair[0], first, second, uniforms, 1, picks[0], logs[0])
+        _draw(lists, pair[1], second, first, uniforms, 3, picks[1], logs[1])
+        # Either may descend from the other, but not both.
+        neither, one, other = logs[0, 0] + logs[1, 0], logs[0, 1] + logs[1, 0], logs[0, 0] + logs[1, 1]
+        top = max(neither, one, other)
+        neither, one, other = math.exp(neither - top), math.exp(one - top), math.exp(other - top)
+        left = uniforms[5] * (neither + one + other)
+        for side in range(2):
+            node, kind = pair[side], left < one if side == 0 else one <= left < one + other
+            visits[places[node]] += step - since[node]
+            places[node], since[node] = picks[side, int(kind)], step
+            masks[node] = lists.masks[places[node]]
+        differences = 0
+        for node in range(size):
+            level, differences = level + lists.scores[places[node]], differences + (masks[node] != current[node])
+        hits += differences == 0
+    for node in range(size):
+        visits[places[node]] += steps - since[node]
+    return visits / steps, level / steps, hits / steps if len(pairs) else 1.0

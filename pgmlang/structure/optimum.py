@@ -1,0 +1,167 @@
+"""Branch and bound over the orders of the nodes, a layer of subsets at a time.
+
+A subset's value is the best score of its nodes with parents inside it. It is dropped when that, plus a bound on the
+rest, cannot beat the best graph known. The bound solves groups of nodes exactly, and ignores cycles between groups.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from pgmlang.infer.jit import helper, kernel
+from pgmlang.ir.arrays import Floats, Ints
+from pgmlang.structure.families import MOST_NODES, Lists, extensions, mask_of, parents_of
+from pgmlang.structure.moves import Graph
+from pgmlang.structure.searches import Effort, iterated
+
+_LISTING_WORK = 2.5e10
+_MOST_SUBSETS, _ALL_SUBSETS = 400_000, 4_000_000  # in one layer, and in all
+_GROUP = 16
+_SLACK = 1e-6
+
+
+def branch_and_bound(graph: Graph, effort: Effort) -> tuple[Graph, float]:
+    """The best graph found, and by how much at most the best of all scores higher."""
+    deadline, effort.deadline = effort.deadline, None
+    best = iterated(graph, effort)
+    effort.deadline, size = deadline, graph.scorer.size
+    if size > MOST_NODES:
+        return best, sum(
+            _ceiling(best, child, parents) for child, parents in enumerate(graph.space.fixed_parents())
+        ) - best.score
+    found = [_candidates(best, child, effort) for child in range(size)]
+    real, hoped = Lists.of([own for own, _ in found]), Lists.of([own | more for own, more in found])
+    best, bound = _search(best, real, effort)
+    if any(more for _, more in found):
+        bound = _search(best, hoped, effort, adopts=False)[1] if np.isfinite(hoped.scores).all() else np.inf
+    return best, 0.0 if bound <= best.score + _SLACK else bound - best.score
+
+
+def _ceiling(graph: Graph, child: int, parents: tuple[int, ...]) -> float:
+    """No set that holds these parents scores higher.
+
+    A likelihood is at most 1, so a penalty alone bounds it. Under a symmetric Dirichlet, the first row in each cell
+    that occurs has a chance of at most one in the child's states, and more parents only split the cells further.
+    """
+    scorer, rule = graph.scorer, graph.scorer.rules[child]
+    if scorer.table.is_lag[child]:
+        return 0.0
+    if not graph.space.allowed[child].any() or len(parents) >= graph.space.most_parents:
+        return scorer.family(child, parents)
+    if child in scorer.table.leaves:
+        return np.inf
+    if not len(rule.counts):
+        return -rule.penalty * scorer.parameters(child, parents)
+    is_sound = (rule.counts == rule.counts[0]).all() and scorer.table.weights.min() >= 1
+    return -scorer.cells(child, parents) * float(np.log(len(rule.counts))) if is_sound else 0.0
+
+
+def _candidates(graph: Graph, child: int, effort: Effort) -> tuple[dict[int, float], dict[int, float]]:
+    """The sets that beat all their subsets; and, where the work ran out, a ceiling for each set not yet extended."""
+    scorer, space = graph.scorer, graph.space
+    root = mask_of(space.fixed_parents()[child])
+    own = extensions(scorer, space, child, root)[root]
+    kept, level, limit = {root: own}, {root: own}, scorer.work + _LISTING_WORK * effort.share / scorer.size
+    ceilings = {root: np.inf}
+    while level := {mask: best for mask, best in level.items() if mask.bit_count() < space.most_parents}:
+        following: dict[int, float] = {}
+        is_late = effort.deadline is not None and not effort.lasts(graph)
+        if is_late or (effort.deadline is None and scorer.work + len(level) * scorer.price > limit):
+            return kept, {
+                mask: min(ceilings[mask], 0.0 if child not in scorer.table.leaves else np.inf) for mask in level
+            }
+        effort.progress(f"listing parent sets: node {child + 1} of {scorer.size}, {len(level):,} sets")
+        scorer.prepare([] if scorer.table.is_lag[child] else [(child, parents_of(mask)) for mask in level])
+        tops = {mask: _ceiling(graph, child, parents_of(mask)) for mask in level}
+        level = {mask: best for mask, best in level.items() if tops[mask] > best}
+        for mask in level:
+            for larger, score in extensions(scorer, space, child, mask).items():
+                subsets = [larger ^ 1 << node for node in parents_of(larger & ~root)]
+                if larger != mask and larger not in following and all(subset in level for subset in subsets):
+                    below = max(level[subset] for subset in subsets)
+                    following[larger], ceilings[larger] = max(below, score), min(tops[subset] for subset in subsets)
+                    kept |= {larger: score} if score > below else {}
+        level = {mask: best for mask, best in following.items() if ceilings[mask] > best}
+    return kept, {}
+
+
+def _search(best: Graph, lists: Lists, effort: Effort, adopts: bool = True) -> tuple[Graph, float]:
+    """The best graph, if it `adopts` what the lists offer; and a bound on the lists' best."""
+    size, groups = best.scorer.size, _groups(best)
+    tables = [_rest.compiled(lists, group) for group in groups]
+
+    def bounds(masks: Ints) -> Floats:
+        places = (sum((masks >> node & 1) << at for at, node in enumerate(group.tolist())) for group in groups)
+        return np.sum([table[place] for table, place in zip(tables, places, strict=True)], axis=0)  # type: ignore[no-any-return]
+
+    masks, values, seen = np.zeros(1, np.int64), np.zeros(1), 0
+    layers: list[tuple[Ints, Ints]] = []
+    for layer in range(size):
+        if not len(masks):
+            return best, best.score
+        is_late = not effort.lasts(best) if effort.deadline else (seen := seen + len(masks)) > _ALL_SUBSETS
+        if len(masks) > _MOST_SUBSETS or is_late:
+            return best, float((values + bounds(masks)).max())
+        effort.progress(f"branch and bound: layer {layer + 1} of {size}, {len(masks):,} subsets")
+        parts = []
+        for node in range(size):
+            at = np.flatnonzero(masks >> node & 1 == 0)
+            larger, gains = masks[at] | 1 << node, values[at] + _best_within.compiled(lists, node, masks[at])
+            is_live = gains + bounds(larger) > best.score + _SLACK
+            parts.append((larger[is_live], gains[is_live], np.full(is_live.sum(), node)))
+        masks, values, lasts = map(np.concatenate, zip(*parts, strict=True))
+        order = np.lexsort((-values, masks))
+        firsts = order[np.flatnonzero(np.diff(masks[order], prepend=-1))]
+        masks, values = masks[firsts], values[firsts]
+        layers.append((masks, lasts[firsts]))
+    if not len(masks) or not adopts:
+        return best, float(values.max(initial=best.score))
+    parents, mask = list(best.parents), int(masks[0])
+    for own, lasts in reversed(layers):
+        mask ^= 1 << (node := int(lasts[np.searchsorted(own, mask)]))
+        sets = lists.masks[lists.starts[node] : lists.starts[node + 1]]
+        parents[node] = parents_of(int(sets[(sets & ~mask == 0).argmax()]))
+    return (found := Graph(best.scorer, best.space, parents)), found.score
+
+
+def _groups(graph: Graph) -> list[Ints]:
+    """Nodes that are near in the best graph known go together, as their cycles matter most."""
+    joined, order = graph.edges | graph.edges.T, list[int]()
+    for root in np.argsort(joined.sum(axis=1), kind="stable").tolist():
+        pending = [root]
+        while pending:
+            if (node := pending.pop()) not in order:
+                order.append(node)
+                pending += np.flatnonzero(joined[node]).tolist()
+    return np.array_split(np.array(order), -(-len(order) // _GROUP))
+
+
+@helper
+def _first_within(lists: Lists, node: int, mask: int) -> float:
+    for at in range(lists.starts[node], lists.starts[node + 1]):
+        if lists.masks[at] & ~mask == 0:
+            return float(lists.scores[at])
+    return -np.inf
+
+
+@kernel
+def _best_within(lists: Lists, node: int, masks: Ints) -> Floats:
+    found = np.empty(len(masks))
+    for at, mask in enumerate(masks):
+        found[at] = _first_within(lists, node, mask)
+    return found
+
+
+@kernel
+def _rest(lists: Lists, group: Ints) -> Floats:
+    """For each subset of the group already placed, the best score of its others, with any parents outside it."""
+    rest = np.full(1 << len(group), -np.inf)
+    rest[-1] = 0
+    for placed in range(len(rest) - 2, -1, -1):
+        mask = -1
+        for at, node in enumerate(group):
+            mask ^= (1 - (placed >> at & 1)) << node
+        for at, node in enumerate(group):
+            if not placed >> at & 1:
+                rest[placed] = max(rest[placed], rest[placed | 1 << at] + _first_within(lists, node, mask))
+    return rest

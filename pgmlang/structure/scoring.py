@@ -1,0 +1,173 @@
+"""The score of each family of nodes, cached. A graph's score is their sum, and higher is better."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pgmlang.infer.rows.model import Normals
+from pgmlang.infer.workers import share
+from pgmlang.ir.arrays import Bools, Floats, Ints
+from pgmlang.ir.rows import Rows
+from pgmlang.learn import gaussians
+from pgmlang.learn.gaussians import NormalWishart, Spread
+from pgmlang.learn.problem import Moments, outer
+from pgmlang.structure.counting import MOST_CELLS, Counts, Rule, neighbourhood
+
+Parents = tuple[int, ...]  # sorted
+_CACHED_BYTES = 5e8
+_SHARED_PRICE = 1.5e5  # of a pass that repays waking a thread
+
+
+class Leaf(NamedTuple):
+    """A real node's (n, d) values, and its prior's numbers, if it has one."""
+
+    values: Floats
+    prior: Floats | None
+
+
+class Table(NamedTuple):
+    """Rows as nodes see them. A real node has one state, and its values in `leaves`.
+
+    In time, a node may be another's value a step before, which is 0 where `is_first`; one that `is_static` counts
+    once for a series.
+    """
+
+    cards: Ints
+    codes: NDArray[Any]
+    weights: Floats
+    leaves: Mapping[int, Leaf]
+    is_first: Bools
+    is_lag: Bools
+    is_static: Bools
+
+    def merged(self) -> Table:
+        """In an order that does not depend on that of the rows given; and without duplicates, if nothing is real."""
+
+        if not self.leaves:
+            rows, _ = Rows(self.codes, np.zeros((0, len(self.weights))), self.weights, self.is_first).merged()
+            return self._replace(codes=rows.codes, weights=rows.weights, is_first=rows.is_first)
+        at = np.lexsort(
+            [self.weights, *self.codes, *(column for leaf in self.leaves.values() for column in leaf.values.T)]
+        )
+        leaves = {node: leaf._replace(values=leaf.values[at]) for node, leaf in self.leaves.items()}
+        return self._replace(
+            codes=self.codes[:, at], weights=self.weights[at], leaves=leaves, is_first=self.is_first[at]
+        )
+
+
+class Scorer:
+    """`work` counts about the nanoseconds that its passes have taken, the same on every machine."""
+
+    def __init__(self, table: Table, rules: Sequence[Rule], threads: int) -> None:
+        self.table, self.rules, self.threads, self.size, self.work = table, rules, threads, len(table.cards), 0.0
+        self._rows = {"all": table.weights > 0}
+        if table.is_lag.any():
+            self._rows |= {"first": self._rows["all"] & table.is_first, "later": self._rows["all"] & ~table.is_first}
+        self._counts = {
+            name: Counts.of(table.cards, table.codes[:, at], table.weights[at]) for name, at in self._rows.items()
+        }
+        self._cache: dict[tuple[int, Parents], tuple[Floats, int]] = {}
+        self.price = 2e4 + len(table.weights) * (8 + table.cards.sum() / 24)
+
+    def around(self, child: int, parents: Parents) -> Floats:
+        """For each node, the family's score with it added or taken away; the family's own at `child`."""
+        if (found := self._cache.get((child, parents))) is None:
+            self.prepare([(child, parents)])
+            return self._cache[child, parents][0]
+        return found[0]
+
+    def cells(self, child: int, parents: Parents) -> int:
+        self.around(child, parents)
+        return self._cache[child, parents][1]
+
+    def prepare(self, families: Sequence[tuple[int, Parents]]) -> None:
+        if len(self._cache) * (8 * self.size + 300) > _CACHED_BYTES:
+            self._cache.clear()
+        missing = [family for family in families if family not in self._cache]
+        threads = self.threads if self.price * len(missing) > 2 * _SHARED_PRICE else 1
+        for family, found in zip(missing, share(self._around, missing, threads, each=32), strict=True):
+            self._cache[family] = found
+            self.work += (
+                self.price * (20 * self.size if family[0] in self.table.leaves else 1) + 22 * found[1] * self.size
+            )
+
+    def family(self, child: int, parents: Parents, rule: Rule | None = None) -> float:
+        """In time, a family with a parent a step before has a second table, without those, for first steps."""
+        rule, now = rule or self.rules[child], tuple(p for p in parents if not self.table.is_lag[p])
+        if now != parents:
+            return self._on("later", child, parents, rule) + self._on("first", child, now, rule)
+        return self._on(self._whole(child), child, parents, rule)
+
+    def is_small(self, child: int, parents: Parents) -> bool:
+        return prod(self.table.cards[[*parents, child]].tolist()) <= MOST_CELLS
+
+    def parameters(self, child: int, parents: Parents) -> int:
+        cards, now = self.table.cards, [p for p in parents if not self.table.is_lag[p]]
+        d = self.table.leaves[child].values.shape[1] if child in self.table.leaves else 0
+        settings = prod(cards[list(parents)].tolist()) + (len(now) < len(parents)) * prod(cards[now].tolist())
+        return settings * (d * (d + 3) // 2 if d else int(cards[child]) - 1)
+
+    def _whole(self, child: int) -> str:
+        return "first" if self.table.is_static[child] else "all"
+
+    def _on(self, rows: str, child: int, parents: Parents, rule: Rule) -> float:
+        if child in self.table.leaves:
+            return self._gaussian(rows, child, parents, rule)
+        return float(neighbourhood(self._counts[rows], child, np.array(parents, np.int64), rule, False)[0][child])
+
+    def _around(self, family: tuple[int, Parents]) -> tuple[Floats, int]:
+        (child, parents), is_lag = family, self.table.is_lag
+        if child in self.table.leaves:
+            toggled = (tuple(sorted({*parents} ^ {node} - {child})) for node in range(self.size))
+            return np.array([self.family(child, own) for own in toggled]), 0
+
+        def on(rows: str, own: Parents) -> tuple[Floats, int]:
+            return neighbourhood(self._counts[rows], child, np.array(own, np.int64), self.rules[child])
+
+        if not is_lag.any() or self.table.is_static[child]:
+            return on(self._whole(child), parents)
+        lags, now = [p for p in parents if is_lag[p]], tuple(p for p in parents if not is_lag[p])
+        first = on("first", now)[0]
+        scores = on("later", parents)[0] + np.where(is_lag, first[child], first)
+        if not lags:
+            return np.where(is_lag, scores, on("all", parents)[0]), 0
+        scores[lags] = scores[lags] if len(lags) > 1 else self.family(child, now)
+        return scores, 0
+
+    def _gaussian(self, rows: str, child: int, parents: Parents, rule: Rule) -> float:
+        """Of the rows that show the whole leaf."""
+        (values, prior), table = self.table.leaves[child], self.table
+        is_whole = ~np.isnan(values).any(axis=1)
+        at, settings = np.flatnonzero(self._rows[rows] & is_whole), prod(table.cards[list(parents)].tolist())
+        if settings > 1e6:
+            return -np.inf
+        keys = (
+            np.ravel_multi_index(tuple(table.codes[list(parents)][:, at]), table.cards[list(parents)])
+            if parents
+            else 0 * at
+        )
+        keys, weights, d = np.unique(keys, return_inverse=True)[1], table.weights[at], values.shape[1]
+        centre = np.average(values[is_whole], axis=0, weights=table.weights[is_whole])
+        spread = Spread(
+            centre, np.sqrt(np.average((values[is_whole] - centre) ** 2, axis=0, weights=table.weights[is_whole]))
+        )
+        totals = np.bincount(keys, weights).astype(float)
+
+        def means(columns: Floats) -> Floats:
+            return np.array([np.bincount(keys, weights * column) / totals for column in columns.T]).T
+
+        mean = centre + means(values[at] - centre)
+        moments = Moments(totals, mean, means(outer(values[at] - mean[keys]).reshape(-1, d * d)).reshape(-1, d, d))
+        if len(rule.counts):
+            before = NormalWishart.prior(prior, len(totals), spread)
+            return before.log_evidence(before.updated(moments))
+        if rule.penalty and parents and gaussians.has_collapsed(moments, spread):  # it would score without limit
+            return -np.inf
+        cov = gaussians.floored(moments.cov, spread)[0]
+        loglik = gaussians.expected_log_density(moments, Normals(mean, cov, np.zeros(len(totals))))
+        return float(loglik - rule.penalty * settings * d * (d + 3) / 2)
