@@ -1,8 +1,10 @@
-"""Structure searches beside pyAgrum's, on rows sampled from public networks, with the columns shuffled.
+"""Structure searches beside pyAgrum's and, if R has it, bnlearn's, on rows sampled from public networks, with the columns shuffled.
 
 Every graph is scored by pgmlang, as BDeu(1) less the generating network's. Reading the data is left out for both.
 """
 
+import shutil
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -60,6 +62,23 @@ def peer(path: Path, search: str) -> tuple[float, float]:
     return seconds(learn, prepare, most=3), score_of(path, edges)
 
 
+def bnlearn(path: Path, search: str) -> tuple[float, float]:
+    program = f"""d <- read.csv("{path}", stringsAsFactors = TRUE)
+        t <- system.time(g <- bnlearn::{search}(d, score = "bde", iss = 1))[["elapsed"]]
+        cat(t, paste(g$arcs[, 1], "->", g$arcs[, 2]), sep = "\\n")"""
+    taken, *edges = subprocess.run(
+        ["Rscript", "-e", program], capture_output=True, text=True, check=True
+    ).stdout.splitlines()
+    return float(taken), score_of(path, edges)
+
+
+def has_bnlearn() -> bool:
+    return (
+        bool(shutil.which("Rscript"))
+        and not subprocess.run(["Rscript", "-e", "library(bnlearn)"], capture_output=True).returncode
+    )
+
+
 def compare(name: str) -> dict[str, tuple[float, float]]:
     path, edges = sampled(name, ROWS[name])
     session, truth, found = session_on(path), score_of(path, edges), {}
@@ -71,6 +90,9 @@ def compare(name: str) -> dict[str, tuple[float, float]]:
     for search in ("hill_climb", "tabu"):
         taken, score = peer(path, search)
         found[f"pyAgrum {search}"] = taken, score - truth
+    for search in ("hc", "tabu") if has_bnlearn() else ():
+        taken, score = bnlearn(path, search)
+        found[f"bnlearn {search}"] = taken, score - truth
     return found
 
 
@@ -89,7 +111,9 @@ def main(names: list[str]) -> None:
     table(["Seconds, score", *found[names[0]]], rows)
     ratios = [own["pyAgrum hill_climb"][0] / own["hill_climb"][0] for own in found.values()]
     target("hill_climb, times faster in geometric mean", float(np.exp(np.log(ratios).mean())), at_least=5)
-    leads = [own["iterated"][1] - max(own["pyAgrum hill_climb"][1], own["pyAgrum tabu"][1]) for own in found.values()]
+    leads = [
+        own["iterated"][1] - max(score for name, (_, score) in own.items() if " " in name) for own in found.values()
+    ]
     target("the default, least lead over the best peer", min(leads) + 1e-6, at_least=0)
     shares = [own["iterated"][0] / max(1, 3 * own["pyAgrum tabu"][0]) for own in found.values()]
     target("the default, greatest share of its allowed time", max(shares), at_most=1)

@@ -26,7 +26,7 @@ from pgmlang.learn.energy.tabular import TabularTarget
 from pgmlang.learn.energy.target import Schedule
 from pgmlang.learn.energy.training import Trained
 from pgmlang.learn.fit import spread_of
-from pgmlang.learn.formulas import neutral
+from pgmlang.learn.formulas import neutral, require_smooth
 from pgmlang.learn.problem import Role, Statistics, Unfit
 from pgmlang.learn.update import BAYES, MAP, MLE, Updater
 
@@ -117,6 +117,7 @@ class EnergyFit:
         if any(own is not None and own.min() < 1 for own in counts):
             raise Error("map needs every count of a prior to be 1 or more", None, "raise the counts")
         try:
+            require_smooth(surface.formula[0] if surface.formula else None, self.lowered.params, surface.is_used)
             found = (
                 self._with_gaussians()
                 if self.lowered.layout and self.lowered.layout.problem.gaussians

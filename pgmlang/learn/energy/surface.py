@@ -94,7 +94,7 @@ class Surface:
     @cached_property
     def is_curved(self) -> bool:
         """Whether a slope by the params depends on their values, so that there may be saddles and several peaks."""
-        return bool(self._probes) and not np.array_equal(*(slopes.amounts for _, _, slopes in self._probes))
+        return bool(self._probes) and not np.array_equal(self._probes[0][2].amounts, self._probes[1][2].amounts)
 
     @cached_property
     def linear(self) -> tuple[Floats, Any] | None:
