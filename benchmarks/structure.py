@@ -1,4 +1,4 @@
-"""Structure searches beside pyAgrum's and, if R has it, bnlearn's, on rows sampled from public networks, with the columns shuffled.
+"""Structure searches beside pyAgrum's and, if R has it, bnlearn's, on sampled rows with shuffled columns.
 
 Every graph is scored by pgmlang, as BDeu(1) less the generating network's. Reading the data is left out for both.
 """

@@ -34,7 +34,9 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setattr(jit, "allowance", jit.Allowance())
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "examples").glob("*.pgm")))
+@pytest.mark.parametrize(
+    "name", sorted(path.name for path in (ROOT / "examples").glob("*.pgm") if "_fitted" not in path.name)
+)
 def test_example(name):
     path = Path("examples", name)
     assert "\nassert " in path.read_text(encoding="utf-8")

@@ -3,6 +3,7 @@
 A step takes away all the parents of two nodes and draws both sets afresh, together and exactly. That includes every
 edge reversal with new parents at both ends, which is what lets a chain pass between equivalence classes.
 Sets are scored as the chains come near them: the lists grow until every set in use has had its extensions listed.
+If the chains then disagree, each gets a ladder of flatter posteriors to swap with.
 """
 
 from __future__ import annotations
@@ -25,7 +26,8 @@ _CHAINS = 16
 _GROWING_ROUNDS, _UNLISTED = 12, 0.002  # the share of a node's samples on sets whose extensions may go unlisted
 _NEGLIGIBLE = 25.0  # nats below a set's own subset, or below the best that a draw could take
 _LOST = 15.0  # nats, beyond the usual spread, by which a chain is in a mode of no weight
-_WANTED_ERROR, _MOST_ERROR = 0.004, 0.06
+_WANTED_ERROR, _TEMPERED_ERROR, _MOST_ERROR = 0.004, 0.04, 0.06
+_RUNGS = 8
 _WORK = 4e10
 
 
@@ -60,12 +62,14 @@ def sample(graph: Graph, effort: Effort, current: Ints, steps: int | None) -> Sa
         own |= {mask: extensions(scorer, space, node, mask)[mask] for other, mask in extended if other == node}
     streams, nearness, length = [new_streams(random) for _ in starts], np.ones((size, size)), 300 * size
 
+    ladders, betas = starts[:, None], np.ones(1)
+
     def run(count: int) -> tuple[Lists, list[tuple[Floats, float, float]]]:
         lists, pairs = Lists.of(scored), np.argwhere(~np.eye(size, dtype=bool))
         totals = np.cumsum(nearness[pairs[:, 0], pairs[:, 1]])
 
         def walk(chain: int) -> tuple[Floats, float, float]:
-            return _walk.compiled(lists, pairs, totals, starts[chain], streams[chain], current, count)
+            return _walk.compiled(lists, pairs, totals, ladders[chain], betas, streams[chain], current, count)
 
         effort.progress(f"mcmc: {count:,} steps over {len(lists.masks):,} parent sets")
         return lists, list(share(walk, range(_CHAINS), scorer.threads))
@@ -90,7 +94,10 @@ def sample(graph: Graph, effort: Effort, current: Ints, steps: int | None) -> Sa
         lists, found = run(length)
         edges, spent = np.array([_edge_shares(lists, own) for own, _, _ in found]), spent + length * price
         error = float(edges.std(axis=0, ddof=1).max() / np.sqrt(_CHAINS))
-        if steps or error < _WANTED_ERROR or spent + 4 * length * price > _WORK:
+        if error > _TEMPERED_ERROR and len(betas) == 1 and not steps:
+            betas = np.exp(-np.arange(_RUNGS) * 1.5 / np.sqrt(size))
+            ladders, price, length = np.repeat(ladders, _RUNGS, axis=1), 2 * _RUNGS * price, length // 8
+        elif steps or error < _WANTED_ERROR or spent + 4 * length * price > _WORK:
             break
     if error > _MOST_ERROR:
         reason = f"its chains disagree after {length:,} steps: an edge's probability has an error of {error:.2f}"
@@ -122,7 +129,15 @@ def _descendants(masks: Ints, node: int) -> int:
 
 @helper
 def _draw(
-    lists: Lists, node: int, barred: int, joining: int, uniforms: Floats, at: int, picks: Ints, logs: Floats
+    lists: Lists,
+    node: int,
+    barred: int,
+    joining: int,
+    beta: float,
+    uniforms: Floats,
+    at: int,
+    picks: Ints,
+    logs: Floats,
 ) -> None:
     """Among the sets that avoid `barred`: for those that avoid `joining` too and for the rest, one drawn by weight
     and the log of their total weight."""
@@ -132,50 +147,65 @@ def _draw(
         for turn in range(2):
             left = uniforms[at + kind] * total
             for place in range(lists.starts[node], end):
-                if lists.scores[place] < top - _NEGLIGIBLE:
+                if beta * lists.scores[place] < top - _NEGLIGIBLE / 2:
                     break
                 if not lists.masks[place] & barred and (lists.masks[place] & joining != 0) == kind:
-                    top = max(top, lists.scores[place])
-                    weight = math.exp(lists.scores[place] - top)
+                    top = max(top, beta * lists.scores[place])
+                    weight = math.exp(beta * lists.scores[place] - top)
                     total, left, picks[kind] = total + weight * (1 - turn), left - weight * turn, place
                     if left < 0:
                         break
         logs[kind] = top + math.log(total) if total > 0 else -np.inf
 
 
+@helper
+def _step(
+    lists: Lists, pair: Ints, masks: Ints, places: Ints, beta: float, uniforms: Floats, picks: Ints, logs: Floats
+) -> None:
+    masks[pair[0]] = masks[pair[1]] = 0
+    first, second = _descendants(masks, pair[0]), _descendants(masks, pair[1])
+    _draw(lists, pair[0], first, second, beta, uniforms, 1, picks[0], logs[0])
+    _draw(lists, pair[1], second, first, beta, uniforms, 3, picks[1], logs[1])
+    # Either may descend from the other, but not both.
+    neither, one, other = logs[0, 0] + logs[1, 0], logs[0, 1] + logs[1, 0], logs[0, 0] + logs[1, 1]
+    top = max(neither, one, other)
+    neither, one, other = math.exp(neither - top), math.exp(one - top), math.exp(other - top)
+    left = uniforms[5] * (neither + one + other)
+    places[pair[0]], places[pair[1]] = picks[0, int(left < one)], picks[1, int(one <= left < one + other)]
+    masks[pair[0]], masks[pair[1]] = lists.masks[places[pair[0]]], lists.masks[places[pair[1]]]
+
+
 @kernel
 def _walk(
-    lists: Lists, pairs: Ints, totals: Floats, masks: Ints, streams: Streams, current: Ints, steps: int
+    lists: Lists, pairs: Ints, totals: Floats, masks: Ints, betas: Floats, streams: Streams, current: Ints, steps: int
 ) -> tuple[Floats, float, float]:
-    """Gives the share of steps spent on each set, the mean score, and the share spent on the `current` graph."""
-    size, visits, level, hits = len(masks), np.zeros(len(lists.masks)), 0.0, 0
-    places, since, uniforms = np.empty(size, np.int64), np.zeros(size, np.int64), np.empty(LANES)
+    """`masks` has a graph for each of `betas`, and neighbours swap. For the first, this gives the share of steps
+    spent on each set, the mean score, and the share spent on the `current` graph."""
+    size, visits, level, hits = masks.shape[1], np.zeros(len(lists.masks)), 0.0, 0
+    places, scores, uniforms = np.empty(masks.shape, np.int64), np.zeros(len(betas)), np.empty(LANES)
     picks, logs = np.empty((2, 2), np.int64), np.empty((2, 2))
-    for node in range(size):
-        places[node] = lists.starts[node]
-        while lists.masks[places[node]] != masks[node]:
-            places[node] += 1
-    for step in range(steps if len(pairs) else 0):
-        fill_uniforms(streams, uniforms)
-        pair = pairs[np.searchsorted(totals, uniforms[0] * totals[-1])]
-        masks[pair[0]] = masks[pair[1]] = 0
-        first, second = _descendants(masks, pair[0]), _descendants(masks, pair[1])
-        _draw(lists, pair[0], first, second, uniforms, 1, picks[0], logs[0])
-        _draw(lists, pair[1], second, first, uniforms, 3, picks[1], logs[1])
-        # Either may descend from the other, but not both.
-        neither, one, other = logs[0, 0] + logs[1, 0], logs[0, 1] + logs[1, 0], logs[0, 0] + logs[1, 1]
-        top = max(neither, one, other)
-        neither, one, other = math.exp(neither - top), math.exp(one - top), math.exp(other - top)
-        left = uniforms[5] * (neither + one + other)
-        for side in range(2):
-            node, kind = pair[side], left < one if side == 0 else one <= left < one + other
-            visits[places[node]] += step - since[node]
-            places[node], since[node] = picks[side, int(kind)], step
-            masks[node] = lists.masks[places[node]]
-        differences = 0
+    for rung in range(len(betas)):
         for node in range(size):
-            level, differences = level + lists.scores[places[node]], differences + (masks[node] != current[node])
+            places[rung, node] = lists.starts[node]
+            while lists.masks[places[rung, node]] != masks[rung, node]:
+                places[rung, node] += 1
+    for step in range(steps):
+        for rung in range(len(betas)):
+            fill_uniforms(streams, uniforms)
+            if len(pairs):
+                pair = pairs[np.searchsorted(totals, uniforms[0] * totals[-1])]
+                _step(lists, pair, masks[rung], places[rung], betas[rung], uniforms, picks, logs)
+            scores[rung] = 0
+            for node in range(size):
+                scores[rung] += lists.scores[places[rung, node]]
+        differences, level = 0, level + scores[0]
+        for node in range(size):
+            visits[places[0, node]] += 1
+            differences += masks[0, node] != current[node]
         hits += differences == 0
-    for node in range(size):
-        visits[places[node]] += steps - since[node]
-    return visits / steps, level / steps, hits / steps if len(pairs) else 1.0
+        for rung in range(step % 2, len(betas) - 1, 2):
+            if math.log(uniforms[8 + rung]) < (betas[rung] - betas[rung + 1]) * (scores[rung + 1] - scores[rung]):
+                for node in range(size):
+                    masks[rung, node], masks[rung + 1, node] = masks[rung + 1, node], masks[rung, node]
+                    places[rung, node], places[rung + 1, node] = places[rung + 1, node], places[rung, node]
+    return visits / steps, level / steps, hits / steps
