@@ -4,3 +4,10 @@ from pgmlang.errors import Error
 from pgmlang.interpreter import Result, Session, load
 
 __all__ = ["Error", "Result", "Session", "load"]
+
+
+def load_ipython_extension(shell: object) -> None:
+    """For `%load_ext pgmlang`."""
+    from pgmlang.ui.notebook import install
+
+    install(shell)

@@ -7,14 +7,20 @@ from pathlib import Path
 
 from pgmlang import limits
 from pgmlang.errors import Error, Source, Span, did_you_mean, listing
-from pgmlang.formats import bif, uai
+from pgmlang.formats import bif, hugin, uai, xdsl, xmlbif
 from pgmlang.formats.imported import Imported
 
-READERS: dict[str, Callable[[Source], Imported]] = {".bif": bif.read, ".uai": uai.read}
+READERS: dict[str, Callable[[Source], Imported]] = {".bif": bif.read, ".uai": uai.read, ".net": hugin.read}
+_IN_XML = {".xdsl": xdsl.read} | dict.fromkeys((".xmlbif", ".bifxml", ".xbif", ".xml", ".xml03"), xmlbif.read)
+READERS |= _IN_XML
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def format_of(path: Path, span: Span | None) -> str:
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    suffix = _suffix(path)
     if suffix != ".pgm" and suffix not in READERS:
         hint = f"the name must end in one of {listing(['.pgm', *READERS])}, which .gz may follow"
         raise Error(f"cannot tell what kind of model {path.name} holds", span, hint)
@@ -24,7 +30,9 @@ def format_of(path: Path, span: Span | None) -> str:
 def read_source(path: Path, span: Span | None) -> Source:
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     try:
-        with opener(path, "rt", encoding="utf-8-sig") as file:
+        with opener(
+            path, "rt", encoding="utf-8-sig", errors="surrogateescape" if _suffix(path) in _IN_XML else "strict"
+        ) as file:
             text = file.read(limits.FILE_CHARACTERS + 1)
     except FileNotFoundError:
         siblings = [sibling.name for sibling in path.parent.glob("*")]

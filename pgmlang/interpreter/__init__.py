@@ -1,19 +1,30 @@
 """The session, and the built-in queries."""
 
 from pgmlang.compiler.budget import parse_bytes
+from pgmlang.formats.atomic import write_whole
+from pgmlang.formats.files import read_source
 from pgmlang.infer.jit import expect_short_life
 from pgmlang.interpreter.python_values import setting_value
 from pgmlang.interpreter.result import Result
 from pgmlang.interpreter.session import Session, UnknownConst, load
+from pgmlang.interpreter.summaries import SUMMARIES, USAGES
+from pgmlang.ir.domain import RESERVED as KEYWORDS
+from pgmlang.syntax.formatting import formatted
 from pgmlang.syntax.parser import is_unfinished
 
 __all__ = [
+    "KEYWORDS",
+    "SUMMARIES",
+    "USAGES",
     "Result",
     "Session",
     "UnknownConst",
     "expect_short_life",
+    "formatted",
     "is_unfinished",
     "load",
     "parse_bytes",
+    "read_source",
     "setting_value",
+    "write_whole",
 ]

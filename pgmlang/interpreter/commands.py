@@ -12,6 +12,8 @@ from pgmlang.compiler.values import UNKNOWN, Array, Deferred, Value
 from pgmlang.errors import Error, listing
 from pgmlang.interpreter import (  # noqa: F401  (they fill the registry)
     bayesian,
+    diagnosing,
+    drawing,
     files,
     graphs,
     learning,
@@ -81,6 +83,8 @@ def _let(statement: tree.Let, evaluator: Evaluator, runtime: Runtime) -> None:
     finally:  # so that a check does not go on to call the name undefined
         qualities = {key: quality for key, quality in runtime.state.qualities.items() if key != name}
         qualities |= {} if runtime.quality == "exact" else {name: runtime.quality}
+        texts = {key: text for key, text in runtime.state.texts.items() if key != name} | {name: statement.span.text}
+        runtime.state = runtime.state._replace(texts=texts)
         errors = {**runtime.state.errors, name: standard_error(statement.value, runtime)}
         runtime.state = runtime.state._replace(
             lets={**runtime.state.lets, name: found}, qualities=qualities, errors=errors

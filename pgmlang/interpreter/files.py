@@ -9,14 +9,17 @@ from functools import partial
 from pathlib import Path
 
 from pgmlang.compiler import values
+from pgmlang.compiler.exporting import flat
 from pgmlang.compiler.values import UNKNOWN, Deferred, Value
 from pgmlang.data.resampling import Population
-from pgmlang.errors import Error, listing
+from pgmlang.errors import Error, Span, listing
 from pgmlang.formats.atomic import write_whole
+from pgmlang.formats.writers import WRITERS, written
 from pgmlang.interpreter.call import Call
 from pgmlang.interpreter.registry import built_in
 from pgmlang.interpreter.result import frame_of
 from pgmlang.interpreter.saving import program_text
+from pgmlang.interpreter.state import State
 from pgmlang.ir.data import Data
 from pgmlang.syntax import tree
 
@@ -68,7 +71,14 @@ def split(call: Call) -> Value:
     return [population.part(counts, random) for counts in population.deal([first, population.total - first], random)]
 
 
-def _target(call: Call, node: tree.Expr, extensions: Collection[str]) -> Path:
+def refuse_to_replace(path: Path, state: State, span: Span | None) -> None:
+    if path.exists() and any(
+        os.path.exists(read) and path.samefile(read) for read in (*state.files, *state.data_files)
+    ):
+        raise Error(f"{path.name} has been read by this run, so it will not be replaced", span, "choose another name")
+
+
+def target_of(call: Call, node: tree.Expr, extensions: Collection[str]) -> Path:
     path = call.path(node)
     if path.suffix.lower() not in extensions:
         raise Error(
@@ -78,13 +88,7 @@ def _target(call: Call, node: tree.Expr, extensions: Collection[str]) -> Path:
         )
     if call.runtime.is_check:
         raise Deferred
-    state = call.runtime.state
-    if path.exists() and any(
-        os.path.exists(read) and path.samefile(read) for read in (*state.files, *state.data_files)
-    ):
-        raise Error(
-            f"{path.name} has been read by this run, so it will not be replaced", node.span, "choose another name"
-        )
+    refuse_to_replace(path, call.runtime.state, node.span)
     return path
 
 
@@ -94,7 +98,7 @@ def write(call: Call) -> None:
     if isinstance(node, tree.String) and not isinstance(target, tree.String):
         raise Error("the file's name comes second", node.span, f"write({target.span.brief}, {node.span.brief})")
     call.runtime.axes = ()
-    value, path = call.evaluator.value(node), _target(call, target, (".csv", ".tsv", ".parquet", ".xlsx"))
+    value, path = call.evaluator.value(node), target_of(call, target, (".csv", ".tsv", ".parquet", ".xlsx"))
     if value is None or not values.is_plain(value):
         raise Error(
             f"this is {values.describe(value)}, which cannot be written", node.span, "write data, or a query's result"
@@ -110,6 +114,9 @@ def write(call: Call) -> None:
 @built_in('save("file.pgm")', is_query=False)
 def save(call: Call) -> None:
     (node,), _ = call.arguments(1, 1)
-    path = _target(call, node, (".pgm",))
-    content = program_text(call.runtime.state.declared).encode()
+    path, declared = target_of(call, node, (".pgm", *WRITERS)), call.runtime.state.declared
+    if (extension := path.suffix.lower()) == ".pgm":
+        content = program_text(declared).encode()
+    else:
+        content = written(flat(declared.model, declared.learned, extension), extension).encode()
     write_whole(path, lambda scratch: scratch.write_bytes(content))

@@ -47,6 +47,15 @@ class Result:
         except ValueError:
             return json.dumps(_strict(record), allow_nan=False)
 
+    def _repr_html_(self, with_source: bool = False) -> str:
+        from pgmlang.pictures.markup import table, text
+
+        size = f"{self.data.rows:,} rows" if self.data else None
+        standing = (self.quality.replace("_", " ") + f", by {self.method}" * (self.method != "exact")) * self.is_answer
+        words = "; ".join(filter(None, [size, self.evidence and f"given {self.evidence}", standing, self.why]))
+        body = table(self.value["head"] if self.data else self.value, self.std_error)
+        return f"<code>{text(self.source)}</code>" * with_source + f"<div>{body}</div><small>{text(words)}</small>"
+
     def to_polars(self) -> pl.DataFrame:
         """All the rows of data; or any other value as a table, with a row for each number."""
         return frame_of(self.data or self.value, self.query, self.axes)

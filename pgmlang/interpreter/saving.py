@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import Any
@@ -15,6 +16,8 @@ from pgmlang.compiler.values import Value
 from pgmlang.errors import Error
 from pgmlang.interpreter.bayesian import current_tables
 from pgmlang.interpreter.declared import Declared, Entry, key_defined_by
+from pgmlang.interpreter.state import State
+from pgmlang.ir import evidence as ev
 from pgmlang.ir.arrays import Floats
 from pgmlang.ir.data import Data
 from pgmlang.ir.domain import Domain, is_plain_name, spell
@@ -33,10 +36,37 @@ def program_text(declared: Declared) -> str:
         for name in sorted(_lets_needed(declared, entry)) if own else ():
             if lets.get(name) is not entry.lets[name]:
                 lets[name] = entry.lets[name]
-                lines.append(f"let {_name(name)} = {_value(entry.lets[name], entry)}")
+                lines.append(f"let {spelt_name(name)} = {_value(entry.lets[name], entry)}")
         lines += own
     fitted = list(_fitted(declared))
     return "\n".join([*lines, *[""] * bool(fitted), *fitted, ""])
+
+
+def session_text(state: State) -> str:
+    """With its values and its evidence. Data is got again by the statement that gave it, if one did."""
+    declared, lines = state.declared, []
+    for name, text in state.texts.items():
+        value = state.lets.get(name)
+        if isinstance(value, Data) or (isinstance(value, list) and any(isinstance(item, Data) for item in value)):
+            lines.append(text)
+        elif name in state.lets:
+            plain = _literal(values.to_python(value)) if values.is_plain(value) else None
+            lines.append(
+                text if plain is None or re.search(r"\bnull\b|\{\}", plain) else f"let {spelt_name(name)} = {plain}"
+            )
+    variables = declared.model.variables
+    for finding in state.evidence:
+        words = finding.span.text if finding.span else ""
+        if isinstance(finding, ev.Assignment) and not variables.has_time:
+            pairs = zip(finding.variables.tolist(), finding.states.tolist(), strict=True)
+            words = ", ".join(
+                f"{_reference(declared, variables, v)} = {_key(declared, variables.domain(v).states[s])}"
+                for v, s in pairs
+            )
+        lines.append(
+            f"observe(do({words}))" if ev.is_imposed(finding) and not words.startswith("do(") else f"observe({words})"
+        )
+    return program_text(declared) + "".join(f"{line}\n" for line in lines)
 
 
 def _lets_needed(declared: Declared, entry: Entry) -> set[str]:
@@ -53,7 +83,7 @@ def _lets_needed(declared: Declared, entry: Entry) -> set[str]:
     }
 
 
-def _name(name: str) -> str:
+def spelt_name(name: str) -> str:
     if "`" in name or "\n" in name:
         hint = "rename its column, or declare it under another name with `columns`"
         raise Error(f"a program cannot name {json.dumps(name, ensure_ascii=False)}, so nothing is saved", None, hint)
@@ -123,9 +153,9 @@ def _declaration(declared: Declared, entry: Entry) -> Iterator[str]:
         yield from (_variable(block, time) for block in blocks)
     elif isinstance(statement, tree.Const) and name and values.is_plain(value := draft.value_of(name)):
         is_own = name not in declared.consts and not tree.names_in(statement) & entry.lets.keys()
-        yield statement.span.text if is_own else f"const {_name(name)} = {_value(value, entry)}"
+        yield statement.span.text if is_own else f"const {spelt_name(name)} = {_value(value, entry)}"
     elif isinstance(statement, tree.Variable | tree.Param) and name:
-        head = _name(name) + (
+        head = spelt_name(name) + (
             f"[{', '.join(length.span.text for length in statement.shape)}]" if statement.shape else ""
         )
         if isinstance(statement, tree.Param):
@@ -144,7 +174,7 @@ def _variable(block: Block, time: str | None) -> str:
     if block.is_series and time is None:
         raise Error(f"the time axis of {block.name} has no name outside its template", None, "add: time t")
     states = "real" if block.domain.dims else "{" + ", ".join(map(spell, block.domain.states)) + "}"
-    return f"var {_name(block.name)}{f'[{_name(time)}]' if block.is_series and time else ''} : {states}"
+    return f"var {spelt_name(block.name)}{f'[{spelt_name(time)}]' if block.is_series and time else ''} : {states}"
 
 
 def _imported(declared: Declared, model: Model) -> Iterator[str]:
@@ -169,9 +199,9 @@ def _reference(declared: Declared, variables: Variables, variable: int) -> str:
     index = block.name_of(variable).removeprefix(block.name)
     if index.startswith("[t"):
         time = next((name for name, d in declared.draft.names.items() if isinstance(d.value, values.Step)), None)
-        index = f"[{_name(time or _SPARE_TIME)}{index[2:]}"
+        index = f"[{spelt_name(time or _SPARE_TIME)}{index[2:]}"
     is_member = all(map(is_plain_name, block.name.split("."))) and block.name.rpartition(".")[0] in declared.draft.names
-    return (block.name if is_member else _name(block.name)) + index
+    return (block.name if is_member else spelt_name(block.name)) + index
 
 
 _SPARE_TIME = "time step"
@@ -230,7 +260,7 @@ def _fitted(declared: Declared) -> Iterator[str]:
         and variables.has_time
         and not any(isinstance(d.value, values.Step) for d in declared.draft.names.values())
     ):
-        yield f"time {_name(_SPARE_TIME)}"
+        yield f"time {spelt_name(_SPARE_TIME)}"
     parents: dict[int, list[str]] = {}
     for parent, child in declared.learned_pairs.tolist():
         parents.setdefault(child, []).append(_reference(declared, variables, parent))
@@ -248,9 +278,9 @@ def _fitted(declared: Declared) -> Iterator[str]:
             yield f"fitted factor({names}) = {_literal(cells.tolist())}"
     params = learned_params(declared.model, learned)
     for name, own in params.items():
-        yield f"fitted {_name(name)} = {_literal(own.values.tolist())}"
+        yield f"fitted {spelt_name(name)} = {_literal(own.values.tolist())}"
         if own.posterior is not None:
-            yield f"fitted posterior({_name(name)}) = {_literal(own.posterior.tolist())}"
+            yield f"fitted posterior({spelt_name(name)}) = {_literal(own.posterior.tolist())}"
     if learned.covariance is not None and params.keys() >= set(learned.jointly_normal):
-        names = ", ".join(map(_name, learned.jointly_normal))
+        names = ", ".join(map(spelt_name, learned.jointly_normal))
         yield f"fitted posterior({names}) = {_literal(learned.covariance.tolist())}"

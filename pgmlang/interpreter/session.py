@@ -5,7 +5,8 @@ from __future__ import annotations
 import gc
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from copy import copy
 from itertools import groupby
 from os import PathLike
 from pathlib import Path
@@ -15,19 +16,27 @@ import numpy as np
 
 from pgmlang import limits
 from pgmlang.compiler.budget import DEFAULT_MEMORY, Budget, parse_bytes
+from pgmlang.compiler.conflict import spelt
 from pgmlang.errors import Error, Source, Span, did_you_mean, listing, printable, raise_all
+from pgmlang.formats.atomic import write_whole
 from pgmlang.infer import jit
 from pgmlang.infer.exact import Planner
 from pgmlang.infer.workers import available_threads
+from pgmlang.interpreter import networks
 from pgmlang.interpreter.commands import run_command
 from pgmlang.interpreter.declared import Declared, Entry, located
+from pgmlang.interpreter.drawing import graph_of, picture_of
+from pgmlang.interpreter.files import refuse_to_replace
 from pgmlang.interpreter.program import Program, Step
 from pgmlang.interpreter.python_values import const_value, data_of, query_text
 from pgmlang.interpreter.result import Result
+from pgmlang.interpreter.saving import session_text
 from pgmlang.interpreter.state import Engine, Runtime, State
+from pgmlang.ir.domain import is_plain_name, spell
 from pgmlang.syntax import tree
 
 Input = Path | Source
+_UNPICTURED = ("loglik", "score", "explain", "crossval", "elbo", "logZ", "interval", "predict", "impute")
 
 
 class UnknownConst(Error):
@@ -97,6 +106,74 @@ class Session:
             raise Error(f"{name!r} cannot name data", None, "choose a name that the model does not use")
         data = data_of(frame, weight, by, missing)
         self._state = self._state._replace(lets={**self._state.lets, name: data})
+
+    def copy(self) -> Session:
+        """A session that goes its own way from here."""
+        return copy(self)
+
+    def is_as(self, other: Session) -> bool:
+        """Whether it has the same model, values and evidence, from a common past."""
+        return all(
+            getattr(self._state, part) is getattr(other._state, part) for part in ("declared", "lets", "evidence")
+        )
+
+    def names(self) -> dict[str, list[str]]:
+        """Every name in use, as a program writes it, with its states if it has any."""
+        draft, found = self._state.declared.draft, dict[str, list[str]]()
+        for name in (*draft.names, *self._state.lets):
+            states = block.domain.states[:1000] if (block := draft.blocks.get(name)) and not block.domain.dims else ()
+            is_plain = all(map(is_plain_name, name.split(".")))
+            found |= {name if is_plain else f"`{name}`": list(map(spell, states))} if "`" not in name else {}
+        return found
+
+    def evidence(self) -> str:
+        """The standing evidence, in words."""
+        variables = self._state.declared.model.variables
+        found = (
+            spelt(f, variables, 20) if not variables.has_time else [f.span.brief if f.span else ""]
+            for f in self._state.evidence
+        )
+        return ", ".join(word for words in found for word in words)
+
+    def program(self) -> str:
+        """The model, the named values and the evidence, as a program that runs."""
+        return session_text(self._state)
+
+    def save_program(self, path: Path) -> None:
+        if path.suffix.lower() != ".pgm":
+            raise Error(
+                f"a program cannot be called {path.name}",
+                None,
+                'end it in .pgm; for other formats, write save("f.bif")',
+            )
+        refuse_to_replace(path, self._state, None)
+        content = self.program().encode()
+        write_whole(path, lambda scratch: scratch.write_bytes(content))
+
+    def picture(self, result: Result | None = None) -> str:
+        """The HTML for a picture of a result that is just out, or of the model; empty if it has none."""
+        from pgmlang.pictures.markup import image
+
+        with suppress(Error):
+            if result is None:
+                found = graph_of(self._state) if self._state.declared.draft.blocks else None
+            else:
+                found = (
+                    picture_of(self._state, result.data or result.value) if result.query not in _UNPICTURED else None
+                )
+            return image(found(".svg")) if found else ""
+        return ""
+
+    def _repr_html_(self) -> str:
+        return self.picture() or "An empty session"
+
+    def to_networkx(self) -> Any:
+        """The graph, with each node's `states` and `latent`. In a DiGraph, an undirected edge runs both ways."""
+        return networks.to_networkx(self._state.declared.model)
+
+    def add_networkx(self, graph: Any) -> None:
+        """Declare a graph's edges, and any new nodes: with their `states`, or else as bits."""
+        self.run(networks.declarations(graph, self._state.declared.draft.blocks))
 
     def check(self, *inputs: Input) -> None:
         """Raise an error that lists every fault which shows without running the inputs."""

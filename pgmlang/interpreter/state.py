@@ -31,6 +31,7 @@ class State(NamedTuple):
     data_files: frozenset[str] = frozenset()
     qualities: Mapping[str, str] = {}  # of the `let`s that are not exact
     errors: Mapping[str, Any] = {}  # the standard errors of the `let`s that are estimates
+    texts: Mapping[str, str] = {}  # the `let` statements that still hold, in order
     is_vague: bool = False  # a check does not know all the evidence, or what has been fitted
     is_unknowable: bool = False  # nor even the variables' states
     turn: int = 0

@@ -71,6 +71,11 @@ def is_unfinished(statement: list[Token]) -> bool:
     return depth > 0 or statement[-1].type in _CONTINUED_AFTER
 
 
+def continues(last: Token, following: Token, bracket: Token) -> bool:
+    """Whether a line inside the bracket goes on with the row or the statement before it."""
+    return bracket.type == "LBRACE" and last.type != "_COMMA" and _goes_on(last.type, following.type, True)
+
+
 def _goes_on(last: str, following: str, is_enclosed: bool) -> bool:
     if following in DECLARING and not is_enclosed:
         return False

@@ -38,7 +38,7 @@ def parse(source: Source) -> tuple[list[tree.Statement], list[Error]]:
     SOURCE.set(source)
     statements: list[tree.Statement] = []
     errors: list[Error] = []
-    for tokens in layout.statements(_tokens(source.text)):
+    for tokens in layout.statements(tokens_of(source.text)):
         try:
             statements += _statement(tokens)
         except Error as error:
@@ -50,7 +50,7 @@ def parse(source: Source) -> tuple[list[tree.Statement], list[Error]]:
 def is_unfinished(text: str) -> bool:
     """Whether more lines could complete the text, as a prompt needs to know."""
     SOURCE.set(Source("", text))
-    pieces = list(layout.statements(_tokens(text)))
+    pieces = list(layout.statements(tokens_of(text)))
     if not pieces:
         return False
     parser = _lark().parse_interactive("")
@@ -63,7 +63,7 @@ def is_unfinished(text: str) -> bool:
     return layout.is_unfinished(pieces[-1]) or kinds.count("IF") > kinds.count("_ELSE")
 
 
-def _tokens(text: str) -> list[Token]:
+def tokens_of(text: str) -> list[Token]:
     """Every token. A stray character is one too, so that it does not hide later errors."""
     thread: Any = _lark().parse_interactive(text).lexer_thread
     tokens: list[Token] = []

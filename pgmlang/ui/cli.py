@@ -1,6 +1,7 @@
 """The `pgmlang` command."""
 
 import io
+import json
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -11,7 +12,16 @@ from typing import Any, TypeVar
 import click
 
 from pgmlang.errors import Error, Source, count, printable
-from pgmlang.interpreter import Session, UnknownConst, expect_short_life, parse_bytes, setting_value
+from pgmlang.interpreter import (
+    Session,
+    UnknownConst,
+    expect_short_life,
+    formatted,
+    parse_bytes,
+    read_source,
+    setting_value,
+    write_whole,
+)
 from pgmlang.ui.console import progress, report, show
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -98,13 +108,26 @@ def main(context: click.Context) -> None:
 @click.argument("file", type=_FILE)
 @click.option("-e", "statements", multiple=True, metavar="STATEMENT", help="Run this after the file.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
+@click.option(
+    "--report", "page", type=click.Path(dir_okay=False, path_type=Path), metavar="OUT.html", help="Also write a page."
+)
 @_session_options
-def run(file: Path, statements: tuple[str, ...], as_json: bool, **options: Any) -> None:
-    """Run FILE, a .pgm program or a BIF or UAI model, and print its results."""
+def run(file: Path, statements: tuple[str, ...], as_json: bool, page: Path | None, **options: Any) -> None:
+    """Run FILE, a .pgm program or a model file, and print its results."""
+    if page and page.suffix.lower() not in (".html", ".htm"):
+        raise click.BadParameter("its name must end in .html", param_hint="--report")
     with _statuses():
         session = Session(on_note=report, on_progress=progress, **options)
-        shown = show(session.stream(file, *(Source("-e", text) for text in statements)), as_json)
-    if not shown and not statements and sys.stderr.isatty():
+        results = session.stream(file, *(Source("-e", text) for text in statements))
+        if page is None:
+            shown = show(results, as_json)
+        else:
+            from pgmlang.ui.report import Report
+
+            own = Report(file.name, read_source(file, None).text if ".pgm" in file.name.lower() else "", session)
+            shown = show(map(own.add, results), as_json)
+            _write(page, own.page())
+    if not page and not shown and not statements and sys.stderr.isatty():
         report('note: the file asks nothing; add a query, as in -e "marginals(all)"')
 
 
@@ -137,8 +160,46 @@ def check(files: tuple[Path, ...], consts: dict[str, Any]) -> None:
 def repl(file: Path | None, **options: Any) -> None:
     """Start the interactive prompt, after running FILE if one is given."""
     from pgmlang.ui.repl import converse
+    from pgmlang.ui.workbench import Workbench
 
     with _statuses():
-        session = Session(on_note=report, on_progress=progress, **options)
-        show(session.stream(*[file] if file else []))
-    sys.exit(0 if converse(session) else 1)
+        bench = Workbench(lambda: Session(on_note=report, on_progress=progress, **options))
+        show(bench.run(file) if file else bench.session.stream())
+    sys.exit(0 if converse(bench) else 1)
+
+
+@main.command()
+@click.argument("source", type=_FILE)
+@click.argument("target", type=click.Path(dir_okay=False, path_type=Path))
+@_set_option
+def convert(source: Path, target: Path, consts: dict[str, Any]) -> None:
+    """Write the model of SOURCE in the format that the name TARGET ends in."""
+    with _statuses():
+        session = Session(on_note=report, on_progress=progress, consts=consts)
+        session.load(source)
+        session.run(f"save({json.dumps(str(target), ensure_ascii=False)})")
+
+
+@main.command()
+@click.argument("files", nargs=-1, required=True, type=_FILE)
+@click.option("--check", "only_checks", is_flag=True, help="Change nothing, and fail if a file would change.")
+def fmt(files: tuple[Path, ...], only_checks: bool) -> None:
+    """Give the .pgm FILES the standard layout."""
+    faults = 0
+    for file in files:
+        try:
+            if file.suffix.lower() != ".pgm":
+                raise Error(f"{file} is not a .pgm program", None, "pgmlang convert makes one of a model file")
+            source = read_source(file, None)
+            if (text := formatted(source)) != source.text:
+                faults += only_checks
+                _write(file, text) if not only_checks else None
+                click.echo(f"{printable(str(file))}: {'would be ' * only_checks}reformatted")
+        except Error as error:
+            report(error)
+            faults += 1
+    sys.exit(faults > 0)
+
+
+def _write(path: Path, text: str) -> None:
+    write_whole(path, lambda scratch: scratch.write_bytes(text.encode(errors="replace")))

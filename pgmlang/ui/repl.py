@@ -3,40 +3,44 @@
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import count
+from itertools import count, takewhile
 
 import click
 from platformdirs import user_state_path
 from prompt_toolkit import PromptSession
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.lexers import PygmentsLexer
 
-from pgmlang.errors import Error, Source
-from pgmlang.interpreter import Session, is_unfinished
+from pgmlang.errors import Error, Source, printable
+from pgmlang.interpreter import is_unfinished
+from pgmlang.ui.completing import Words
 from pgmlang.ui.console import report, show
+from pgmlang.ui.lexer import PgmLexer
+from pgmlang.ui.workbench import COMMANDS, Workbench
 
-_GREETING = "pgmlang. Enter runs a finished statement, Alt+Enter adds a line, and Ctrl-D leaves."
-_HELP = """Declare:  var Rain, Wet : {yes, no}   P(Rain) = [0.2, 0.8]   P(Wet = yes | Rain) = {yes: 0.9, no: 0.1}
-Ask:      P(Rain | Wet = yes)   marginals(all)   argmax(all)   observe(Wet = yes)   forget(all)
-Learn:    let d = read("file.csv")   var all from d   Rain -> Wet   fit(d)
-The manual is in the project's docs folder."""
+_GREETING = "pgmlang. Enter runs a finished statement, Tab completes, :help helps, and Ctrl-D leaves."
 _LEAVING = {"exit", "quit", "exit()", "quit()", ":quit", ":q"}
 
 
-def converse(session: Session) -> bool:
+def converse(bench: Workbench) -> bool:
     """Run inputs until there are no more, and say whether all went well."""
     if not sys.stdin.isatty():
-        failures = sum(not _run(session, Source("<stdin>", text), with_source=True) for text in _piped())
-        return failures == 0
+        inputs = takewhile(lambda text: text.strip() not in _LEAVING, _piped())
+        return sum(not _run(bench, Source("<stdin>", text), with_source=True) for text in inputs) == 0
     click.echo(_GREETING)
-    for number, text in zip(count(1), _typed()):
-        _run(session, Source(f"<input {number}>", text), with_source="\n" in text.strip() or ";" in text)
+    for number, text in zip(count(1), _typed(bench)):
+        _run(
+            bench,
+            Source(f"<input {number}>", text),
+            with_source="\n" in text.strip() or ";" in text or text.startswith(":"),
+        )
     return True
 
 
-def _run(session: Session, source: Source, with_source: bool) -> bool:
+def _run(bench: Workbench, source: Source, with_source: bool) -> bool:
     try:
-        show(session.stream(source), with_source=with_source)
+        show(bench.run(source), with_source=with_source)
     except Error as error:
         report(error)
     except KeyboardInterrupt:
@@ -46,26 +50,32 @@ def _run(session: Session, source: Source, with_source: bool) -> bool:
     return False
 
 
+def _is_unfinished(text: str) -> bool:
+    return not text.lstrip().startswith(":") and is_unfinished(text)
+
+
 def _piped() -> Iterator[str]:
     """Whole statements, each after as many line ends as came before it, so that errors give true lines."""
     before, text = 0, ""
     for line in sys.stdin:
         continues = line.split()[:1] in (["then"], ["else"], ["for"], ["where"], ["using"], [], ["#"])
-        if text and not continues and not is_unfinished(text):
+        if text.lstrip().startswith(":") or (text and not continues and not is_unfinished(text)):
             yield "\n" * before + text
             before, text = before + text.count("\n"), ""
         text += line
     yield "\n" * before + text
 
 
-def _typed() -> Iterator[str]:
+def _typed(bench: Workbench) -> Iterator[str]:
     keys = KeyBindings()
 
     @keys.add("enter")
     def _(event: KeyPressEvent) -> None:
         buffer = event.current_buffer
         is_insisting = buffer.text.rstrip(" ").endswith("\n\n")
-        if is_unfinished(buffer.text) and not is_insisting:
+        if buffer.complete_state and buffer.complete_state.current_completion:
+            buffer.complete_state = None
+        elif _is_unfinished(buffer.text) and not is_insisting:
             buffer.newline()
         else:
             buffer.validate_and_handle()
@@ -75,11 +85,20 @@ def _typed() -> Iterator[str]:
         event.current_buffer.newline()
 
     prompt: PromptSession[str] = PromptSession(
-        "pgm> ", multiline=True, prompt_continuation=" ... ", key_bindings=keys, history=_history()
+        "pgm> ",
+        multiline=True,
+        prompt_continuation=" ... ",
+        key_bindings=keys,
+        history=_history(),
+        lexer=PygmentsLexer(PgmLexer),
+        completer=Words(lambda: bench.session, COMMANDS),
+        complete_while_typing=False,
     )
     while True:
         try:
-            text = prompt.prompt()
+            text = prompt.prompt(
+                bottom_toolbar=printable(f"given {given}") if (given := bench.session.evidence()) else "no evidence"
+            )
         except KeyboardInterrupt:
             prompt.default_buffer.append_to_history()
             continue
@@ -87,10 +106,7 @@ def _typed() -> Iterator[str]:
             return
         if text.strip() in _LEAVING:
             return
-        if text.strip() in ("help", "help()", "?"):
-            click.echo(_HELP)
-            continue
-        yield text
+        yield ":help" if text.strip() in ("help", "help()", "?") else text
 
 
 def _history() -> History:

@@ -1,0 +1,68 @@
+"""Reads Hugin's NET: blocks of attributes, of which all but a few are skipped by their structure."""
+
+from __future__ import annotations
+
+import re
+from math import prod
+
+from pgmlang.errors import Error, Source, Span
+from pgmlang.formats.imported import Imported
+from pgmlang.formats.network import Network, unsupported
+from pgmlang.formats.xdsl import TRUE_NAME
+
+_STRING = r'"(?:[^"\\]|\\.)*+"'
+_COMMENT = re.compile(rf"({_STRING})|%[^\n]*", re.S)
+_HEAD = re.compile(r'\s*+([^{};"=]++)\{')
+_ATTRIBUTE = re.compile(rf'\s*+(\w+)\s*+=((?:{_STRING}|[^;"{{}}=]++|==|[<>!]=)*+);', re.S)
+_END = re.compile(r"\s*+\}")
+
+Attributes = dict[str, tuple[str, Span]]
+
+
+def read(source: Source) -> Imported:
+    text = _COMMENT.sub(lambda found: found[1] or " " * len(found[0]), source.text)
+    network, potentials, at, end = Network(), [], 0, len(text.rstrip())
+
+    def expected(what: str) -> Error:
+        start = min(len(text) - len(text[at:].lstrip()), end - 1)
+        return Error(
+            f"expected {what}", Span(source, start, start + 1), "each attribute ends with `;`; was the file cut short?"
+        )
+
+    while at < end:
+        if not (head := _HEAD.match(text, at)):
+            raise expected("a net, node or potential block")
+        span, words, at = Span(source, *head.span(1)), re.findall(r"[^\s()|]+|\|", head[1]) or [""], head.end()
+        if words[0] not in ("net", "potential") and words[:-1] not in (["node"], ["discrete", "node"]):
+            raise unsupported(words[words[0] == "discrete" and len(words) > 1], words[-1], span)
+        attributes: Attributes = {}
+        while found := _ATTRIBUTE.match(text, at):
+            attributes[found[1]], at = (found[2], Span(source, *found.span(1))), found.end()
+        if not (close := _END.match(text, at)):
+            raise expected("an attribute, or }")
+        at = close.end()
+        if words[0] == "potential":
+            potentials.append((words[1:], attributes, span))
+        elif words[0] != "net":
+            states, name = (_strings(attributes.get(key, ("",))[0]) for key in ("states", TRUE_NAME))
+            network.add_variable(words[-1], states, span, next(iter(name), None))
+    for words, attributes, span in potentials:
+        _add_potential(network, words, attributes, span)
+    return network.finished(Span(source, 0, 1))
+
+
+def _strings(value: str) -> list[str]:
+    return [re.sub(r"\\(.)", r"\1", word[1:-1], flags=re.S) for word in re.findall(_STRING, value, re.S)]
+
+
+def _add_potential(network: Network, words: list[str], attributes: Attributes, span: Span) -> None:
+    if not words or words[1:2] not in ([], ["|"]):
+        raise Error("expected one node, and then its parents", span, "write potential (C | A B)")
+    keys = [*words[2:], words[0]]
+    shape = network.shape(keys, span)
+    if "data" not in attributes:
+        what = "an expression (model_data), which is not read" if "model_data" in attributes else "no data"
+        raise Error(f"the potential of {words[0]} has {what}", span, "export it with its table")
+    value, place = attributes["data"]
+    cells = network.numbers(value.replace("(", " ").replace(")", " ").split(), prod(shape), place)
+    network.add_table(keys, cells, place, is_scaled=True)

@@ -1,0 +1,69 @@
+"""XML as a small tree with places. No entity is ever declared, so none can be loaded from outside or expanded."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from xml.parsers import expat
+
+from pgmlang import limits
+from pgmlang.errors import Error, Source, Span
+
+
+@dataclass
+class Element:
+    """Its tag and the names of its attributes are in lower case."""
+
+    tag: str
+    attributes: dict[str, str]
+    span: Span
+    children: list[Element] = field(default_factory=list)
+    pieces: list[str] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces).strip()
+
+    def all(self, *tags: str) -> list[Element]:
+        return [child for child in self.children if child.tag in tags]
+
+    def one(self, tag: str) -> Element:
+        if len(found := self.all(tag)) != 1:
+            raise Error(
+                f"expected one <{tag}> in this <{self.tag}>, but found {len(found)}",
+                self.span,
+                "check the file's format",
+            )
+        return found[0]
+
+
+def parse(source: Source) -> Element:
+    """The source's undecodable bytes are escaped, so that the file's own declaration can give its encoding."""
+    parser, path = expat.ParserCreate(), [Element("", {}, Span(source, 0, 1))]
+
+    def here() -> Span:
+        start = min(
+            source.line_starts[min(parser.CurrentLineNumber, len(source.line_starts)) - 1] + parser.CurrentColumnNumber,
+            len(source.text),
+        )
+        return Span(source, start, start + 1)
+
+    def begin(tag: str, attributes: dict[str, str]) -> None:
+        limits.require(len(path), limits.NESTING, "levels of nesting", here())
+        path[-1].children.append(Element(tag.lower(), {key.lower(): own for key, own in attributes.items()}, here()))
+        path.append(path[-1].children[-1])
+
+    def refuse(name: str, *_: object) -> None:
+        raise Error(
+            f"the entity {name} is not read, as one can hide other files or endless text", here(), "write its text out"
+        )
+
+    parser.StartElementHandler, parser.EndElementHandler = begin, lambda _: path.pop()
+    parser.CharacterDataHandler, parser.buffer_text = lambda text: path[-1].pieces.append(text), True
+    parser.EntityDeclHandler = parser.SkippedEntityHandler = refuse
+    try:
+        parser.Parse(source.text.encode(errors="surrogateescape"), True)
+    except (expat.ExpatError, LookupError, ValueError) as fault:
+        raise Error(
+            f"this is not well-formed XML: {str(fault).partition(':')[0]}", here(), "was the file cut short?"
+        ) from None
+    return path[0].children[0]

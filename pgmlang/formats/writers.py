@@ -1,0 +1,134 @@
+"""Writes discrete tables as BIF, XMLBIF, NET, XDSL or UAI."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from html import escape
+from itertools import product
+from typing import NamedTuple
+
+from pgmlang.errors import Error
+from pgmlang.formats.xdsl import TRUE_NAME
+from pgmlang.ir.arrays import Floats
+
+
+class Table(NamedTuple):
+    scope: tuple[int, ...]
+    cells: Floats
+
+
+class Flat(NamedTuple):
+    """If it `is_directed`, there is one table for each variable, parents first, with the child last in its scope."""
+
+    names: Sequence[str]
+    states: Sequence[Sequence[str]]
+    tables: Sequence[Table]
+    is_directed: bool
+
+
+def _numbers(cells: Floats, between: str = " ") -> str:
+    return between.join(map(repr, cells.ravel().tolist()))
+
+
+def _quoted(text: str) -> str:
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
+
+
+def _ids(names: Sequence[str]) -> list[str]:
+    """Each name if it is an identifier, and else a distinct one like it."""
+    taken, found = set(names), []
+    for name in names:
+        own = name if re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) else "x_" + re.sub(r"\W", "_", name, flags=re.ASCII)
+        while own != name and own in taken:
+            own += "_"
+        taken.add(own)
+        found.append(own)
+    return found
+
+
+def _bif(model: Flat) -> Iterator[str]:
+    def word(text: str) -> str:
+        return (
+            text
+            if re.fullmatch(r'[^\s,;(){}|"\[\]]+', text) and not re.search(r"/[/*]|^property$", text)
+            else _quoted(text)
+        )
+
+    names, states = list(map(word, model.names)), [list(map(word, own)) for own in model.states]
+    yield "network unknown {\n}"
+    for name, own in zip(names, states, strict=True):
+        yield f"variable {name} {{\n  type discrete [ {len(own)} ] {{ {', '.join(own)} }};\n}}"
+    for (*parents, child), cells in model.tables:
+        yield f"probability ( {names[child]}{' | ' * bool(parents)}{', '.join(names[p] for p in parents)} ) {{"
+        for setting, row in zip(
+            product(*(states[p] for p in parents)), cells.reshape(-1, cells.shape[-1]), strict=True
+        ):
+            yield f"  {'(' + ', '.join(setting) + ')' if parents else 'table'} {_numbers(row, ', ')};"
+        yield "}"
+
+
+def _xmlbif(model: Flat) -> Iterator[str]:
+    yield '<?xml version="1.0" encoding="UTF-8"?>\n<BIF VERSION="0.3">\n<NETWORK>\n<NAME>unknown</NAME>'
+    for name, states in zip(model.names, model.states, strict=True):
+        outcomes = "".join(f"  <OUTCOME>{escape(state)}</OUTCOME>\n" for state in states)
+        yield f'<VARIABLE TYPE="nature">\n  <NAME>{escape(name)}</NAME>\n{outcomes}</VARIABLE>'
+    for (*parents, child), cells in model.tables:
+        given = "".join(f"  <GIVEN>{escape(model.names[parent])}</GIVEN>\n" for parent in parents)
+        yield f"<DEFINITION>\n  <FOR>{escape(model.names[child])}</FOR>"
+        yield f"{given}  <TABLE>{_numbers(cells)}</TABLE>\n</DEFINITION>"
+    yield "</NETWORK>\n</BIF>"
+
+
+def _net(model: Flat) -> Iterator[str]:
+    def nested(cells: Floats) -> str:
+        return "(" + (_numbers(cells) if cells.ndim == 1 else "\n    ".join(map(nested, cells))) + ")"
+
+    ids = _ids(model.names)
+    yield "net\n{\n}"
+    for key, name, states in zip(ids, model.names, model.states, strict=True):
+        extra = f"  label = {_quoted(name)};\n  {TRUE_NAME} = {_quoted(name)};\n" * (key != name)
+        yield f"node {key}\n{{\n  states = ({' '.join(map(_quoted, states))});\n{extra}}}"
+    for (*parents, child), cells in model.tables:
+        yield f"potential ( {ids[child]}{' | ' * bool(parents)}{' '.join(ids[p] for p in parents)} )"
+        yield f"{{\n  data = {nested(cells)};\n}}"
+
+
+def _xdsl(model: Flat) -> Iterator[str]:
+    ids = _ids(model.names)
+    yield '<?xml version="1.0" encoding="UTF-8"?>\n<smile version="1.0" id="unknown">\n<nodes>'
+    for (*parents, child), cells in model.tables:
+        states = model.states[child]
+        yield f'<cpt id="{ids[child]}">'
+        yield from (f'  <state id="{state}" />' for state in _ids(states))
+        yield from [f"  <parents>{' '.join(ids[parent] for parent in parents)}</parents>"] * bool(parents)
+        yield f"  <probabilities>{_numbers(cells)}</probabilities>"
+        true_names = [
+            ("", ids[child], model.names[child]),
+            *((f"_{at}", *pair) for at, pair in enumerate(zip(_ids(states), states, strict=True))),
+        ]
+        yield from (
+            f'  <property id="{TRUE_NAME}{at}">{escape(name)}</property>' for at, key, name in true_names if key != name
+        )
+        yield "</cpt>"
+    yield "</nodes>\n</smile>"
+
+
+def _uai(model: Flat) -> Iterator[str]:
+    yield f"{'BAYES' if model.is_directed else 'MARKOV'}\n{len(model.names)}"
+    yield " ".join(str(len(own)) for own in model.states)
+    tables = sorted(model.tables, key=lambda table: table.scope[-1]) if model.is_directed else model.tables
+    yield str(len(tables))
+    yield from (" ".join(map(str, (len(scope), *scope))) for scope, _ in tables)
+    yield from (f"\n{cells.size}\n{_numbers(cells)}" for _, cells in tables)
+
+
+WRITERS: dict[str, Callable[[Flat], Iterator[str]]] = {".bif": _bif, ".net": _net, ".xdsl": _xdsl, ".uai": _uai}
+WRITERS |= dict.fromkeys((".xmlbif", ".bifxml", ".xml"), _xmlbif)
+
+
+def written(model: Flat, extension: str) -> str:
+    for text in () if extension == ".uai" else (*model.names, *(state for own in model.states for state in own)):
+        if not text or text != text.strip() or not text.isprintable():
+            raise Error(f"a {extension} file cannot hold the name {text!r}", None, "rename it, or save as .pgm")
+    return "\n".join([*WRITERS[extension](model), ""])

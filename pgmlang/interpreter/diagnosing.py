@@ -1,0 +1,98 @@
+"""`next_test`, `influence` and `sensitivity`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from pgmlang.compiler import diagnosis, questions, values
+from pgmlang.compiler.conflict import spelt
+from pgmlang.compiler.reals import discretised
+from pgmlang.compiler.values import Deferred, Value
+from pgmlang.errors import Error, did_you_mean
+from pgmlang.interpreter.call import Call
+from pgmlang.interpreter.registry import built_in
+from pgmlang.ir import evidence as ev
+from pgmlang.ir.arrays import NO_INTS
+from pgmlang.syntax import tree
+
+
+def _begin(call: Call) -> None:
+    if call.runtime.is_check:
+        raise Deferred
+    call.runtime.has_asked = True
+
+
+def _event(call: Call) -> ev.Evidence:
+    event, bare = call.read(call.node.arguments)
+    call.refuse_bare(call.discrete(bare))
+    if not event or any(isinstance(finding, ev.Likelihood) or ev.is_imposed(finding) for finding in event):
+        raise Error(f"{call.node.name.text} needs an event", call.node.span, f"it is written {call.built_in.usage}")
+    return event
+
+
+def _chance(call: Call, evidence: ev.Evidence, event: ev.Evidence) -> float:
+    inquiry = questions.probability(
+        *discretised(call.network, evidence, event)[:3], NO_INTS, NO_INTS, lambda w: w.probabilities()
+    )
+    return float(inquiry.answer(call.runtime.engine.planner, call.budget))
+
+
+@built_in("next_test(D | evidence)", is_query=False, takes_evidence=True)
+def next_test(call: Call) -> Value:
+    """By default among all that could be seen: neither latent, nor already known."""
+    (node,), options = call.arguments(1, 1, ("among", "cost"))
+    evidence = call.evidence()
+    target, variables = call.variables([node], evidence), call.network.variables
+    if len(target) != 1:
+        raise Error("next_test is about one variable", node.span, "name it alone")
+    tests = call.distinct(call.variables([options.get("among", tree.All(node.span))], evidence, target))
+    if "among" not in options:
+        tests = np.array([v for v in tests.tolist() if (block := variables.block_of(v)) and not block.latent], np.int64)
+    costs = call.evaluator.value(options["cost"]) if "cost" in options else {}
+    _begin(call)
+    names = variables.describe(tests.tolist())[0]
+    prices = values.to_python(costs) if values.is_plain(costs) else None
+    if not isinstance(prices, dict) or not all(
+        type(own) in (int, float) and 0 < own < np.inf for own in prices.values()
+    ):
+        raise Error(
+            "expected a cost above 0 for each test", options["cost"].span, "write cost = {Xray: 20, Biopsy: 300}"
+        )
+    for stranger in sorted(prices.keys() - set(variables.describe(variables.declared.tolist())[0]))[:1]:
+        raise Error(
+            f"there is no variable {stranger}", options["cost"].span, did_you_mean(stranger, names, "name the tests")
+        )
+    gains = diagnosis.informations(
+        *discretised(call.network, evidence)[:2], int(target[0]), tests, call.runtime.engine.planner, call.budget
+    )
+    found = {name: gain / prices.get(name, 1) for name, gain in zip(names, gains.tolist(), strict=True)}
+    return dict(sorted(found.items(), key=lambda pair: -round(pair[1], 14)))
+
+
+@built_in("influence(D = d | evidence)", is_query=False, takes_evidence=True)
+def influence(call: Call) -> Value:
+    evidence, event = call.evidence(), _event(call)
+    _begin(call)
+    whole, found = _chance(call, evidence, event), {}
+    for finding in evidence:
+        others = tuple(other for other in evidence if other is not finding)
+        for at, name in enumerate(spelt(finding, call.network.variables)):
+            rest: ev.Evidence = ()
+            if isinstance(finding, ev.Assignment):
+                rest = (
+                    replace(finding, variables=np.delete(finding.variables, at), states=np.delete(finding.states, at)),
+                )
+            found[name] = whole - _chance(call, others + rest, event)
+    return dict(sorted(found.items(), key=lambda pair: -round(abs(pair[1]), 14)))
+
+
+@built_in("sensitivity(D = d | evidence)", is_query=False, takes_evidence=True)
+def sensitivity(call: Call) -> Value:
+    evidence, event = call.evidence(), _event(call)
+    _begin(call)
+    _chance(call, evidence, event)  # for the error, if the evidence is impossible
+    inquiry = diagnosis.sensitivities(*discretised(call.network, evidence, event)[:3])
+    found: Value = inquiry.answer(call.runtime.engine.planner, call.budget)
+    return found

@@ -1,0 +1,136 @@
+"""Draws a model's graph. An array or a series is one node on a plate, and a factor is a square."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from html import escape
+
+import numpy as np
+
+from pgmlang.errors import printable
+from pgmlang.ir.arrays import Ints
+from pgmlang.ir.model import BEFORE, Block, Model
+
+_INK, _BAR, _SEEN = "#333333", "#3a7ca5", "#d5dbe1"
+_BAR_WIDTH, _MOST_STATES, _MOST_LAYERED = 60, 12, 1500
+
+
+def _text(text: str) -> str:
+    """Graphviz reads backslashes even in an HTML label."""
+    return escape(printable(text if len(text) <= 48 else text[:45] + "...")).replace("\\", "\\\\") or " "
+
+
+def _bars(name: str, chances: Mapping[str, float]) -> str:
+    shown = sorted(chances, key=lambda state: -chances[state])[:_MOST_STATES]
+    rows = [f'<TR><TD COLSPAN="3"><B>{_text(name)}</B></TD></TR>']
+    for state in (state for state in chances if state in shown):
+        width = max(1, round(_BAR_WIDTH * chances[state]))
+        size = f'ALIGN="LEFT" FIXEDSIZE="TRUE" WIDTH="{width}" HEIGHT="9"'
+        bar = f'<TABLE BORDER="0" CELLPADDING="0" CELLSPACING="0" {size} BGCOLOR="{_BAR}"><TR><TD></TD></TR></TABLE>'
+        cells = f'<TD ALIGN="RIGHT">{_text(state)}</TD><TD WIDTH="{_BAR_WIDTH + 4}">{bar}</TD>'
+        rows.append(f'<TR>{cells}<TD ALIGN="RIGHT">{100 * chances[state]:.1f}%</TD></TR>')
+    return f'<<TABLE BORDER="0" CELLPADDING="1" CELLSPACING="0">{"".join(rows)}</TABLE>>'
+
+
+class Diagram:
+    """Block b is node 2b, and a series' step before is node 2b + 1. `notes` are what is known of variables, by name."""
+
+    def __init__(self, model: Model, observed: Collection[str], notes: Mapping[str, str]) -> None:
+        self.model, self.blocks, self.observed, self.notes = model, model.variables.blocks, observed, notes
+        self._node_of, self.names = np.full(len(model.variables.cards), -1), dict[int, str]()
+        for at, block in enumerate(self.blocks):
+            self._node_of[block.ids.start : block.ids.stop], self.names[2 * at] = (
+                2 * at,
+                block.name + "[t]" * block.is_series,
+            )
+            if block.is_series:
+                self._node_of[block.first + BEFORE * block.size :][: block.size] = 2 * at + 1
+                self.names[2 * at + 1] = f"{block.name}[t-1]"
+
+    def _groups(self, scopes: Ints) -> list[list[int]]:
+        nodes = self._node_of[scopes]
+        return (
+            list(np.unique(nodes[:1] if (nodes == nodes[:1]).all() else nodes, axis=0).tolist()) if nodes.size else []
+        )
+
+    def arcs(self) -> dict[tuple[int, int], float | None]:
+        families = [p.scopes for p in self.model.plates if p.kind.has_child] + [
+            edges.pairs for edges in self.model.arcs
+        ]
+        return {
+            (parent, group[-1]): None for scopes in families for group in self._groups(scopes) for parent in group[:-1]
+        }
+
+    def with_confidence(self, shares: Mapping[str, float]) -> dict[tuple[int, int], float | None] | None:
+        """None if an edge names a part of an array."""
+        nodes = {name: node for node, name in self.names.items()}
+        found = {}
+        for text, share in shares.items():
+            cuts = (at for at in range(len(text)) if text.startswith(" -> ", at))
+            if not (
+                pair := next(
+                    ((a, b) for at in cuts if (a := text[:at]) in nodes and (b := text[at + 4 :]) in nodes), None
+                )
+            ):
+                return None
+            found[nodes[pair[0]], nodes[pair[1]]] = share
+        return {pair: share for pair, share in found.items() if share >= 0.05}
+
+    def _node(self, node: int, block: Block, marginals: Mapping[str, Mapping[str, float]]) -> str:
+        name, own = self.names[node], marginals.get(block.name) if not block.shape else None
+        fill = _SEEN if block.name in self.observed else "white"
+        style = f'style="filled{",dashed" * block.latent}{",rounded" * bool(own)}" fillcolor="{fill}"'
+        note = f'<BR/><FONT POINT-SIZE="10">{_text(self.notes[name])}</FONT>' if name in self.notes else ""
+        label = f"shape=box label={_bars(name, own)}" if own else f"label=<{_text(name)}{note}>"
+        text = f"n{node} [{label} {style}{' peripheries=2' * bool(block.domain.dims)}]"
+        if not (shape := block.shape[: len(block.shape) - block.domain.is_vector]):
+            return text
+        return f'subgraph cluster_{node} {{ label="{" x ".join(map(str, shape))}"; labelloc=b; labeljust=r; {text} }}'
+
+    def dot(
+        self,
+        marginals: Mapping[str, Mapping[str, float]] | None = None,
+        arcs: Mapping[tuple[int, int], float | None] | None = None,
+    ) -> str:
+        arcs, font = self.arcs() if arcs is None else arcs, f'fontname="sans-serif" fontsize=11 color="{_INK}"'
+        undirected = [p.scopes for p in self.model.plates if not p.kind.has_child and p.scopes.shape[1] > 1]
+        factors = sorted({tuple(sorted(group)) for scopes in undirected for group in self._groups(scopes)})
+        links = sorted(
+            {tuple(sorted(group)) for pairs, _ in self.model.links for group in self._groups(pairs)} - set(factors)
+        )
+        used = {node for group in (*arcs, *factors, *links) for node in group}
+        nodes = {n: self._node(n, self.blocks[n // 2], marginals or {}) for n in self.names if n % 2 == 0 or n in used}
+        layout = "sfdp" if len(nodes) + len(factors) > _MOST_LAYERED else "dot" if arcs or len(nodes) < 4 else "neato"
+        lines = [f"digraph {{ graph [{font} layout={layout} overlap=false nslimit=5 mclimit=0.5 pad=0.15 ranksep=0.4]"]
+        lines += [f"node [{font}]", f"edge [{font} arrowsize=0.7]"]
+        in_time = [text for node, text in nodes.items() if self.blocks[node // 2].is_series and node % 2 == 0]
+        lines += [text for text in nodes.values() if text not in in_time]
+        lines += [f'subgraph cluster_time {{ label="t"; labelloc=b; labeljust=r; {"; ".join(in_time)} }}'] * bool(
+            in_time
+        )
+        for (tail, head), share in arcs.items():
+            lines.append(
+                f"n{tail} -> n{head}"
+                + ("" if share is None else f' [penwidth={0.3 + 4 * share:.2f} label=" {share:.2f}"]')
+            )
+        lines += [f"n{a} -> n{b} [dir=none]" for a, b in links]
+        for at, (first, *rest) in enumerate(factors):
+            lines.append(f'f{at} [shape=square label="" width=0.14 style=filled fillcolor="{_INK}"]')
+            lines.append(f"n{first} -> f{at} [dir=none]")
+            lines += [f"f{at} -> n{node} [dir=none]" for node in rest]
+        return "\n".join([*lines, "}\n"])
+
+
+def rendered(dot: str, extension: str) -> bytes:
+    if extension == ".dot":
+        return dot.encode()
+    import warnings
+
+    import pygraphviz
+
+    graph = pygraphviz.AGraph(string=dot)
+    if extension == ".png":
+        graph.graph_attr.update(dpi="144", size="60,60")
+    with warnings.catch_warnings(action="ignore"):  # of missing fonts, and of labels that it has had to fit
+        picture: bytes = graph.draw(format=extension[1:], prog=graph.graph_attr["layout"])
+    return picture

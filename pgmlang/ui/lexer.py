@@ -1,0 +1,33 @@
+"""A Pygments lexer, which is registered as a plug-in and also colours the REPL and the report."""
+
+from typing import ClassVar
+
+from pygments.lexer import RegexLexer, words
+from pygments.token import Comment, Keyword, Name, Number, Operator, Punctuation, String, Text
+
+from pgmlang.interpreter import KEYWORDS, USAGES
+
+
+class PgmLexer(RegexLexer):  # type: ignore[misc]
+    name, url = "pgmlang", ""
+    aliases: ClassVar = ["pgm", "pgmlang"]
+    filenames: ClassVar = ["*.pgm"]
+    tokens: ClassVar = {
+        "root": [
+            (r"\s+", Text.Whitespace),
+            (r"#.*", Comment.Single),
+            (r'"(\\.|[^"\\\n])*"?', String),
+            (r"`[^`\n]*`?", Name),
+            (words(sorted(KEYWORDS), suffix=r"\b"), Keyword),
+            (
+                words(("bit", "spin", "bool", "real", "vector", "positive", "unit", "simplex"), suffix=r"\b"),
+                Keyword.Type,
+            ),
+            (words(sorted(USAGES), suffix=r"(?=\()"), Name.Builtin),
+            (r"[^\W\d]\w*", Name),
+            (r"\.\.|->|--|:=|[-+*/%^@<>=!|~]=?", Operator),
+            (r"(\d+(\.\d+)?|\.\d+)([eE][-+]?\d+)?", Number),
+            (r"[][(){},:;.]", Punctuation),
+            (r".", Text),
+        ]
+    }

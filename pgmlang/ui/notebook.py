@@ -1,0 +1,38 @@
+"""The `%%pgm` cell of IPython and Jupyter. Its session is the notebook's variable `pgm`."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from pgmlang.errors import Error, Source
+from pgmlang.interpreter import Session
+from pgmlang.ui.render import render
+
+
+def install(shell: Any) -> None:
+    from IPython.display import display
+
+    def pgm(line: str, cell: str) -> None:
+        """Runs the cell in the session `pgm`, or in the one named after %%pgm, which it makes if need be."""
+        name = line.strip() or "pgm"
+        if name not in shell.user_ns:
+            shell.user_ns[name] = Session(on_note=lambda text: print(text, file=sys.stderr))
+        if not isinstance(session := shell.user_ns[name], Session):
+            raise _reported(Error(f"{name} is not a session", None, "name another after %%pgm"))
+        try:
+            for result in session.stream(Source("<cell>", cell)):
+                page = result._repr_html_(with_source=True) + session.picture(result)
+                display({"text/plain": render(result, is_terminal=False), "text/html": page}, raw=True)
+        except Error as error:
+            raise _reported(error) from None
+
+    shell.register_magic_function(pgm, "cell")
+
+
+def _reported(error: Error) -> Exception:
+    """It stops a run of all cells, and shows its report with no traceback."""
+    from IPython.core.error import UsageError
+
+    found: Exception = UsageError(str(error))
+    return found
