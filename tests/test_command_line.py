@@ -137,3 +137,23 @@ def test_the_repl_in_a_terminal(tmp_path):
     child.send("\x1b[A")
     child.expect_exact("1000")
     child.close(force=True)
+
+
+def test_the_repl_completes_colours_and_shows_its_evidence(tmp_path):
+    environment = os.environ | {"XDG_STATE_HOME": str(tmp_path), "TERM": "xterm-256color"}
+    child = pexpect.spawn(sys.executable, ["-m", "pgmlang", "repl", str(ASIA)], env=environment, encoding="utf-8")
+
+    def prompt_shows(status):
+        child.expect_exact("\x1b[6n")  # it asks where the cursor is, to place the status line
+        child.send("\x1b[1;1R")
+        child.expect_exact(status)
+
+    prompt_shows("Xray = abnormal")
+    for keys, echo in (("obs\t", "erve"), ("Smo\t", "ker"), (" = y\t", "es"), (")", ")")):
+        child.send(keys)
+        child.expect_exact(echo)
+    child.send("\r")
+    prompt_shows("Smoker = yes")
+    child.send("let")
+    child.expect(r"\x1b\[0;38;5;\d+;1mlet")
+    child.close(force=True)

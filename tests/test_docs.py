@@ -1,7 +1,7 @@
 """Every example in the manual and in examples/ runs, and prints what the manual shows.
 
 A `pgm` block is a session's input, and a `text` block right after it is its output. Each section starts a new
-session, except in the tutorial. `--update-messages` rewrites the outputs.
+session, except in the tutorial. `--update-messages` rewrites the outputs, the pictures and the reference.
 """
 
 import re
@@ -19,6 +19,7 @@ from pgmlang.compiler.library import library_names
 from pgmlang.errors import Source
 from pgmlang.infer import jit
 from pgmlang.interpreter.registry import BUILT_INS
+from pgmlang.interpreter.summaries import reference
 from pgmlang.ui.cli import main
 from pgmlang.ui.console import show
 
@@ -68,6 +69,8 @@ def test_page(page, capsys, request):
                 found = found.replace(part[0], f"```pgm\n{code}```\n```text\n{printed}```\n")
     if request.config.getoption("--update-messages"):
         page.write_text(found, encoding="utf-8")
+        for picture in Path().glob("*.svg"):
+            shutil.copy(picture, ROOT / "docs" / "pictures")
     else:
         # An iterative fit's last figures depend on the processor.
         (words, numbers), (shown_words, shown) = _parted(found), _parted(text)
@@ -91,3 +94,10 @@ def test_the_manual_names_everything_and_its_links_lead_somewhere():
         for name, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
             target = (page.parent / name if name else page).read_text(encoding="utf-8")
             assert not heading or f"# {heading}\n".replace("-", " ") in target.lower().replace("-", " ")
+
+
+def test_the_reference_is_the_registrys(request):
+    page = ROOT / "docs" / "reference.md"
+    if request.config.getoption("--update-messages"):
+        page.write_text(reference(), encoding="utf-8")
+    assert page.read_text(encoding="utf-8") == reference()

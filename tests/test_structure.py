@@ -311,3 +311,41 @@ def test_bootstrap_shares_and_a_search_inside_each_fold(frame):
 def test_what_cannot_be_searched_is_named(text, words):
     with pytest.raises(pgmlang.Error, match=words):
         session_with(text, d={"name": [f"n{i}" for i in range(300)], "x": [0, 1] * 150, "y": [0] * 300})
+
+
+def _pair(tmp_path, weight=1):
+    rows = [
+        f"{a},{b},{c},{weight * (9 if a == b else 1) * (5 if b == c else 2)}"
+        for a in (0, 1)
+        for b in (0, 1)
+        for c in (0, 1)
+    ]
+    (tmp_path / "pair.csv").write_text("\n".join(["A,B,C,W", *rows]))
+    session = pgmlang.Session(on_note=(notes := []).append)
+    session.run(f'let d = read("{tmp_path / "pair.csv"}", weight = "W"); var A, B, C : bit')
+    return session, notes
+
+
+@pytest.mark.parametrize("weight", [10**6, 10**7, 10**8, 5 * 10**8])
+def test_a_climb_ends_though_rounding_passes_for_gain(tmp_path, weight):
+    shares = _pair(tmp_path, weight)[0].run("bootstrap(d, 10) using hill_climb").value
+    assert shares["A -> B"] + shares["B -> A"] == 1
+
+
+@pytest.mark.parametrize("knowledge", ["forbid B -> A", "A -> B"])
+def test_a_bootstrap_keeps_the_directions_that_are_declared(tmp_path, knowledge):
+    shares = _pair(tmp_path, 10)[0].run(f"{knowledge}; bootstrap(d, 5) using hill_climb").value
+    assert shares["A -> B"] == 1 and "B -> A" not in shares
+
+
+def test_compare_takes_undirected_edges_as_a_class(tmp_path):
+    (tmp_path / "truth.pgm").write_text("var A, B, C : bit; A -> B")
+    session, _ = _pair(tmp_path)
+    found = session.run(f'A -- B -- C; compare("{tmp_path / "truth.pgm"}")').value
+    assert found == {"shd": 1, "missing": [], "extra": ["B -- C"], "reversed": []}
+
+
+def test_a_search_says_when_it_has_nothing_to_try(tmp_path):
+    session, notes = _pair(tmp_path)
+    session.run("P(A) = [0.5, 0.5]; P(B) = [0.5, 0.5]; P(C) = [0.5, 0.5]; learn_edges(d) using hill_climb")
+    assert "no edge can be added" in notes[-1]

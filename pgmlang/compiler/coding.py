@@ -78,6 +78,7 @@ def code(model: Model, data: Data) -> Coded:
             statics += [variable] if at >= 0 and not block.is_series else []
     if (source < 0).all():
         hint = f"its columns are {listing(data.names)}; `columns` after a declaration names a variable's own"
+        hint = hint if variables.blocks else "declare its columns first, as in: var all from d"
         raise Error("no variable of the model has a column in this data", None, hint)
 
     rows = Rows(

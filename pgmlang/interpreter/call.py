@@ -122,7 +122,8 @@ class Call:
     def arguments(self, least: int, most: int | None, options: Sequence[str] = ()) -> tuple[list[tree.Expr], Options]:
         for argument in self.node.arguments:
             if isinstance(argument, tree.Equation) and (name := argument.left.span.brief) not in options:
-                for method in [method for method, own in self.built_in.methods.items() if name in own][-1:]:
+                takers = [method for method, own in self.built_in.methods.items() if name in own]
+                for method in [own for own in takers if own in (self.method[0], "iterated")][-1:] or takers[-1:]:
                     hint = f"it is the method's: write {self.node.name.text}(...) using {method}({argument.span.brief})"
                     raise Error(f"{self.node.name.text} has no option {name}", argument.left.span, hint)
         plain, named = split_options(self.node, options)
@@ -207,6 +208,8 @@ class Call:
             and not self.evaluator.context.draft.is_open
         ):
             raise Error(f"{what} must be a string", node.span, f'put it in double quotes: "{node.text}"')
+        if isinstance(node, tree.Name) and isinstance(self.evaluator.value(node), Data):
+            raise Error(f"{what} must be a string, not data", node.span, f"it is written {self.built_in.usage}")
         found = self.evaluator.constant(node, what)
         if found.shape or found.is_truth or (found.labels is None and values.uniform(found) % 1):
             raise Error(f"{what} must be a string, not {values.describe(found)}", node.span, "put it in double quotes")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -95,14 +94,10 @@ def blanket(call: Call) -> Value:
 
 @built_in("edges()", is_query=False)
 def edges(call: Call) -> Value:
-    from pgmlang.compiler.structure.nodes import arcs_of, edge_names
+    from pgmlang.compiler.structure.nodes import arcs_of, edge_names, links_of
 
     call.arguments(0, 0)
-    model = _model(call)
-    scopes = [p.scopes for p in model.plates if not p.kind.has_child] + [links.pairs for links in model.links]
-    return edge_names(
-        model, arcs_of(model), {pair for own in scopes for scope in own.tolist() for pair in combinations(scope, 2)}
-    )
+    return edge_names(model := _model(call), arcs_of(model), links_of(model))
 
 
 @built_in("imap(undirected)", is_query=False)
@@ -120,8 +115,8 @@ def imap(call: Call) -> Value:
 
 @built_in('compare("truth.bif")', is_query=False)
 def compare(call: Call) -> Value:
-    """Between equivalence classes. An edge is `reversed` if its direction, or its lack of one, differs."""
-    from pgmlang.compiler.structure.nodes import arcs_of, class_of, edge_names
+    """Between equivalence classes. A graph with undirected edges is taken to be its own class."""
+    from pgmlang.compiler.structure.nodes import arcs_of, class_of, edge_names, links_of
     from pgmlang.interpreter.session import declared_in
 
     path = call.path(node := call.arguments(1, 1)[0][0])
@@ -129,14 +124,13 @@ def compare(call: Call) -> Value:
     call.runtime.note_read([path])
     ours, theirs = ({block.name for block in model.variables.blocks} for model in models)
     if ours != theirs:
-        raise Error(
-            f"only one of the two models has {listing(sorted(ours ^ theirs))}",
-            node.span,
-            "compare models of the same variables",
-        )
+        sides = (("this model", ours - theirs), (path.name, theirs - ours))
+        message = ", and ".join(f"only {side} has {listing(sorted(names))}" for side, names in sides if names)
+        raise Error(message, node.span, "compare models of the same variables")
     marks = []
     for model in models:
-        sure, unsure = class_of(model, arcs_of(model))
+        arcs, links = arcs_of(model), links_of(model)
+        sure, unsure = (arcs, links - arcs - {(b, a) for a, b in arcs}) if links else class_of(model, arcs)
         named = [(edge, edge_names(model, [edge])) for edge in sure] + [
             (edge, edge_names(model, (), [edge])) for edge in unsure
         ]

@@ -222,6 +222,10 @@ def crossval(call: Call) -> Value:
         call.method = (None, {})  # the fits inside choose their own
     elif declared.edges:  # so may the edges that were learned
         search = declared.edges.search or search_of(call, options)._replace(options={})
+        if not declared.edges.search:
+            call.remark(
+                "each fold learns its edges by the default search; give `by` or `max_parents` if they were used"
+            )
     population = Population(call.data(node), declared.draft.has_time)
     if population.total < folds:
         units = "series" if declared.draft.has_time or population.data.by else "rows"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from itertools import combinations
 from typing import Any
 
 from pgmlang.errors import Error
@@ -14,11 +13,9 @@ from pgmlang.ir.model import Model
 def to_networkx(model: Model) -> Any:
     import networkx as nx
 
-    from pgmlang.compiler.structure.nodes import arcs_of
+    from pgmlang.compiler.structure.nodes import arcs_of, links_of
 
-    variables, arcs = model.variables, arcs_of(model)
-    scopes = [p.scopes for p in model.plates if not p.kind.has_child] + [links.pairs for links in model.links]
-    links = {pair for own in scopes for scope in own.tolist() for pair in combinations(sorted(scope), 2)}
+    variables, arcs, links = model.variables, arcs_of(model), links_of(model)
     graph = nx.Graph() if links and not arcs else nx.DiGraph()
     heads = variables.declared[variables.dims[variables.declared] >= 0].tolist()
     for variable in dict.fromkeys([*heads, *(v for pair in sorted(arcs | links) for v in pair)]):

@@ -53,7 +53,8 @@ class Result:
         size = f"{self.data.rows:,} rows" if self.data else None
         standing = (self.quality.replace("_", " ") + f", by {self.method}" * (self.method != "exact")) * self.is_answer
         words = "; ".join(filter(None, [size, self.evidence and f"given {self.evidence}", standing, self.why]))
-        body = table(self.value["head"] if self.data else self.value, self.std_error)
+        head = f"<small>{text(', '.join(self.axes))}</small>" * bool(self.axes)
+        body = head + table(self.value["head"] if self.data else self.value, self.std_error)
         return f"<code>{text(self.source)}</code>" * with_source + f"<div>{body}</div><small>{text(words)}</small>"
 
     def to_polars(self) -> pl.DataFrame:

@@ -7,11 +7,12 @@ from html import escape
 
 import numpy as np
 
+from pgmlang import limits
 from pgmlang.errors import printable
 from pgmlang.ir.arrays import Ints
 from pgmlang.ir.model import BEFORE, Block, Model
 
-_INK, _BAR, _SEEN = "#333333", "#3a7ca5", "#d5dbe1"
+_INK, _BAR, _TRACK, _SEEN = "#333333", "#3a7ca5", "#eef1f4", "#d5dbe1"
 _BAR_WIDTH, _MOST_STATES, _MOST_LAYERED = 60, 12, 1500
 
 
@@ -24,12 +25,21 @@ def _bars(name: str, chances: Mapping[str, float]) -> str:
     shown = sorted(chances, key=lambda state: -chances[state])[:_MOST_STATES]
     rows = [f'<TR><TD COLSPAN="3"><B>{_text(name)}</B></TD></TR>']
     for state in (state for state in chances if state in shown):
-        width = max(1, round(_BAR_WIDTH * chances[state]))
-        size = f'ALIGN="LEFT" FIXEDSIZE="TRUE" WIDTH="{width}" HEIGHT="9"'
-        bar = f'<TABLE BORDER="0" CELLPADDING="0" CELLSPACING="0" {size} BGCOLOR="{_BAR}"><TR><TD></TD></TR></TABLE>'
-        cells = f'<TD ALIGN="RIGHT">{_text(state)}</TD><TD WIDTH="{_BAR_WIDTH + 4}">{bar}</TD>'
+        fill = f"{_BAR};{min(max(chances[state], 0.001), 0.999):.3f}:{_TRACK}"
+        cells = f'<TD ALIGN="RIGHT">{_text(state)}</TD><TD WIDTH="{_BAR_WIDTH}" BGCOLOR="{fill}"></TD>'
         rows.append(f'<TR>{cells}<TD ALIGN="RIGHT">{100 * chances[state]:.1f}%</TD></TR>')
-    return f'<<TABLE BORDER="0" CELLPADDING="1" CELLSPACING="0">{"".join(rows)}</TABLE>>'
+    return f'<<TABLE BORDER="0" CELLPADDING="0" CELLSPACING="3">{"".join(rows)}</TABLE>>'
+
+
+def _layout(nodes: int, edges: int, is_directed: bool, has_plates: bool) -> str:
+    """Sideways, edges keep clear of the plates' labels, and a large graph is tall, which scrolls well."""
+    if nodes > _MOST_LAYERED or edges > 3 * nodes + 200:
+        return "layout=sfdp overlap=true K=2"
+    if not is_directed and not has_plates and nodes < 300:
+        return 'layout=neato overlap=scale sep="+8"'
+    if nodes > 80:
+        return "layout=dot rankdir=LR nslimit=5 ranksep=1.2 nodesep=0.08"
+    return f"layout=dot rankdir={'LR' if has_plates else 'TB'} ranksep=0.4"
 
 
 class Diagram:
@@ -100,8 +110,12 @@ class Diagram:
         )
         used = {node for group in (*arcs, *factors, *links) for node in group}
         nodes = {n: self._node(n, self.blocks[n // 2], marginals or {}) for n in self.names if n % 2 == 0 or n in used}
-        layout = "sfdp" if len(nodes) + len(factors) > _MOST_LAYERED else "dot" if arcs or len(nodes) < 4 else "neato"
-        lines = [f"digraph {{ graph [{font} layout={layout} overlap=false nslimit=5 mclimit=0.5 pad=0.15 ranksep=0.4]"]
+        edges = len(arcs) + len(links) + sum(map(len, factors))
+        limits.require(
+            len(nodes) + edges, limits.DRAWN, "nodes and edges to draw", None, "declare arrays, which draw as plates"
+        )
+        layout = _layout(len(nodes) + len(factors), edges, bool(arcs), any(block.shape for block in self.blocks))
+        lines = [f"digraph {{ graph [{font} {layout} outputorder=edgesfirst pad=0.15]"]
         lines += [f"node [{font}]", f"edge [{font} arrowsize=0.7]"]
         in_time = [text for node, text in nodes.items() if self.blocks[node // 2].is_series and node % 2 == 0]
         lines += [text for text in nodes.values() if text not in in_time]
@@ -117,7 +131,9 @@ class Diagram:
         for at, (first, *rest) in enumerate(factors):
             lines.append(f'f{at} [shape=square label="" width=0.14 style=filled fillcolor="{_INK}"]')
             lines.append(f"n{first} -> f{at} [dir=none]")
-            lines += [f"f{at} -> n{node} [dir=none]" for node in rest]
+            lines += [
+                f"f{at} -> n{node} [dir=none]" if node != first else f"n{node} -> f{at} [dir=none]" for node in rest
+            ]
         return "\n".join([*lines, "}\n"])
 
 

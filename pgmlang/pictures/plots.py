@@ -82,6 +82,7 @@ def images(tiles: Floats, title: str = "") -> Plot:
             if (shown < 0).any()
             else {"cmap": "Blues", "vmin": 0, "vmax": max(top, 1)}
         )
+        scale["cmap"] = matplotlib.colormaps[str(scale["cmap"])].with_extremes(bad="#cccccc")
         axes.figure.colorbar(axes.imshow(sheet, interpolation="nearest", **scale), shrink=0.8)
         axes.set_title(
             printable(title) or (f"the first {len(shown)} of {len(tiles):,}" if len(shown) < len(tiles) else "")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from typing import NamedTuple
 
@@ -84,9 +84,13 @@ class Graph:
             if gain > -np.inf
         ]
 
-    def climb(self, barred: Bools | None = None) -> Graph:
-        while (moves := self.best_moves(1, barred)) and moves[0].gain > LEAST_GAIN:
+    def climb(self, barred: Bools | None = None, on_step: Callable[[], object] = lambda: None) -> Graph:
+        """It stops too where a gain proves to be only rounding, as it can be with large weights."""
+        reached = np.nan
+        while not self.score <= reached and (moves := self.best_moves(1, barred)) and moves[0].gain > LEAST_GAIN:
+            reached = self.score
             self.apply(moves[0])
+            on_step()
         return self
 
     def covered(self) -> Ints:

@@ -28,9 +28,7 @@ class Effort:
     def begin(self, graph: Graph, times: float = 1) -> Graph:
         """Climb, and set the budget by what that took."""
         before = graph.scorer.work
-        while (moves := graph.best_moves()) and moves[0].gain > LEAST_GAIN:
-            graph.apply(moves[0])
-            self.progress(f"climbing: score {graph.score:,.1f}")
+        graph.climb(on_step=lambda: self.progress(f"climbing: score {graph.score:,.1f}"))
         spent = graph.scorer.work - before + graph.scorer.size * 1e5
         self._limit = graph.scorer.work + times * self.share * float(np.clip(_CLIMBS * spent, _LEAST_WORK, _MOST_WORK))
         return graph

@@ -127,6 +127,9 @@ def _unbalanced(tokens: list[Token], at: int) -> Error | None:
 def _habit(tokens: list[Token], at: int) -> Error | None:
     """Slips that come from other languages, or from writing by hand."""
     kind, last = _kind(tokens, at), _kind(tokens, at - 1)
+    if tokens[0].type == "FORBID" and kind in ("_LINK", "_ARROW", "$END"):
+        hint = "write forbid A, B -> C; to rule out both directions, forbid each"
+        return Error("`forbid` takes one arrow, with variables on each side", span_of(tokens[0], tokens[at - 1]), hint)
     if last == "_DOT" and _kind(tokens, at - 2) == "NUMBER":
         return Error("a decimal point needs a digit after it", span_of(tokens[at - 1]), "write 1 or 1.0")
     if kind == "$END":

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from lark import Token
@@ -14,14 +14,14 @@ from pgmlang.syntax.parser import parse, tokens_of
 
 _NAMES = frozenset({"NAME", "QUOTED_NAME"})
 _OPERANDS = _NAMES | layout.CLOSERS | {"NUMBER", "NUMBERS", "STRING", "BLANK", "ALL"}
-_TIGHT = frozenset({"_DOT", "_DOTS"})
+_TIGHT = frozenset({"_DOT", "_DOTS", "POWER"})
 
 
 class _Line(NamedTuple):
-    """A table's row has a `key`, up to its colon, and its `code` is what follows."""
+    """A table's row has `keys`, up to its colon, and its `code` is what follows."""
 
     indent: int
-    key: str
+    keys: list[str]
     code: str
     comment: str
 
@@ -31,6 +31,7 @@ def formatted(source: Source) -> str:
     text, lines = source.text, list[_Line]()
     tokens = tokens_of(text)
     heads = {statement[0].start_pos for statement in layout.statements(tokens)}
+    times = {"t", *(name for word, name in pairwise(tokens) if word.type == "TIME")}
     enclosing: list[tuple[Token, int]] = []  # each open bracket, with the indent of its line
     own: list[Token] = []
     last: Token | None = None  # of the lines before
@@ -48,53 +49,59 @@ def formatted(source: Source) -> str:
         )
         lines.append(
             _Line(
-                indent + bool(is_continued), *_spaced(own, last if is_continued else None, enclosing, indent), comment
+                indent + bool(is_continued),
+                *_spaced(own, last if is_continued else None, enclosing, indent, times),
+                comment,
             )
         )
         own, last = [], own[-1] if own else last
     laid = [
         line
-        for _, group in groupby(lines, lambda line: (bool(line.key), line.indent))
+        for _, group in groupby(lines, lambda line: (len(line.keys), line.indent))
         for line in _aligned(list(group))
     ]
     return re.sub(r"\n{3,}", "\n\n", "\n".join(laid)).strip("\n") + "\n" * any(laid)
 
 
 def _spaced(
-    tokens: list[Token], before: Token | None, enclosing: list[tuple[Token, int]], indent: int
-) -> tuple[str, str]:
-    key, code, is_sign, depth = "", "", False, len(enclosing)
-    is_rows = (
-        bool(enclosing)
-        and enclosing[-1][0].type == "LBRACE"
-        and tokens[:1] != []
-        and tokens[0].type not in layout.DECLARING
-    )
-    for token in tokens:
+    tokens: list[Token], before: Token | None, enclosing: list[tuple[Token, int]], indent: int, times: set[str]
+) -> tuple[list[str], str]:
+    """A row's keys, each with its comma or colon, and the rest of the line."""
+    keys, code, is_sign, depth = list[str](), "", False, len(enclosing)
+    is_row = bool(enclosing and tokens) and enclosing[-1][0].type == "LBRACE" and tokens[0].type not in layout.DECLARING
+    is_template, commas = bool(tokens) and tokens[0].type == "TEMPLATE", [0]
+    for at, token in enumerate(tokens):
         kind, last = token.type, before.type if before else ""
-        is_tight = (
-            not code
-            or last in layout.OPENERS
-            or kind in (*layout.CLOSERS, "_COMMA", "_END")
-            or bool((_TIGHT & {kind, last} and not token.startswith(".")) or kind in _TIGHT)
-            or (is_sign and kind != "MINUS")
-            or (kind == "LPAR" and last in (*_NAMES, "FACTOR"))
-            or (kind in ("LSQB", "NUMBERS") and last in _OPERANDS)
-            or (kind == "_COLON" and bool(enclosing) and not _declares(tokens, token))
+        is_lag = kind == "MINUS" and before in times and at > 1 and tokens[at - 2].type == "LSQB"
+        is_body = is_template and len(enclosing) == depth + 1 and (last == "LBRACE" or kind == "RBRACE")
+        is_tight = not code or (
+            not is_body
+            and (
+                last in layout.OPENERS
+                or kind in (*layout.CLOSERS, *_TIGHT, "_COMMA", "_END")
+                or (last in _TIGHT and not token.startswith("."))
+                or (is_sign and kind != "MINUS")
+                or is_lag
+                or (kind == "LPAR" and last in (*_NAMES, "FACTOR"))
+                or (kind in ("LSQB", "NUMBERS") and last in _OPERANDS)
+                or (kind == "_COLON" and bool(enclosing) and not _declares(tokens, token))
+            )
         )
-        code += " " * (not is_tight) + (
-            "[" + ", ".join(n.strip() for n in token[1:-1].split(",")) + "]"
-            if kind == "NUMBERS" and "\n" not in token
-            else token
-        )
-        is_sign, before = kind in ("MINUS", "PLUS") and last not in _OPERANDS, token
-        if kind == "_COLON" and is_rows and not key and len(enclosing) == depth:
-            key, code = code, ""
+        code += " " * (not is_tight) + (_listed(token) if kind == "NUMBERS" else token)
+        is_sign, before = is_lag or (kind in ("MINUS", "PLUS") and last not in _OPERANDS), token
+        if is_row and not keys and len(enclosing) == depth and kind in ("_COMMA", "_COLON"):
+            commas.append(len(code))
+            if kind == "_COLON":
+                keys, code = [code[start:end].strip() for start, end in pairwise(commas)], ""
         if kind in layout.OPENERS:
             enclosing.append((token, indent))
         elif kind in layout.CLOSERS:
             enclosing.pop()
-    return key, code
+    return keys, code
+
+
+def _listed(numbers: str) -> str:
+    return numbers if "\n" in numbers else "[" + ", ".join(number.strip() for number in numbers[1:-1].split(",")) + "]"
 
 
 def _declares(tokens: list[Token], colon: Token) -> bool:
@@ -104,17 +111,22 @@ def _declares(tokens: list[Token], colon: Token) -> bool:
     return latest in ("VAR", "LATENT", "PARAM")
 
 
+def _columns(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(width, column)) for column in zip(*rows, strict=True)]
+    return [
+        "".join(cell + " " * (size + 1 - width(cell)) for cell, size in zip(row, widths, strict=True)) for row in rows
+    ]
+
+
 def _aligned(lines: list[_Line]) -> list[str]:
-    """Rows' values start in one column, and so do the numbers of lists of one length."""
-    keys, codes = max(width(line.key) for line in lines), [line.code for line in lines]
+    """Rows' keys stand in columns, and so do the short numbers of lists of one length."""
+    codes = [line.code for line in lines]
     cells = [code.split(" ") for code in codes]
-    if keys and all(re.fullmatch(r"\[[-\d.e, ]+\],?", code) for code in codes) and len(set(map(len, cells))) == 1:
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        codes = [" ".join(cell.ljust(size) for cell, size in zip(row, widths, strict=True)).rstrip() for row in cells]
-    laid = (
-        "  " * line.indent + (line.key + " " * (keys - width(line.key) + 1)) * bool(keys) + code
-        for line, code in zip(lines, codes, strict=True)
-    )
+    is_grid = lines[0].keys and len(set(map(len, cells))) == 1
+    if is_grid and all(re.fullmatch(r"\[(?:[-\d.e]{1,8}, )*[-\d.e]{1,8}\],?", code) for code in codes):
+        codes = _columns(cells)
+    heads = _columns([line.keys for line in lines])
+    laid = ("  " * line.indent + head + code for line, head, code in zip(lines, heads, codes, strict=True))
     return [
         (code.rstrip() + "  " + line.comment if code.strip() else code + line.comment).rstrip()
         for code, line in zip(laid, lines, strict=True)

@@ -17,7 +17,7 @@ from pgmlang.compiler.lower import NOWHERE
 from pgmlang.compiler.params import ALL_DISCRETE
 from pgmlang.compiler.structure.nodes import Edge, Nodes, arcs_of, class_of, edge_names
 from pgmlang.compiler.using import Bench
-from pgmlang.errors import Error
+from pgmlang.errors import Error, listing
 from pgmlang.infer.approximate.driver import Unreliable
 from pgmlang.infer.workers import share
 from pgmlang.ir.learned import Learned
@@ -160,14 +160,26 @@ class Learner:
         """And the edges that it adds."""
         (graph, gap), declared = self.find(search), arcs_of(self.model)
         arcs = self.nodes.arcs(graph.parents) | declared
+        self._remark_on_idle(graph, declared)
         report = self.score(arcs, search.seed, graph.scorer if self.is_exact else None)
         is_optimal = gap == 0 and self.is_exact
         report |= {"edges": edge_names(self.model, arcs), "cpdag": edge_names(self.model, *class_of(self.model, arcs))}
         report |= {"optimal": is_optimal} | ({} if gap is None else {"gap": gap * (1 + (search.by != "log_marginal"))})
         return Answer(report, search.method, "exact" if is_optimal else "approximate", {}), arcs - declared
 
+    def _remark_on_idle(self, graph: Graph, declared: set[Edge]) -> None:
+        """Says what the search could not have found."""
+        nodes, variables, remark = self.nodes, self.model.variables, self.bench.remark
+        if len(nodes.ids) > 1 and not graph.space.allowed.any():
+            remark("no edge can be added: a written table keeps its parents, so declare only the variables")
+        elif nodes.is_real.sum() > 1:
+            remark("a real variable can have no children, so no edge is sought between two of them")
+        joined = {variable for edge in declared for variable in edge}
+        if alone := [block.name for block in variables.blocks if block.latent and joined.isdisjoint(block.ids)]:
+            remark(f"no edge is likely to be found for the latent {listing(alone)}: declare some to start from")
+
     def bootstrap(self, search: Search, count: int, random: np.random.Generator) -> Answer:
-        """An edge that a replicate's class leaves undirected counts half each way."""
+        """An edge that neither a replicate's class nor the declarations direct counts half each way."""
         rows, quiet = self.coded.rows, self.bench._replace(threads=1)
         if (rows.weights % 1).any():
             raise Error(
@@ -190,7 +202,9 @@ class Learner:
             drawn[order] = np.random.default_rng(seed).multinomial(int(sizes.sum()), sizes[order] / sizes.sum())
             learner = Learner(quiet, self.coded._replace(rows=rows._replace(weights=drawn[units])), lambda _: None)
             graph, _ = learner.find(search._replace(seed=seed), _BOOTSTRAP_SHARE)
-            return class_of(self.model, learner.nodes.arcs(graph.parents))
+            arcs, number = learner.nodes.arcs(graph.parents), learner.nodes.number
+            may_turn = graph.space.allowed.T & ~graph.space.fixed
+            return class_of(self.model, arcs, {(a, b) for a, b in arcs if not may_turn[number[b], number[a]]})
 
         shares: dict[Edge, float] = {}
         for done, (sure, unsure) in enumerate(

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from itertools import combinations
 from math import log, prod
 
 import numpy as np
@@ -31,10 +32,16 @@ def arcs_of(model: Model) -> set[Edge]:
     return {(parent, scope[-1]) for scopes in families for scope in scopes.tolist() for parent in scope[:-1]}
 
 
-def class_of(model: Model, arcs: Iterable[Edge]) -> tuple[set[Edge], set[Edge]]:
+def links_of(model: Model) -> set[Edge]:
+    """The undirected edges, declared or implied by a factor or an energy; the lower id first."""
+    scopes = [p.scopes for p in model.plates if not p.kind.has_child] + [links.pairs for links in model.links]
+    return {pair for own in scopes for scope in own.tolist() for pair in combinations(sorted(scope), 2)}
+
+
+def class_of(model: Model, arcs: Iterable[Edge], known: Collection[Edge] = ()) -> tuple[set[Edge], set[Edge]]:
     """The edges whose direction every equivalent graph shares, and the others. Time and real leaves fix a direction."""
     arcs, copy, dims = set(arcs), Steps(model.variables).copy, model.variables.dims
-    sure = compelled(sorted(arcs), {(a, b) for a, b in arcs if dims[b] or copy[a] != copy[b]})
+    sure = compelled(sorted(arcs), {(a, b) for a, b in arcs if dims[b] or copy[a] != copy[b] or (a, b) in known})
     return sure, arcs - sure
 
 
@@ -52,7 +59,7 @@ class Nodes:
     def __init__(self, model: Model) -> None:
         for span in [p.span for p in model.plates if not p.kind.has_child][:1] + [edges.span for edges in model.links]:
             hint = "scores and searches are for directed models; `fit` learns a factor, and `loglik` judges it"
-            raise Error("this model has a factor or an energy", None, hint).note("it is here", span)
+            raise Error("this model has an undirected edge, a factor or an energy", None, hint).note("it is here", span)
         self.model, self.steps, variables = model, Steps(model.variables), model.variables
         heads = variables.declared[variables.dims[variables.declared] >= 0]
         is_lagged = (self.steps.copy == BEFORE) & (variables.dims == 0)
@@ -131,6 +138,7 @@ class Nodes:
 
     def require_few_states(self, coded: Coded, budget: Budget) -> None:
         total = coded.rows.weights.sum()
+        limits.require(total, limits.SEARCHED_WEIGHT, "rows by weight", None, "scale the weights down")
         for node in np.flatnonzero(
             (self.cards > limits.SEARCHED_STATES) | ((self.cards > 50) & (2 * self.cards > total))
         )[:1]:
