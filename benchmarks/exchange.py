@@ -10,6 +10,8 @@ from pgmpy.inference import VariableElimination
 from pgmpy.readwrite import BIFReader, XMLBIFReader
 
 import pgmlang
+from pgmlang.compiler.exporting import flat
+from pgmlang.interpreter.session import declared_in
 
 EXTENSIONS = [".pgm", ".bif", ".xmlbif", ".net", ".xdsl", ".uai"]
 
@@ -20,39 +22,26 @@ def saved(path: Path, extension: str) -> Path:
     return copy
 
 
-def cells(path: Path) -> np.ndarray:
-    """Every table with its scope, as the numbers of a UAI file."""
-    return np.array(saved(path, ".uai").read_text().split()[1:], float)
+def tables(path: Path, is_named: bool) -> dict[tuple, np.ndarray]:
+    """By their variables' names and states; or for UAI, which has none, by their places."""
+    declared = declared_in(path, None)
+    names, states, found, _ = flat(declared.model, declared.learned, ".uai")
+    return {tuple((names[v], *states[v]) for v in scope) if is_named else scope: cells for scope, cells in found}
 
 
 def round_trip_error(name: str) -> float:
-    """Tables are compared by name, except in UAI, which has none."""
-    path, errors = network(name), []
-    model = pgmlang.load(path)
-    tables = "[" + ", ".join(f"table({variable})" for variable in model.names()) + "]"
+    errors = []
     for extension in EXTENSIONS:
-        copy = saved(path, extension)
-        if extension == ".uai":
-            errors.append(np.abs(cells(copy) - cells(path)).max())
-        else:
-            ours, back = (dict(leaves(own.run(tables).value)) for own in (model, pgmlang.load(copy)))
-            assert ours.keys() == back.keys()
-            errors.append(max(abs(ours[key] - back[key]) for key in ours))
+        ours, back = (tables(own, extension != ".uai") for own in (network(name), saved(network(name), extension)))
+        assert ours.keys() == back.keys()
+        errors += [np.abs(ours[key] - back[key]).max() for key in ours]
     return max(errors)
-
-
-def leaves(value: object, path: tuple = ()):
-    if isinstance(value, list | dict):
-        for key, own in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from leaves(own, (*path, key))
-    else:
-        yield path, value
 
 
 def peer_error(name: str) -> float:
     path, errors = network(name), []
     marginals = pgmlang.load(path).query().value
-    for extension in (".bif", ".bifxml", ".net", ".xdsl"):
+    for extension in (".bif", ".bifxml", ".net"):  # it reads the parents of any XDSL in reverse, GeNIe's own too
         engine = pyagrum.LazyPropagation(pyagrum.loadBN(str(saved(path, extension))))
         errors += [np.abs(engine.posterior(v).toarray() - list(own.values())).max() for v, own in marginals.items()]
     for extension, reader in ((".bif", BIFReader), (".xmlbif", XMLBIFReader)):

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import pgmlang
-from pgmlang.infer import contract, jit, order, plan
+from pgmlang.compiler.inquiry import Inquiry
+from pgmlang.infer import contract, jit, order, plan, slicing
 from pgmlang.infer.exact import Job
 from pgmlang.infer.support import Scopes
 
@@ -149,7 +150,7 @@ def test_explain_bounds_the_memory_used_and_runs_nothing(monkeypatch):
 @pytest.mark.parametrize("query", ["logZ()", "marginals(all)", "argmax(all)", "sample(1)", "P(s)", "sample(10^9)"])
 def test_a_query_over_the_budget_is_refused_before_it_runs(query, refusal, monkeypatch):
     monkeypatch.delattr(Job, "run")
-    report = refusal(f"var s[18, 18] : spin; use ising(s, 0.3); {query} using exact", memory="1MB")
+    report = refusal(f"var s[50, 50] : spin; use ising(s, 0.3); {query} using exact", memory="1MB")
     assert "would need" in report and "the budget is 1 MB" in report
 
 
@@ -187,4 +188,65 @@ def test_each_kernel_is_compiled_for_one_signature():
 
     modules = (contract, graph, order, plan, support, trace)
     kernels = [k for module in modules for k in vars(module).values() if isinstance(k, jit.kernel)]
-    assert [k.plain.__name__ for k in kernels if len(k.compiled.signatures) > 1] == []
+    assert [k.plain.__name__ for k in kernels if len(k.dispatcher.signatures) > 1] == []
+
+
+GRID = "var s[9, 9] : spin; use ising(s, 0.3, 0.1); factor(s[1, 1], s[9, 9]) = [[0, 2], [3, 1]]; observe(s[5, 1] = 1)"
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "logZ()",
+        "logP(s[5, 5], s[4, 7])",
+        "[expect(s[5, 5] * s[5, 6]), entropy(all)]",
+        "argmax(all).logP",
+        "expect(s[4, _])",
+    ],
+)
+def test_slices_add_up_to_the_whole(monkeypatch, query):
+    def leaves(value):
+        items = value.values() if isinstance(value, dict) else value
+        return [leaf for item in items for leaf in leaves(item)] if isinstance(value, dict | list) else [value]
+
+    whole = pgmlang.Session().run(f"{GRID}; {query}").value
+    cuts = _cutting(monkeypatch)
+    assert leaves(pgmlang.Session().run(f"{GRID}; {query}").value) == pytest.approx(leaves(whole), abs=1e-9)
+    assert cuts and min(cuts) > 0
+
+
+def test_draws_from_slices_have_the_right_means(monkeypatch):
+    (session := pgmlang.Session()).run(GRID)
+    means, cuts = np.array(session.run("expect(s)").value), _cutting(monkeypatch)
+    drawn = session.run("sample(4000)").to_polars().to_numpy()
+    assert cuts[0] and np.abs(drawn[:2000].mean(axis=0) - means.ravel()).max() < 0.1
+
+
+def _cutting(monkeypatch):
+    """Has every job sliced on two variables or more, and gives the number of cuts in each."""
+    cuts = []
+
+    def jobs(inquiry, run, planner, budget):
+        job = inquiry.posterior.job(run.whole, run.goal, run.wanted, planner, budget)
+        found = slicing.Sliced(job, [], [], job.cost)
+        while len(found.cut) < 2:
+            found = slicing.within(job, 0.98 * found.cost.memory_bytes, 1e12)
+        cuts.append(len(found.cut))
+        return [(run, found)]
+
+    monkeypatch.setattr(Inquiry, "_jobs", jobs)
+    return cuts
+
+
+def test_a_query_stays_within_the_memory_that_explain_gives():
+    (session := pgmlang.Session(memory="6MB")).run("var s[19, 19] : spin; use ising(s, 0.3)")
+    plan, whole = (
+        session.run("explain(logZ())").value,
+        pgmlang.Session().run("var s[19, 19] : spin; use ising(s, 0.3); logZ()"),
+    )
+    tracemalloc.start()
+    found = session.run("logZ()")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert "slices" in plan["why"] and peak <= plan["memory_bytes"] <= 6e6
+    assert found.quality == "exact" and found.value == pytest.approx(whole.value, rel=1e-12)

@@ -2,6 +2,7 @@
 
 import base64
 import re
+import signal
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -16,6 +17,7 @@ from pygments.token import Keyword, Name
 
 import pgmlang
 from pgmlang.errors import Source
+from pgmlang.infer import interrupts
 from pgmlang.syntax.formatting import formatted
 from pgmlang.syntax.parser import tokens_of
 from pgmlang.ui.cli import main
@@ -79,7 +81,9 @@ def words_in(svg):
 def test_names_stay_text_in_pictures(folder):
     pgmlang.Session().run(HOSTILE + 'draw(marginals(all), "a.svg"); draw(P(`<script>x</script>`), "b.svg")')
     assert words_in(Path("a.svg").read_bytes()) >= {"<script>x</script>", "<5", "[bold]", "$a$ & \\N", "天气", "75.0%"}
-    assert words_in(Path("b.svg").read_bytes()) >= {"<5", "[bold]", "$a$ & \\N"}
+    assert words_in(Path("b.svg").read_bytes()) >= {
+        f"<script>x</script> = {own}" for own in ("<5", "[bold]", "$a$ & \\N")
+    }
 
 
 @pytest.mark.parametrize(("name", "start"), [("a.png", b"\x89PNG"), ("a.pdf", b"%PDF"), ("a.dot", b"digraph")])
@@ -100,7 +104,7 @@ def test_the_report_is_one_page_of_text_and_images(folder):
     page = Path("m.html").read_text(encoding="utf-8")
     assert "<script" not in page and "&lt;script&gt;x" in page and page.count("<section>") == 3
     sources = re.findall(r'(?:src|href)="([^"]*)"', page)
-    assert len(sources) == 3 and all("晴" in words_in(base64.b64decode(own.split(",")[1])) for own in sources[1:])
+    assert len(sources) == 3 and all("晴" in base64.b64decode(own.split(",")[1]).decode() for own in sources[1:])
 
 
 def test_the_notebook_cell(folder, monkeypatch):
@@ -115,6 +119,9 @@ def test_the_notebook_cell(folder, monkeypatch):
         shell.run_cell_magic("pgm", "", HOSTILE + "P(天气)")
     page = captured.outputs[0].data["text/html"]
     assert "<td>0.75</td>" in page and "<img" in page and "<img" in shell.user_ns["pgm"]._repr_html_()
+    for _ in range(2):
+        shell.run_cell_magic("pgm", "", "var F : bit; factor(F) = [1, 3]")
+    assert shell.user_ns["pgm"].run("P(F = 1)").value == 0.75
 
 
 def test_pygments_knows_the_language():
@@ -170,3 +177,36 @@ def test_formatting_keeps_the_words_and_ignores_the_spaces(path, random):
         spaced = spaced[: token.start_pos] + " " * random.randrange(3) + spaced[token.start_pos :]
     assert formatted(Source("m", spaced)) == tidy == formatted(Source("m", tidy))
     assert "".join(tidy.split()) == "".join(text.split())
+
+
+def test_a_picture_shows_the_evidence_that_its_numbers_rest_on(folder):
+    pgmlang.Session().run(HOSTILE + 'observe(天气 = 晴); draw(marginals(all | 天气 = 雨), "a.svg")')
+    assert "= 雨" in (words := words_in(Path("a.svg").read_bytes())) and "= 晴" not in words
+
+
+def test_an_imap_is_drawn_as_itself(folder):
+    pgmlang.Session().run('var A, B, C : bit; A, B -> C; draw(imap(undirected), "a.dot")')
+    assert Path("a.dot").read_text().count("dir=none") == 3
+
+
+def test_a_saved_session_has_the_same_data_in_any_folder(folder):
+    Path("d.csv").write_text("A,n\n0,30\n1,20\n")
+    Path("sub").mkdir()
+    (session := pgmlang.Session()).run('var A : bit; P(A = 1) = 0.1; let d = read("d.csv", weight = "n")')
+    session.run("let drawn = sample(200); let parts = split(d, 0.5); let parts = split(d, 0.5)")
+    session.run("P(A = 1) = 0.9")
+    session.save_program(Path("sub/s.pgm"))
+    question = "[loglik(d), loglik(drawn), loglik(parts[2])]"
+    assert pgmlang.load("sub/s.pgm").run(question).value == session.run(question).value
+
+
+def test_ctrl_c_waits_until_compiled_code_has_returned():
+    steps = []
+
+    def work():
+        signal.raise_signal(signal.SIGINT)
+        steps.append("finished")
+
+    with pytest.raises(KeyboardInterrupt), interrupts.handled():
+        interrupts.shielded(work)
+    assert steps == ["finished"] and signal.getsignal(signal.SIGINT) is signal.default_int_handler

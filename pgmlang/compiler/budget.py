@@ -10,6 +10,7 @@ DEFAULT_MEMORY = 4_000_000_000
 DEFAULT_OPERATIONS = 2e11  # a minute or two
 INSISTED_OPERATIONS = 1e14  # under `using exact`
 
+_ENGINE_BYTES = 150_000_000
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 
 
@@ -22,6 +23,10 @@ class TooCostly(Error):
 class Budget(NamedTuple):
     memory_bytes: float = DEFAULT_MEMORY
     operations: float = DEFAULT_OPERATIONS
+
+    def less_overhead(self, held_bytes: float = 0) -> "Budget":
+        """What is left beside the compiled engine, and what else is held."""
+        return self._replace(memory_bytes=max(self.memory_bytes - _ENGINE_BYTES, self.memory_bytes / 2) - held_bytes)
 
     def allows(self, cost: Cost) -> bool:
         return not cost.is_floor and cost.memory_bytes <= self.memory_bytes and cost.operations <= self.operations

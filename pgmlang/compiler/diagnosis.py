@@ -29,13 +29,13 @@ def informations(
     """I(target; test) = sum over d of P(d) KL(P(test | d) || P(test)), for each test."""
     wanted, cards = np.append(tests, target), network.graph.cards
     posterior = Posterior(network, evidence, wanted)
-    found = []
-    for state in range(cards[target]):
-        whole = posterior.base.given((ev.Assignment(wanted[-1:], np.array([state]), None),), network)
-        run = Run(whole, Goal(marginals=tests), wanted, _total_and_beliefs, of_event=True)
-        job = posterior.job(run.whole, run.goal, wanted, planner, budget)
-        budget.require(job.cost) if job else None
-        found += [_total_and_beliefs(outcome)] if job and (outcome := job.run()).is_possible else []
+    wholes = (
+        posterior.base.given((ev.Assignment(wanted[-1:], np.array([state]), None),), network)
+        for state in range(cards[target])
+    )
+    runs = [Run(whole, Goal(marginals=tests), wanted, _total_and_beliefs, of_event=True) for whole in wholes]
+    parts = Inquiry(posterior, lambda _: runs, list, may_group=False).answer(planner, budget)
+    found = [part for part in parts if part]
     if not found:
         raise impossible(network, evidence, planner, budget)
     logs, given = map(np.array, zip(*found, strict=True))

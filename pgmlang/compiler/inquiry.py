@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from enum import Enum
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pgmlang.compiler.budget import Budget, TooCostly
+from pgmlang.compiler.budget import Budget
 from pgmlang.compiler.conflict import impossible
 from pgmlang.compiler.posterior import Posterior, Slice
-from pgmlang.infer.exact import Cost, Goal, Job, Outcome, Planner
+from pgmlang.infer.exact import Cost, Goal, Job, Planner
+from pgmlang.infer.slicing import Sliced, within
 from pgmlang.ir.arrays import Floats, Ints
 from pgmlang.ir.expr import Expr
+
+_WORTH_SLICING = 4  # times the operations of the whole
 
 
 class Task(Enum):
@@ -35,8 +39,19 @@ class Run(NamedTuple):
     whole: Slice
     goal: Goal
     wanted: Ints
-    read: Callable[[Outcome], Any]
+    read: Callable[[Any], Any]  # an outcome, or what reads as one
     of_event: bool = False
+
+
+class Planned(NamedTuple):
+    jobs: list[tuple[Run, Job | Sliced | None]]
+    answer_bytes: float
+
+    @property
+    def cost(self) -> Cost:
+        costs = [job.cost for _, job in self.jobs if job]
+        memory = max((cost.memory_bytes for cost in costs), default=0) + self.answer_bytes
+        return Cost(sum(cost.operations for cost in costs), memory, any(cost.is_floor for cost in costs))
 
 
 class Inquiry(NamedTuple):
@@ -52,22 +67,23 @@ class Inquiry(NamedTuple):
     task: Task = Task.MEANS
     rows: int = 0
     average: tuple[Callable[[], Expr], Callable[[Floats], Any]] | None = None
+    may_group: bool = True  # whether `finish` can take a run's marginals in several readings
 
     def require_room(self, budget: Budget) -> None:
         budget.require(Cost(0, self.answer_bytes), "a table over all that is asked")
 
-    def cost(self, planner: Planner, budget: Budget) -> Cost:
-        try:
-            return self._total(self._planned(planner, budget))
-        except TooCostly as refusal:
-            return refusal.cost
+    def plan(self, planner: Planner, budget: Budget) -> Planned:
+        self.require_room(budget)
+        return Planned(
+            [pair for run in self.runs(budget) for pair in self._jobs(run, planner, budget)], self.answer_bytes
+        )
 
-    def answer(self, planner: Planner, budget: Budget) -> Any:
-        planned = self._planned(planner, budget)
-        budget.require(self._total(planned))
+    def answer(self, planner: Planner, budget: Budget, progress: Callable[[str], None] = lambda text: None) -> Any:
+        planned = self.plan(planner, budget)
+        budget.require(planned.cost)
         readings = []
-        for run, job in planned:
-            outcome = job.run() if job else None
+        for run, job in planned.jobs:
+            outcome = (replace(job, progress=progress) if isinstance(job, Sliced) else job).run() if job else None
             if outcome is None or not outcome.is_possible:
                 if not run.of_event:
                     raise impossible(self.posterior.network, self.posterior.evidence, planner, budget)
@@ -76,27 +92,30 @@ class Inquiry(NamedTuple):
             del outcome
         return self.finish(readings)
 
-    def _total(self, planned: list[tuple[Run, Job | None]]) -> Cost:
-        costs = [job.cost for _, job in planned if job]
-        memory = max((cost.memory_bytes for cost in costs), default=0) + self.answer_bytes
-        return Cost(sum(cost.operations for cost in costs), memory, any(cost.is_floor for cost in costs))
-
-    def _planned(self, planner: Planner, budget: Budget) -> list[tuple[Run, Job | None]]:
-        self.require_room(budget)
-        return [pair for run in self.runs(budget) for pair in self._jobs(run, planner, budget)]
-
-    def _jobs(self, run: Run, planner: Planner, budget: Budget) -> Iterator[tuple[Run, Job | None]]:
-        """Marginals that do not fit together may fit in groups, as each group needs only its own ancestors."""
+    def _jobs(self, run: Run, planner: Planner, budget: Budget) -> list[tuple[Run, Job | Sliced | None]]:
+        """What does not fit is sliced; or for marginals put in groups, each of which needs only its own ancestors."""
         job = self.posterior.job(run.whole, run.goal, run.wanted, planner, budget)
-        marginals = run.goal.marginals
-        if job is None or len(marginals) < 2 or budget.allows(job.cost):
-            yield run, job
-            return
-        divided: list[tuple[Run, Job | None]] = []
-        if len(run.whole.needed(marginals[:0])) < len(job.factors):
-            for half in np.array_split(marginals, 2)[::-1]:
-                divided += self._jobs(run._replace(goal=Goal(marginals=half), wanted=half), planner, budget)
-                if not budget.allows(self._total(divided)):
-                    divided.clear()
-                    break
-        yield from divided or [(run, job)]
+        roomy, marginals = budget.less_overhead(self.answer_bytes), run.goal.marginals
+        if job is None or roomy.allows(job.cost):
+            return [(run, job)]
+        room = budget.memory_bytes - self.answer_bytes
+        sliced = within(job, room, budget.operations) if job.cost.memory_bytes > room else None
+        if budget.allows(cost := (sliced or job).cost) and cost.memory_bytes > roomy.memory_bytes:
+            # It is worth some more time to leave room for the engine itself.
+            sliced = (
+                within(sliced or job, roomy.memory_bytes, min(budget.operations, _WORTH_SLICING * cost.operations))
+                or sliced
+            )
+        best: list[tuple[Run, Job | Sliced | None]] = [(run, sliced or job)]
+        is_good = budget.allows(cost) and cost.operations <= _WORTH_SLICING * job.cost.operations
+        if is_good or not self.may_group or len(marginals) < 2:
+            return best
+        if len(run.whole.needed(marginals[:0])) == len(job.factors):
+            return best
+        groups: list[tuple[Run, Job | Sliced | None]] = []
+        limit = budget._replace(operations=sliced.cost.operations) if sliced else budget
+        for half in np.array_split(marginals, 2)[::-1]:
+            groups += self._jobs(run._replace(goal=Goal(marginals=half), wanted=half), planner, limit)
+            if not limit.allows(Planned(groups, self.answer_bytes).cost):
+                return best
+        return groups

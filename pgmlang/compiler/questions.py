@@ -41,7 +41,7 @@ def log_partition(network: Network, evidence: ev.Evidence, targets: Ints = NO_IN
     posterior = Posterior(network, evidence, targets, is_absolute=True)
 
     def runs(_: Budget) -> list[Run]:
-        return [Run(posterior.base, Goal(), NO_INTS, Outcome.log_total)]
+        return [Run(posterior.base, Goal(), NO_INTS, lambda outcome: outcome.log_total())]
 
     return Inquiry(posterior, runs, lambda found: found[0], task=Task.TOTAL)
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
 from xml.parsers import expat
 
 from pgmlang import limits
 from pgmlang.errors import Error, Source, Span
+
+_JAVABAYES_HEAD = re.compile(r"\A<\?XML[^>\n]*>")  # in capitals, which XML forbids
 
 
 @dataclass
@@ -61,9 +64,16 @@ def parse(source: Source) -> Element:
     parser.CharacterDataHandler, parser.buffer_text = lambda text: path[-1].pieces.append(text), True
     parser.EntityDeclHandler = parser.SkippedEntityHandler = refuse
     try:
-        parser.Parse(source.text.encode(errors="surrogateescape"), True)
+        parser.Parse(
+            _JAVABAYES_HEAD.sub(lambda found: " " * len(found[0]), source.text, count=1).encode(
+                errors="surrogateescape"
+            ),
+            True,
+        )
     except (expat.ExpatError, LookupError, ValueError) as fault:
         raise Error(
-            f"this is not well-formed XML: {str(fault).partition(':')[0]}", here(), "was the file cut short?"
+            f"this is not well-formed XML: {str(fault).partition(':')[0]}",
+            here(),
+            "mend it here; or was the file cut short?",
         ) from None
     return path[0].children[0]

@@ -111,7 +111,13 @@ def _xdsl(model: Flat) -> Iterator[str]:
             f'  <property id="{TRUE_NAME}{at}">{escape(name)}</property>' for at, key, name in true_names if key != name
         )
         yield "</cpt>"
-    yield "</nodes>\n</smile>"
+    yield '</nodes>\n<extensions>\n<genie version="1.0" name="unknown">'
+    for at, (key, name) in enumerate(zip(ids, model.names, strict=True)):
+        left, top = 20 + 160 * (at % 8), 20 + 90 * (at // 8)
+        yield f'<node id="{key}"><name>{escape(name)}</name><interior color="ffffff" /><outline color="000000" />'
+        yield '<font color="000000" name="Arial" size="8" />'
+        yield f"<position>{left} {top} {left + 120} {top + 50}</position></node>"
+    yield "</genie>\n</extensions>\n</smile>"
 
 
 def _uai(model: Flat) -> Iterator[str]:

@@ -10,10 +10,13 @@ import numpy as np
 
 from pgmlang.infer import contract, order, plan, trace
 from pgmlang.infer.graph import FactorGraph
+from pgmlang.infer.order import Order
+from pgmlang.infer.plan import Plan
 from pgmlang.infer.support import Scopes, Support, propagate
 from pgmlang.ir.arrays import NO_INTS, Bools, Floats, Ints
 
 _CACHED_PLANS = 8
+_SCRATCH_BYTES = 1_500_000  # for the panels of large steps, and for planning them
 _DRAWS_AT_ONCE = 1 << 18
 
 
@@ -75,7 +78,7 @@ class Planner:
     """Makes plans, and keeps the latest by structure, so that new values of the same evidence reuse one."""
 
     threads: int
-    _plans: dict[tuple[object, ...], plan.Plan | order.Order] = field(default_factory=dict)
+    _plans: dict[tuple[object, ...], tuple[Order, Plan | None]] = field(default_factory=dict)
 
     def job(self, graph: FactorGraph, factors: Ints, allowed: Bools, goal: Goal) -> Job | None:
         """The job for the product of `factors` over the allowed states, or None if that is plainly zero."""
@@ -88,16 +91,25 @@ class Planner:
         self._plans[key] = found
         if len(self._plans) > _CACHED_PLANS:
             del self._plans[next(iter(self._plans))]
-        return Job(graph, factors, support, goal, found, self.threads)
+        return Job(graph, factors, support, scopes, goal, *found, self.threads)
 
-    def _plan(self, cards: Ints, scopes: Scopes, goal: Goal) -> plan.Plan | order.Order:
-        stages = np.full(len(cards), plan.SUMMED)
-        stages[goal.maximise], stages[goal.keep] = plan.MAXIMISED, plan.KEPT
-        found = order.search(cards, stages, scopes, self.threads)
-        if found.cells >= order.HOPELESS:
-            return found
-        traced = goal.draws or len(goal.maximise) > 0
-        return plan.build(cards, stages, scopes, found, goal.marginals.copy(), goal.beliefs.copy(), traced)
+    def _plan(self, cards: Ints, scopes: Scopes, goal: Goal) -> tuple[Order, Plan | None]:
+        found = order.search(cards, stages_of(len(cards), goal), scopes, self.threads)
+        return found, planned(cards, scopes, found, goal)
+
+
+def stages_of(count: int, goal: Goal) -> Ints:
+    stages = np.full(count, plan.SUMMED)
+    stages[goal.maximise], stages[goal.keep] = plan.MAXIMISED, plan.KEPT
+    return stages
+
+
+def planned(cards: Ints, scopes: Scopes, found: Order, goal: Goal) -> Plan | None:
+    """A hopeless order gets no plan."""
+    if found.cells >= order.HOPELESS:
+        return None
+    stages, traced = stages_of(len(cards), goal), goal.draws or len(goal.maximise) > 0
+    return plan.build(cards, stages, scopes, found, goal.marginals.copy(), goal.beliefs.copy(), traced)
 
 
 @dataclass
@@ -107,26 +119,29 @@ class Job:
     graph: FactorGraph
     factors: Ints
     support: Support
+    scopes: Scopes
     goal: Goal
-    _planned: plan.Plan | order.Order
+    order: Order
+    plan: Plan | None
     threads: int
 
     @property
     def cost(self) -> Cost:
-        if isinstance(self._planned, order.Order):
-            return Cost(self._planned.cells, 4 * self._planned.largest, is_floor=True)
-        steps, axes, _, _, cells, operations = self._planned
-        return Cost(operations, 8 * (cells + 4 * len(steps)) + steps.nbytes + axes.nbytes)
+        if self.plan is None:
+            return Cost(self.order.cells, 4 * self.order.largest, is_floor=True)
+        steps, axes, _, _, cells, operations = self.plan
+        scratch = _SCRATCH_BYTES * (operations > 1e6)
+        return Cost(operations, 8 * (cells + 4 * len(steps)) + steps.nbytes + axes.nbytes + scratch)
 
     def run(self) -> Outcome:
-        assert isinstance(self._planned, plan.Plan)
-        tensors = contract.run(self._planned, self.graph, self.factors, self.support, self.threads)
-        return Outcome(self, self._planned, tensors)
+        assert self.plan is not None
+        tensors = contract.run(self.plan, self.graph, self.factors, self.support, self.threads)
+        return Outcome(self, self.plan, tensors)
 
 
 class Outcome(NamedTuple):
     job: Job
-    program: plan.Plan
+    program: Plan
     tensors: contract.Tensors
 
     def _root(self) -> Weights:

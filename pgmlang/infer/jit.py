@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Generic, TypeVar
+from functools import cached_property, partial
+from typing import Any, Generic, TypeVar, cast
+
+from pgmlang.infer.interrupts import shielded
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -67,6 +69,10 @@ class kernel(Generic[F]):
 
     @cached_property
     def compiled(self) -> F:
+        return cast(F, partial(shielded, shielded(lambda: self.dispatcher)))
+
+    @cached_property
+    def dispatcher(self) -> F:
         from numba import njit
         from numba.extending import register_jitable
 

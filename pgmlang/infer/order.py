@@ -59,13 +59,13 @@ def breadth_first(count: int, scopes: Scopes) -> Floats:
     return _breadth_first.costing(8 * len(scopes.axes))(count, scopes)
 
 
-def search(cards: Ints, stages: Ints, scopes: Scopes, threads: int) -> Order:
+def search(cards: Ints, stages: Ints, scopes: Scopes, threads: int, patience: float = 1) -> Order:
     """The best order found that takes the stages in turn. The result depends on neither time nor threads."""
     if (neighbours := _fewest_neighbours(len(cards), scopes)) > 60:
         return Order(NO_INTS, 2.0**60, neighbours, 2.0**60, 0)
     weights, best = np.minimum(cards, 256), greedy(cards, stages, scopes, HOPELESS)
     effort, tries = best.effort, 0
-    while tries < _MOST_TRIES and effort < min(best.cells / _CELLS_PER_EFFORT, _MOST_EFFORT):
+    while tries < _MOST_TRIES * patience and effort < patience * min(best.cells / _CELLS_PER_EFFORT, _MOST_EFFORT):
         if best.cells >= HOPELESS and tries >= 4:
             break
         attempt = partial(_eliminate.costing(2 * best.effort), cards, stages, scopes, best.cells)

@@ -6,19 +6,21 @@ from pgmlang.formats.files import read_source
 from pgmlang.infer.jit import expect_short_life
 from pgmlang.interpreter.python_values import setting_value
 from pgmlang.interpreter.result import Result
-from pgmlang.interpreter.session import Session, UnknownConst, load
-from pgmlang.interpreter.summaries import SUMMARIES, USAGES
+from pgmlang.interpreter.session import Session, UnknownConst, convert, load
+from pgmlang.interpreter.summaries import METHODS, SUMMARIES, USAGES, template_texts
 from pgmlang.ir.domain import RESERVED as KEYWORDS
 from pgmlang.syntax.formatting import formatted
 from pgmlang.syntax.parser import is_unfinished
 
 __all__ = [
     "KEYWORDS",
+    "METHODS",
     "SUMMARIES",
     "USAGES",
     "Result",
     "Session",
     "UnknownConst",
+    "convert",
     "expect_short_life",
     "formatted",
     "is_unfinished",
@@ -26,5 +28,6 @@ __all__ = [
     "parse_bytes",
     "read_source",
     "setting_value",
+    "template_texts",
     "write_whole",
 ]

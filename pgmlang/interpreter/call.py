@@ -126,6 +126,9 @@ class Call:
                 for method in [own for own in takers if own in (self.method[0], "iterated")][-1:] or takers[-1:]:
                     hint = f"it is the method's: write {self.node.name.text}(...) using {method}({argument.span.brief})"
                     raise Error(f"{self.node.name.text} has no option {name}", argument.left.span, hint)
+        for late in [own for own in self.node.given if isinstance(own, tree.Equation)]:
+            if (name := late.left.span.brief) in options and not self.evaluator.names.bound(name):
+                raise Error(f"the option {name} comes too late", late.span, "options go before the |")
         plain, named = split_options(self.node, options)
         require_count(self.node, plain, least, most, self.built_in.usage)
         return plain, named
@@ -142,6 +145,7 @@ class Call:
         """The standing evidence as the nodes update it, and the variables that stand bare among them."""
         evidence, bare = self.read(nodes)
         joined = ev.updated(self._dense(self.runtime.state.evidence), evidence)
+        self.runtime.given = (joined, self.network.variables)
         self.runtime.used_evidence = (joined[: len(joined) - len(evidence)], self.network.variables)
         return Conditions(joined, self.discrete(self.distinct(bare)))
 

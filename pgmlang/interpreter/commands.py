@@ -83,7 +83,7 @@ def _let(statement: tree.Let, evaluator: Evaluator, runtime: Runtime) -> None:
     finally:  # so that a check does not go on to call the name undefined
         qualities = {key: quality for key, quality in runtime.state.qualities.items() if key != name}
         qualities |= {} if runtime.quality == "exact" else {name: runtime.quality}
-        texts = {key: text for key, text in runtime.state.texts.items() if key != name} | {name: statement.span.text}
+        texts = {key: text for key, text in runtime.state.texts.items() if key != name} | {name: statement}
         runtime.state = runtime.state._replace(texts=texts)
         errors = {**runtime.state.errors, name: standard_error(statement.value, runtime)}
         runtime.state = runtime.state._replace(
@@ -149,6 +149,7 @@ def _show(statement: tree.Show, evaluator: Evaluator, runtime: Runtime) -> Resul
         query=query,
         axes=runtime.axes if query in ("P", "logP", "table") else (),
         evidence=_standing(runtime),
+        given=runtime.given,
     )
 
 

@@ -18,7 +18,7 @@ from pgmlang.compiler.evaluator import Context
 from pgmlang.compiler.lower import Network, lower
 from pgmlang.compiler.series import Steps, Unrolling
 from pgmlang.compiler.values import Deferred, Value, to_python
-from pgmlang.errors import Error, Span
+from pgmlang.errors import Error, Source, Span
 from pgmlang.interpreter.program import Step
 from pgmlang.interpreter.registry import BUILT_INS
 from pgmlang.ir.arrays import NO_INTS, Ints
@@ -115,6 +115,27 @@ class Declared:
         declared = Declared(consts, draft, self.history, edges=self.edges)
         declared.require_valid()
         return declared
+
+    def without_weights_from(self, source: Source) -> Declared:
+        def is_dropped(statement: tree.Statement) -> bool:
+            inner = statement.declaration if isinstance(statement, tree.Repeated) else statement
+            is_weight = isinstance(inner, tree.Factor | tree.Energy) or (
+                isinstance(inner, tree.Use) and not inner.alias
+            )
+            return is_weight and statement.span.source is source
+
+        history = tuple(entry for entry in self.history if not is_dropped(entry.step.statement))
+        if len(history) == len(self.history):
+            return self
+        draft = self.draft.emptied()
+        for entry in history:
+            try:
+                _declare(draft, entry, self.consts, lambda text, span: None)
+            except Error as error:
+                error.message = f"without what this input declared before, {error.message}"
+                error.hint = "run the inputs from the first, in a new session"
+                raise
+        return replace(self, draft=draft, history=history)
 
     def require_valid(self) -> None:
         require_acyclic(self.model)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Collection
 from functools import partial
+from itertools import count
 from pathlib import Path
 
 from pgmlang.compiler import values
@@ -16,9 +18,10 @@ from pgmlang.errors import Error, Span, listing
 from pgmlang.formats.atomic import write_whole
 from pgmlang.formats.writers import WRITERS, written
 from pgmlang.interpreter.call import Call
+from pgmlang.interpreter.declared import Declared
 from pgmlang.interpreter.registry import built_in
 from pgmlang.interpreter.result import frame_of
-from pgmlang.interpreter.saving import program_text
+from pgmlang.interpreter.saving import program_text, session_text, spelt_name
 from pgmlang.interpreter.state import State
 from pgmlang.ir.data import Data
 from pgmlang.syntax import tree
@@ -114,9 +117,46 @@ def write(call: Call) -> None:
 @built_in('save("file.pgm")', is_query=False)
 def save(call: Call) -> None:
     (node,), _ = call.arguments(1, 1)
-    path, declared = target_of(call, node, (".pgm", *WRITERS)), call.runtime.state.declared
+    save_model(call.runtime.state.declared, target_of(call, node, (".pgm", *WRITERS)))
+
+
+def save_model(declared: Declared, path: Path) -> None:
     if (extension := path.suffix.lower()) == ".pgm":
         content = program_text(declared).encode()
-    else:
+    elif extension in WRITERS:
         content = written(flat(declared.model, declared.learned, extension), extension).encode()
+    else:
+        raise Error(f"cannot write {path.name}", None, f"the name must end in one of {listing(['.pgm', *WRITERS])}")
+    write_whole(path, lambda scratch: scratch.write_bytes(content))
+
+
+def save_session(state: State, path: Path) -> None:
+    """Data from a plain `read` is read again. Any other could come out differently, so it goes in a file alongside."""
+    from pgmlang.data import writing
+
+    if path.suffix.lower() != ".pgm":
+        hint = 'end it in .pgm; for other formats, write save("f.bif")'
+        raise Error(f"a program cannot be called {path.name}", None, hint)
+    refuse_to_replace(path, state, None)
+    quoted, numbers = partial(json.dumps, ensure_ascii=False), count(1)
+
+    def alongside(data: Data) -> str:
+        refuse_to_replace(own := path.with_suffix(f".{next(numbers)}.parquet"), state, None)
+        write_whole(own, partial(writing.write, frame_of(data, None, ()), extension=".parquet"))
+        options = [f"{key} = {quoted(column)}" for key, column in (("weight", data.weight), ("by", data.by)) if column]
+        return f"read({', '.join([quoted(own.name), *options])})"
+
+    def keep(name: str, value: Data | list[Data]) -> str:
+        node = state.texts[name].value
+        if (
+            isinstance(node, tree.Call)
+            and node.name.text == "read"
+            and isinstance(file := node.arguments[0], tree.String)
+        ):
+            moved = os.path.relpath(node.span.source.folder / file.text, path.parent)
+            return f"let {spelt_name(name)} = {node.span.text.replace(file.span.text, quoted(moved), 1)}"
+        text = alongside(value) if isinstance(value, Data) else f"[{', '.join(map(alongside, value))}]"
+        return f"let {spelt_name(name)} = {text}"
+
+    content = session_text(state, keep).encode()
     write_whole(path, lambda scratch: scratch.write_bytes(content))

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from math import prod
 from typing import TYPE_CHECKING, Any
 
 from pgmlang.compiler.budget import TooCostly, format_bytes
-from pgmlang.compiler.inquiry import Inquiry
+from pgmlang.compiler.inquiry import Inquiry, Planned
+from pgmlang.errors import listing
 from pgmlang.infer.approximate.driver import NoWeight
+from pgmlang.infer.slicing import Sliced
 
 if TYPE_CHECKING:
     from pgmlang.compiler.approximate.core import Answer, Asking
@@ -67,7 +70,7 @@ def answered(call: Call, inquiry: Inquiry) -> Any:
         return None
     if method in (None, "exact"):
         try:
-            return inquiry.answer(runtime.engine.planner, call.budget)
+            return inquiry.answer(runtime.engine.planner, call.budget, runtime.progress)
         except TooCostly as refusal:
             if method or not _may_move(call, inquiry):
                 raise
@@ -93,12 +96,28 @@ def _may_move(call: Call, inquiry: Inquiry) -> bool:
     return inquiry.answer_bytes <= call.budget.memory_bytes
 
 
+def _trade(inquiry: Inquiry, planned: Planned) -> str:
+    """What slicing has cost, and what it has saved."""
+    sliced = [job for _, job in planned.jobs if isinstance(job, Sliced) and job.cut]
+    if not sliced:
+        return ""
+    names = dict.fromkeys(inquiry.posterior.network.variables.name(variable) for job in sliced for variable in job.cut)
+    memory, operations = max(job.whole.memory_bytes for job in sliced), sum(job.whole.operations for job in sliced)
+    slices = f"{sum(prod(job.counts) for job in sliced):,} slices, on {listing(names, 6)}"
+    return f", in {slices}; whole, it would take {format_bytes(memory)} and {operations:.2g} operations"
+
+
 def explained(call: Call, inquiry: Inquiry) -> dict[str, Any]:
     """The figures are always those of exact inference."""
-    method, budget, cost = call.method[0], call.budget, inquiry.cost(call.runtime.engine.planner, call.budget)
+    method, budget, trade = call.method[0], call.budget, ""
+    try:
+        planned = inquiry.plan(call.runtime.engine.planner, budget)
+        cost, trade = planned.cost, _trade(inquiry, planned)
+    except TooCostly as refusal:
+        cost = refusal.cost
     options_of(call)
     limit = f"the budget of {format_bytes(budget.memory_bytes)} and {budget.operations:.2g} operations"
-    why = f"it fits {limit}" if budget.allows(cost) else f"it would be refused: it is past {limit}"
+    why = f"it fits {limit}{trade}" if budget.allows(cost) else f"it would be refused: it is past {limit}"
     if method not in (None, "exact"):
         why = "it was asked for"
         if method in ("gibbs", "ais"):

@@ -37,7 +37,10 @@ def declarations(graph: Any, declared: Any) -> str:
     lines = []
     for node, own in graph.nodes(data=True):
         states = own.get("states", (0, 1))
-        domain = "real" if states is None else "{" + ", ".join(json.dumps(str(state)) for state in states) + "}"
+        if not isinstance(states, list | tuple | range | None):
+            raise Error(f"the states of {node} cannot be {states!r}", None, "give a list, or None for a real variable")
+        words = [json.dumps(str(state).lower() if isinstance(state, bool) else str(state)) for state in states or ()]
+        domain = "real" if states is None else "{" + ", ".join(words) + "}"
         lines += [f"{'latent' if own.get('latent') else 'var'} {spelt_name(str(node))} : {domain}"] * (
             str(node) not in declared
         )

@@ -35,6 +35,7 @@ class Result:
     query: str | None = field(default=None, repr=False)
     axes: tuple[str, ...] = field(default=(), repr=False)
     evidence: str = field(default="", repr=False)
+    given: Any = field(default=None, repr=False, compare=False)  # all the evidence, for a picture
 
     def to_json(self) -> str:
         record = {name: getattr(self, name) for name in ("line", "source", "value", "method", "quality")}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 from typing import Any
 
@@ -42,13 +42,13 @@ def program_text(declared: Declared) -> str:
     return "\n".join([*lines, *[""] * bool(fitted), *fitted, ""])
 
 
-def session_text(state: State) -> str:
-    """With its values and its evidence. Data is got again by the statement that gave it, if one did."""
+def session_text(state: State, keep: Callable[[str, Data | list[Data]], str]) -> str:
+    """With its values and its evidence. `keep` gives the statement that gets some data back."""
     declared, lines = state.declared, []
-    for name, text in state.texts.items():
-        value = state.lets.get(name)
-        if isinstance(value, Data) or (isinstance(value, list) and any(isinstance(item, Data) for item in value)):
-            lines.append(text)
+    for name, statement in state.texts.items():
+        value, text = state.lets.get(name), statement.span.text
+        if isinstance(value, Data) or (isinstance(value, list) and value and all(isinstance(v, Data) for v in value)):
+            lines.append(keep(name, value))
         elif name in state.lets:
             plain = _literal(values.to_python(value)) if values.is_plain(value) else None
             lines.append(

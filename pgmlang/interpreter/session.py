@@ -18,15 +18,14 @@ from pgmlang import limits
 from pgmlang.compiler.budget import DEFAULT_MEMORY, Budget, parse_bytes
 from pgmlang.compiler.conflict import spelt
 from pgmlang.errors import Error, Source, Span, did_you_mean, listing, printable, raise_all
-from pgmlang.formats.atomic import write_whole
-from pgmlang.infer import jit
+from pgmlang.infer import interrupts, jit
 from pgmlang.infer.exact import Planner
 from pgmlang.infer.workers import available_threads
 from pgmlang.interpreter import networks
 from pgmlang.interpreter.commands import run_command
 from pgmlang.interpreter.declared import Declared, Entry, located
-from pgmlang.interpreter.drawing import graph_of, picture_of
-from pgmlang.interpreter.files import refuse_to_replace
+from pgmlang.interpreter.drawing import Subject, graph_of, picture_of
+from pgmlang.interpreter.files import save_model, save_session
 from pgmlang.interpreter.program import Program, Step
 from pgmlang.interpreter.python_values import const_value, data_of, query_text
 from pgmlang.interpreter.result import Result
@@ -136,33 +135,34 @@ class Session:
         return ", ".join(word for words in found for word in words)
 
     def program(self) -> str:
-        """The model, the named values and the evidence, as a program that runs."""
-        return session_text(self._state)
+        """The model, the named values and the evidence, as a program."""
+        return session_text(self._state, lambda name, _: self._state.texts[name].span.text)
 
     def save_program(self, path: Path) -> None:
-        if path.suffix.lower() != ".pgm":
-            raise Error(
-                f"a program cannot be called {path.name}",
-                None,
-                'end it in .pgm; for other formats, write save("f.bif")',
-            )
-        refuse_to_replace(path, self._state, None)
-        content = self.program().encode()
-        write_whole(path, lambda scratch: scratch.write_bytes(content))
+        save_session(self._state, path)
 
     def picture(self, result: Result | None = None) -> str:
         """The HTML for a picture of a result that is just out, or of the model; empty if it has none."""
         from pgmlang.pictures.markup import image
 
+        declared, found = self._state.declared, None
         with suppress(Error):
-            if result is None:
-                found = graph_of(self._state) if self._state.declared.draft.blocks else None
-            else:
-                found = (
-                    picture_of(self._state, result.data or result.value) if result.query not in _UNPICTURED else None
-                )
+            if result is None and declared.draft.blocks:
+                found = graph_of(Subject(declared, (self._state.evidence, declared.model.variables)))
+            elif (
+                result
+                and result.query not in _UNPICTURED
+                and not (isinstance(result.value, list) and len(result.value) < 5)
+            ):
+                found = picture_of(Subject(declared, result.given, result.axes), result.data or result.value)
             return image(found(".svg")) if found else ""
         return ""
+
+    def retract(self, source: Source) -> None:
+        """Take back the factors and energies that an earlier input declared, so that it can run again."""
+        runtime = Runtime(self._state, self._engine, self._remark, self._on_progress, is_check=False)
+        runtime.adopt(self._state.declared.without_weights_from(source), Span(source, 0, 0))
+        self._state = runtime.state
 
     def _repr_html_(self) -> str:
         return self.picture() or "An empty session"
@@ -286,7 +286,8 @@ def _guarded() -> Iterator[None]:
     sys.setrecursionlimit(max(depth, 20 * limits.NESTING))
     gc.disable()  # a large model makes millions of lasting objects, and each collection would walk them all
     try:
-        yield
+        with interrupts.handled():
+            yield
     except RecursionError:
         raise Error("this is past the limit of nesting", None, "give some parts to variables, with :=") from None
     except MemoryError:
@@ -304,13 +305,19 @@ def load(path: str | PathLike[str], /, **consts: Any) -> Session:
     return session
 
 
-def declared_in(path: Path, span: Span) -> Declared:
+def convert(source: Path, target: Path, consts: Mapping[str, Any]) -> None:
+    if target.exists() and target.samefile(source):
+        raise Error(f"{target.name} is the file to be converted", None, "choose another name")
+    save_model(declared_in(source, None, consts), target)
+
+
+def declared_in(path: Path, span: Span | None, consts: Mapping[str, Any] | None = None) -> Declared:
     """The model of another file, whose queries are not run."""
-    program, session = Program({}), Session()
+    program, session = Program({}), Session(consts=consts)
     program.add_file(path, span)
     raise_all(program.errors)
     for step in program.steps:
-        if not _is_idle(step) and not isinstance(step.statement, tree.Assert):
+        if not _is_idle(step._replace(is_quiet=True)) and not isinstance(step.statement, tree.Assert):
             session._state, _ = session._advance(session._state, 1, [step], program.errors, is_check=False)
             raise_all(program.errors)
     return session._state.declared

@@ -18,6 +18,9 @@ from pgmlang.interpreter.declared import Declared
 from pgmlang.ir import evidence as ev
 from pgmlang.ir.evidence import Evidence
 from pgmlang.ir.model import Variables
+from pgmlang.syntax import tree
+
+Given = tuple[Evidence, Variables]
 
 
 class State(NamedTuple):
@@ -31,7 +34,7 @@ class State(NamedTuple):
     data_files: frozenset[str] = frozenset()
     qualities: Mapping[str, str] = {}  # of the `let`s that are not exact
     errors: Mapping[str, Any] = {}  # the standard errors of the `let`s that are estimates
-    texts: Mapping[str, str] = {}  # the `let` statements that still hold, in order
+    texts: Mapping[str, tree.Let] = {}  # the `let` statements that still hold, in order
     is_vague: bool = False  # a check does not know all the evidence, or what has been fitted
     is_unknowable: bool = False  # nor even the variables' states
     turn: int = 0
@@ -63,7 +66,8 @@ class Runtime:
     why: str | None = None
     diagnostics: dict[str, Any] | None = None
     axes: tuple[str, ...] = ()  # what the nested keys of the latest answer are states of
-    used_evidence: tuple[Evidence, Variables] | None = None  # the standing findings that answers rested on
+    given: Given | None = None  # all the evidence of the latest answer
+    used_evidence: Given | None = None  # the standing findings that answers rested on
 
     def rate(self, quality: str, method: str | None = None) -> None:
         """A result is as good as the worst of its parts."""

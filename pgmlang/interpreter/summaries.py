@@ -1,6 +1,7 @@
 """A line on each built-in, from which the REPL's help and docs/reference.md are made."""
 
 from pgmlang.compiler.functions import FUNCTIONS
+from pgmlang.compiler.library import from_library, library_names
 from pgmlang.interpreter import commands  # noqa: F401  (it fills the registry)
 from pgmlang.interpreter.registry import BUILT_INS
 
@@ -63,6 +64,7 @@ def _methods(name: str) -> list[str]:
     return [method + f"({', '.join(options)})" * bool(options) for method, options in BUILT_INS[name].methods.items()]
 
 
+METHODS = {name: list(own.methods) for name, own in BUILT_INS.items()}
 SUMMARIES = {name: [_LINES[name], *(f"using {method}" for method in _methods(name))] for name in BUILT_INS}
 
 
@@ -72,3 +74,7 @@ def reference() -> str:
         usage, methods = USAGES[name].replace("|", "\\|"), ", ".join(f"`{own}`" for own in BUILT_INS[name].methods)
         rows.append(f"| `{usage}` | {_LINES[name]} | {methods} |")
     return "\n".join([*rows, ""])
+
+
+def template_texts() -> dict[str, str]:
+    return {name: from_library(name).span.source.text.strip() for name in library_names()}

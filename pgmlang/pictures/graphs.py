@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Collection, Mapping, Sequence
 from html import escape
 
 import numpy as np
@@ -28,6 +29,7 @@ def _bars(name: str, chances: Mapping[str, float]) -> str:
         fill = f"{_BAR};{min(max(chances[state], 0.001), 0.999):.3f}:{_TRACK}"
         cells = f'<TD ALIGN="RIGHT">{_text(state)}</TD><TD WIDTH="{_BAR_WIDTH}" BGCOLOR="{fill}"></TD>'
         rows.append(f'<TR>{cells}<TD ALIGN="RIGHT">{100 * chances[state]:.1f}%</TD></TR>')
+    rows += [f'<TR><TD COLSPAN="3">and {len(chances) - len(shown):,} more</TD></TR>'] * (len(shown) < len(chances))
     return f'<<TABLE BORDER="0" CELLPADDING="0" CELLSPACING="3">{"".join(rows)}</TABLE>>'
 
 
@@ -90,7 +92,7 @@ class Diagram:
         name, own = self.names[node], marginals.get(block.name) if not block.shape else None
         fill = _SEEN if block.name in self.observed else "white"
         style = f'style="filled{",dashed" * block.latent}{",rounded" * bool(own)}" fillcolor="{fill}"'
-        note = f'<BR/><FONT POINT-SIZE="10">{_text(self.notes[name])}</FONT>' if name in self.notes else ""
+        note = f'<BR/><FONT POINT-SIZE="10">{_text(self.notes[block.name])}</FONT>' if block.name in self.notes else ""
         label = f"shape=box label={_bars(name, own)}" if own else f"label=<{_text(name)}{note}>"
         text = f"n{node} [{label} {style}{' peripheries=2' * bool(block.domain.dims)}]"
         if not (shape := block.shape[: len(block.shape) - block.domain.is_vector]):
@@ -102,7 +104,7 @@ class Diagram:
         marginals: Mapping[str, Mapping[str, float]] | None = None,
         arcs: Mapping[tuple[int, int], float | None] | None = None,
     ) -> str:
-        arcs, font = self.arcs() if arcs is None else arcs, f'fontname="sans-serif" fontsize=11 color="{_INK}"'
+        arcs = self.arcs() if arcs is None else arcs
         undirected = [p.scopes for p in self.model.plates if not p.kind.has_child and p.scopes.shape[1] > 1]
         factors = sorted({tuple(sorted(group)) for scopes in undirected for group in self._groups(scopes)})
         links = sorted(
@@ -115,10 +117,8 @@ class Diagram:
             len(nodes) + edges, limits.DRAWN, "nodes and edges to draw", None, "declare arrays, which draw as plates"
         )
         layout = _layout(len(nodes) + len(factors), edges, bool(arcs), any(block.shape for block in self.blocks))
-        lines = [f"digraph {{ graph [{font} {layout} outputorder=edgesfirst pad=0.15]"]
-        lines += [f"node [{font}]", f"edge [{font} arrowsize=0.7]"]
         in_time = [text for node, text in nodes.items() if self.blocks[node // 2].is_series and node % 2 == 0]
-        lines += [text for text in nodes.values() if text not in in_time]
+        lines = [text for text in nodes.values() if text not in in_time]
         lines += [f'subgraph cluster_time {{ label="t"; labelloc=b; labeljust=r; {"; ".join(in_time)} }}'] * bool(
             in_time
         )
@@ -134,7 +134,23 @@ class Diagram:
             lines += [
                 f"f{at} -> n{node} [dir=none]" if node != first else f"n{node} -> f{at} [dir=none]" for node in rest
             ]
-        return "\n".join([*lines, "}\n"])
+        return _graph(layout, lines)
+
+
+def of_edges(edges: Sequence[str]) -> str:
+    """From "A -> B" and "A -- B"."""
+    triples = [re.split(" (->|--) ", edge, maxsplit=1) for edge in edges]
+    nodes = {name: at for at, name in enumerate(dict.fromkeys(name for own in triples for name in own[::2]))}
+    limits.require(len(nodes) + len(edges), limits.DRAWN, "nodes and edges to draw", None)
+    lines = [f"n{at} [label=<{_text(name)}>]" for name, at in nodes.items()]
+    lines += [f"n{nodes[a]} -> n{nodes[b]}{' [dir=none]' * (kind == '--')}" for a, kind, b in triples]
+    return _graph(_layout(len(nodes), len(edges), any(own[1] == "->" for own in triples), False), lines)
+
+
+def _graph(layout: str, lines: list[str]) -> str:
+    font = f'fontname="sans-serif" fontsize=11 color="{_INK}"'
+    head = f"digraph {{ graph [{font} {layout} outputorder=edgesfirst pad=0.15]"
+    return "\n".join([head, f"node [{font}]", f"edge [{font} arrowsize=0.7]", *lines, "}\n"])
 
 
 def rendered(dot: str, extension: str) -> bytes:

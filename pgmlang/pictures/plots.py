@@ -43,7 +43,8 @@ def rendered(plot: Plot, extension: str) -> bytes:
 
 def bars(numbers: Mapping[str, float]) -> Plot:
     def plot(axes: Any) -> None:
-        kept = set(sorted(numbers, key=lambda name: -abs(numbers[name]))[:_MOST_BARS])
+        is_logs = max(numbers.values()) <= 0
+        kept = set(sorted(numbers, key=lambda name: -(numbers[name] if is_logs else abs(numbers[name])))[:_MOST_BARS])
         shown = [(printable(name)[:60], number) for name, number in numbers.items() if name in kept]
         axes.figure.set_figheight(0.5 + 0.28 * len(shown))
         axes.bar_label(
@@ -57,17 +58,22 @@ def bars(numbers: Mapping[str, float]) -> Plot:
     return plot
 
 
-def line(numbers: Sequence[float], across: str, up: str) -> Plot:
+def lines(curves: Mapping[str, Mapping[int, float]], across: str, up: str) -> Plot:
     def plot(axes: Any) -> None:
-        axes.plot(range(1, len(numbers) + 1), numbers, ".-" if len(numbers) < 50 else "-", color=_BLUE)
+        for name, points in curves.items():
+            axes.plot(
+                list(points), list(points.values()), ".-" if len(points) < 50 else "-", label=f" {printable(name)}"
+            )
+        if any(curves) and len(curves) <= 12:
+            axes.legend(frameon=False, fontsize=8)
         axes.set(xlabel=across, ylabel=up)
         axes.xaxis.get_major_locator().set_params(integer=True)
 
     return plot
 
 
-def images(tiles: Floats, title: str = "") -> Plot:
-    """(n, rows, columns), side by side. Numbers of both signs get two colours."""
+def images(tiles: Floats, title: str = "", states: Sequence[str] = ()) -> Plot:
+    """(n, rows, columns), side by side. Numbers of both signs get two colours. They may be places in `states`."""
 
     def plot(axes: Any) -> None:
         shown, across = (
@@ -80,10 +86,12 @@ def images(tiles: Floats, title: str = "") -> Plot:
         scale = (
             {"cmap": "RdBu_r", "vmin": -top, "vmax": top}
             if (shown < 0).any()
-            else {"cmap": "Blues", "vmin": 0, "vmax": max(top, 1)}
+            else {"cmap": "Blues", "vmin": 0, "vmax": max(top, 1, len(states) - 1)}
         )
         scale["cmap"] = matplotlib.colormaps[str(scale["cmap"])].with_extremes(bad="#cccccc")
-        axes.figure.colorbar(axes.imshow(sheet, interpolation="nearest", **scale), shrink=0.8)
+        key = axes.figure.colorbar(axes.imshow(sheet, interpolation="nearest", **scale), shrink=0.8)
+        if 0 < len(states) <= 20:
+            key.set_ticks(range(len(states)), labels=list(map(printable, states)))
         axes.set_title(
             printable(title) or (f"the first {len(shown)} of {len(tiles):,}" if len(shown) < len(tiles) else "")
         )

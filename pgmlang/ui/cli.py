@@ -1,7 +1,6 @@
 """The `pgmlang` command."""
 
 import io
-import json
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -11,6 +10,7 @@ from typing import Any, TypeVar
 
 import click
 
+from pgmlang import interpreter
 from pgmlang.errors import Error, Source, count, printable
 from pgmlang.interpreter import (
     Session,
@@ -125,7 +125,11 @@ def run(file: Path, statements: tuple[str, ...], as_json: bool, page: Path | Non
             from pgmlang.ui.report import Report
 
             own = Report(file.name, read_source(file, None).text if ".pgm" in file.name.lower() else "", session)
-            shown = show(map(own.add, results), as_json)
+            try:
+                shown = show(map(own.add, results), as_json)
+            except Error as error:
+                _write(page, own.page(error))
+                raise
             _write(page, own.page())
     if not page and not shown and not statements and sys.stderr.isatty():
         report('note: the file asks nothing; add a query, as in -e "marginals(all)"')
@@ -175,9 +179,7 @@ def repl(file: Path | None, **options: Any) -> None:
 def convert(source: Path, target: Path, consts: dict[str, Any]) -> None:
     """Write the model of SOURCE in the format that the name TARGET ends in."""
     with _statuses():
-        session = Session(on_note=report, on_progress=progress, consts=consts)
-        session.load(source)
-        session.run(f"save({json.dumps(str(target), ensure_ascii=False)})")
+        interpreter.convert(source, target, consts)
 
 
 @main.command()

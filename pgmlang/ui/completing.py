@@ -3,10 +3,10 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 
-from prompt_toolkit.completion import CompleteEvent, Completer, Completion
+from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
 from prompt_toolkit.document import Document
 
-from pgmlang.interpreter import KEYWORDS, USAGES, Session
+from pgmlang.interpreter import KEYWORDS, METHODS, USAGES, Session
 
 _BESIDE = re.compile(r"(`[^`]+`|[\w.]+)(?:\[[^]]*\])?\s*(?:==?|!=|(?:in|~)\s*\{[^}]*)\s*$")
 
@@ -23,6 +23,12 @@ class Words(Completer):
         beside = _BESIDE.search(line[: len(line) - len(word)])
         if re.fullmatch(r":\w*", line):
             word, choices = line, dict.fromkeys(self._commands, "")
+        elif path := re.search(r'(?:^:(?:load|save) +|(?:import |read\(|compare\()")([^"]*)$', line):
+            yield from PathCompleter(expanduser=True).get_completions(Document(path[1]), complete_event)
+            return
+        elif re.search(r"\busing +\w*$", line):
+            asked = [name for name in re.findall(r"(\w+)\(", line) if METHODS.get(name)]
+            choices = dict.fromkeys(METHODS[asked[-1]] if asked else (), "")
         elif beside and names.get(beside[1]):
             choices = dict.fromkeys(names[beside[1]], "")
         else:

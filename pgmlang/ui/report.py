@@ -47,9 +47,10 @@ class Report:
             f"<section><div>{highlight(code, PgmLexer(), HtmlFormatter())}</div><div>{shown}</div></section>"
         )
 
-    def page(self) -> str:
-        if (rest := "\n".join(self._lines[self._done :])).strip():
-            self._add(rest, "")
+    def page(self, error: Exception | None = None) -> str:
+        """`error` is what stopped the run."""
+        if (rest := "\n".join(self._lines[self._done :])).strip() or error:
+            self._add(rest, f"<pre>{escape(str(error))}</pre>" if error else "")
         policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
         head = f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{policy}">'
         head += f'<meta name="viewport" content="width=device-width"><title>{escape(self.title)}</title>'

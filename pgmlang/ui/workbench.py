@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from pgmlang.errors import Error, Source, did_you_mean, printable
-from pgmlang.interpreter import SUMMARIES, USAGES, Result, Session
+from pgmlang.interpreter import SUMMARIES, USAGES, Result, Session, template_texts
 
 COMMANDS = {
     ":help": "[NAME]  What a built-in does, or this list",
@@ -86,6 +86,8 @@ def _help(name: str) -> str:
         return "\n".join(
             [_PRIMER, "", *(f"{command:8}{text}" for command, text in COMMANDS.items()), "", " ".join(USAGES)]
         )
+    if name in (templates := template_texts()):
+        return templates[name]
     if name not in USAGES:
         raise Error(f"there is no built-in {name}", None, did_you_mean(name, USAGES, ":help lists them"))
     return "\n".join(filter(None, [USAGES[name], *(f"  {line}" for line in SUMMARIES.get(name, ()))]))
