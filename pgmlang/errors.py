@@ -87,6 +87,10 @@ class Error(Exception):
         self.notes: list[tuple[str, Span]] = []
         self.others: list[Error] = []
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """So that it comes back from a worker as it was, whatever its class's arguments."""
+        return type(self).__new__, (type(self), self.message), vars(self)
+
     def note(self, text: str, span: Span) -> Error:
         """Add a second place that bears on the fault."""
         self.notes.append((text, span))

@@ -3,7 +3,8 @@
 from pgmlang.errors import Error, Span
 
 FILE_CHARACTERS = 256_000_000  # after decompression
-DATA_CHARACTERS = 2_000_000_000  # of one data file, after decompression
+ROW_CHARACTERS = 20_000_000  # of a data file that is read in pieces
+WORKBOOK_BYTES = 2_000_000_000  # after decompression
 COLUMNS = 100_000
 NESTING = 500
 OPERATIONS = 50_000  # in an expression that has a name

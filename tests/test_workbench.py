@@ -17,7 +17,7 @@ from pygments.token import Keyword, Name
 
 import pgmlang
 from pgmlang.errors import Source
-from pgmlang.infer import interrupts
+from pgmlang.execution import interrupts
 from pgmlang.syntax.formatting import formatted
 from pgmlang.syntax.parser import tokens_of
 from pgmlang.ui.cli import main

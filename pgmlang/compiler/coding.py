@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from pgmlang.data.columns import bad_cell, columns_of, numbers_in, series_of, states_in, weights_of
 from pgmlang.errors import Error, listing
+from pgmlang.infer.rows.parts import Parts
 from pgmlang.ir.arrays import Bools, Floats, Ints
 from pgmlang.ir.data import Data
 from pgmlang.ir.model import Model
@@ -29,12 +31,23 @@ class Coded(NamedTuple):
     column_of: Ints
     absent: list[tuple[int, str]]
     is_real: Bools
+    column_names: list[str]
+    parts: Parts | None = None  # where the rows truly are, if `rows` only stand for them
+
+    def place(self, rows: int | Sequence[int] | Bools) -> str:
+        """Where the first of these coded rows stands in its file."""
+        return self.data.place(self.parts.place(int(np.min(rows))) if self.parts else int(np.min(self.places[rows])))
+
+    def column_name(self, variable: int) -> str:
+        return self.column_names[int(self.source[variable])]
 
     def take(self, at: Ints) -> Coded:
         return self._replace(rows=self.rows.take(at), places=self.places[at])
 
     def counted(self, merges: bool = True) -> Coded:
         """As a likelihood sees it: without rows of weight 0, and with equal rows merged where that is possible."""
+        if self.parts:
+            return self
         coded = self if self.rows.weights.all() else self.take(np.flatnonzero(self.rows.weights))
         if not merges or len(coded.rows.reals) or not coded.rows.is_first.all():
             return coded
@@ -43,6 +56,8 @@ class Coded(NamedTuple):
 
     def holes(self) -> Floats:
         """By id: the weight of the rows that lack the variable."""
+        if self.parts:
+            return self.parts.holes
         rows, found = self.rows, np.full(len(self.source), self.rows.weights.sum())
         for variable in np.flatnonzero(self.source >= 0).tolist():
             at, is_real = self.column_of[variable], self.is_real[variable]
@@ -56,7 +71,7 @@ class Coded(NamedTuple):
 
 
 def code(model: Model, data: Data) -> Coded:
-    variables = model.variables
+    variables, data = model.variables, data.whole
     source, column_of = (np.full(len(variables.cards), -1) for _ in range(2))
     defined = {child for plate in model.plates if plate.is_function for child in plate.scopes[:, -1].tolist()}
     codes: list[NDArray[Any]] = []
@@ -87,7 +102,7 @@ def code(model: Model, data: Data) -> Coded:
         weights_of(data),
         np.ones(data.rows, bool),
     )
-    coded = Coded(data, rows, np.arange(data.rows), source, column_of, absent, variables.dims != 0)
+    coded = Coded(data, rows, np.arange(data.rows), source, column_of, absent, variables.dims != 0, list(data.names))
     return _as_series(coded, statics) if variables.has_time and data.rows else coded
 
 

@@ -57,9 +57,7 @@ def fit(bench: Bench, coded: Coded, request: Request, diagnoses: bool = True) ->
         raise explained(unfit, layout) from None
     except learner.Impossible as impossible:
         hint = "a written table or function gives it probability zero; mend the row, or relearn with free = all"
-        raise Error(
-            f"the model makes {coded.data.place(coded.places[impossible.row])} impossible", None, hint
-        ) from None
+        raise Error(f"the model makes {coded.place(impossible.row)} impossible", None, hint) from None
 
 
 def _require_columns(bench: Bench, coded: Coded) -> None:
@@ -78,9 +76,7 @@ def explained(unfit: Unfit, layout: Layout) -> Error:
     variables, coded = layout.model.variables, layout.coded
     if unfit.column is not None:
         (variable,) = np.flatnonzero(coded.is_real & (coded.column_of == unfit.column)).tolist()
-        name = (
-            coded.data.columns[coded.source[variable]].name if coded.source[variable] >= 0 else variables.name(variable)
-        )
+        name = coded.column_name(variable) if coded.source[variable] >= 0 else variables.name(variable)
         return Error(f"{name} {unfit.message}", None, unfit.hint)
     for member, table in zip(layout.members, layout.problem.tables, strict=True):
         if table.offset == unfit.cell:
@@ -166,8 +162,8 @@ class _Fitter:
             raise Error(
                 "counting needs every variable in every row", None, "leave out `using counts`, and EM fills in the rest"
             )
-        updater = Updater(self.problem, learner.spread_of(self.problem, rows), estimate, self.formulas)
-        settings = request.settings
+        updater = Updater(self.problem, learner.spread_of(self.problem, self.engine), estimate, self.formulas)
+        settings = request.settings._replace(executor=self.bench.executor, journal=self.bench.journal)
         if self.engine.is_variational:  # each pass is dear, and is itself only roughly converged
             if settings.decompose:
                 raise Error("a mean-field E-step has no exact gap to show", None, "leave out `decompose`")

@@ -13,6 +13,8 @@ from pgmlang.compiler.budget import Budget
 from pgmlang.compiler.coding import Coded
 from pgmlang.compiler.layout import Layout
 from pgmlang.errors import Error
+from pgmlang.execution.executor import LOCAL, Executor, quiet
+from pgmlang.execution.journal import NO_JOURNAL, Journal
 from pgmlang.infer.rows.engine import Engine, TooWide
 from pgmlang.infer.rows.model import Asked
 from pgmlang.ir.arrays import Floats
@@ -35,12 +37,20 @@ class Bench(NamedTuple):
     budget: Budget
     remark: Callable[[str], None]
     patience: float = np.inf  # the operations of a pass, or its memory, past which mean field stands in; 0 for always
-    on_variational: Callable[[], None] = lambda: None
+    on_variational: Callable[[], None] = quiet
+    executor: Executor = LOCAL
+    journal: Journal = NO_JOURNAL
+
+    def portable(self) -> Bench:
+        """For a task, which may run elsewhere, and then beside others."""
+        threads = 1 if self.executor.is_remote else self.threads
+        return self._replace(threads=threads, remark=quiet, on_variational=quiet, executor=LOCAL, journal=NO_JOURNAL)
 
     def engine(self, layout: Layout, rows: Rows, asked: Asked = Asked()) -> Engine:  # noqa: B008
         patient = self.budget._replace(operations=self.patience)
         is_too_dear = (lambda cost: not patient.allows(cost)) if 0 < self.patience < np.inf else self.patience == 0
-        engine = Engine(layout.row_model, rows, self.threads, self.budget.require, asked, is_too_dear)
+        parts = layout.coded.parts if rows is layout.coded.rows else None
+        engine = Engine(layout.row_model, rows, self.threads, self.budget.require, asked, is_too_dear, parts)
         if engine.is_variational:
             if any(isinstance(plate.values, Circuit) for plate in self.model.plates):
                 raise _HasHelpers
@@ -100,9 +110,7 @@ def loglik(bench: Bench, coded: Coded) -> float:
     normaliser = log_normaliser(bench, layout, layout.problem.cells)
     tally, _ = bench.engine(layout, coded.rows).run(layout.problem.numbers(layout.problem.cells), counts=False)
     if tally.impossible:
-        bench.remark(
-            f"the model makes {coded.data.place(coded.places[tally.impossible].min())} impossible; {PRIOR_HINT}"
-        )
+        bench.remark(f"the model makes {coded.place(tally.impossible)} impossible; {PRIOR_HINT}")
     return tally.loglik - normaliser
 
 
@@ -136,7 +144,7 @@ def predictions(bench: Bench, coded: Coded, target: int, given: str = "all") -> 
     answers = answers if block.is_series or given == "past" else _of_whole_series(coded, answers)
     is_null = np.isnan(answers).any(axis=0)
     if is_null.any():
-        bench.remark(f"the model makes {coded.data.place(coded.places[is_null].min())} impossible; {PRIOR_HINT}")
+        bench.remark(f"the model makes {coded.place(np.array(is_null))} impossible; {PRIOR_HINT}")
     if dims:
         return answers, None
     if given == "path":
@@ -176,7 +184,7 @@ def impute(bench: Bench, coded: Coded) -> Data:
 
     columns, is_left = [], np.zeros(rows.size, bool)
     for variable in present:
-        name, at = coded.data.columns[coded.source[variable]].name, coded.column_of[variable]
+        name, at = coded.column_name(variable), coded.column_of[variable]
         if coded.is_real[variable]:
             cells = _of_whole_series(coded, rows.reals[at]) if is_static[variable] else rows.reals[at]
             columns.append(Column.of_numbers(name, coded.in_file_order(cells)))
@@ -185,6 +193,6 @@ def impute(bench: Bench, coded: Coded) -> Data:
             columns.append(Column.of_states(name, coded.in_file_order(rows.codes[at]), variables.domain(variable)))
             is_left |= rows.codes[at] < 0
     if is_left.any():
-        place = coded.data.place(coded.places[is_left].min())
+        place = coded.place(is_left)
         bench.remark(f"the model makes {place} impossible, so its holes stay; {PRIOR_HINT}")
     return coded.data.with_columns(columns)

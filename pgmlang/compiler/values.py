@@ -162,7 +162,7 @@ _KINDS = {
 def describe(value: Value) -> str:
     """What kind of thing it is, for a message."""
     if not isinstance(value, Array):
-        return _KINDS.get(type(value), "a number")
+        return next((words for kind, words in _KINDS.items() if isinstance(value, kind)), "a number")
     if value.shape:
         return f"an array of {' x '.join(map(str, value.shape))}"
     if not value.is_constant:

@@ -13,7 +13,7 @@ from pgmlang.compiler import values
 from pgmlang.compiler.evaluator import Evaluator
 from pgmlang.compiler.values import UNKNOWN, Deferred, Series, Step
 from pgmlang.data.columns import columns_of, find_column
-from pgmlang.data.inferring import domain_of
+from pgmlang.data.inferring import domains_of
 from pgmlang.errors import Error, Span, count, did_you_mean, listing
 from pgmlang.ir.arrays import Ints
 from pgmlang.ir.data import Data
@@ -88,9 +88,8 @@ def from_data(evaluator: Evaluator, node: tree.FromData, remark: Callable[[str, 
             raise Error(f"the data has no column {name.text}", name.span, hint)
         wanted.append((name.text, at, name.span, is_series))
 
-    blocks = [
-        Block(name, (), domain_of(data, at), 0, span, is_series=is_series) for name, at, span, is_series in wanted
-    ]
+    domains = zip(wanted, domains_of(data, [at for _, at, _, _ in wanted]), strict=True)
+    blocks = [Block(name, (), domain, 0, span, is_series=is_series) for (name, _, span, is_series), domain in domains]
     reals = [block.name for block in blocks if block.domain.dims]
     coded = [b.name for b in blocks if not b.domain.dims and all(isinstance(state, int) for state in b.domain.states)]
     labels = [

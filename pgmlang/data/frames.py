@@ -33,11 +33,16 @@ def from_pandas(frame: Any) -> pl.DataFrame:
     return pl.DataFrame(columns)
 
 
-def read_columns(frame: pl.DataFrame, missing: Sequence[str], decimal: str | None) -> tuple[Column, ...]:
-    """A comma is the decimal mark of a column that reads only that way."""
+def read_columns(
+    frame: pl.DataFrame, missing: Sequence[str], decimal: str | None, marks: dict[str, str] | None = None
+) -> tuple[Column, ...]:
+    """A comma is the decimal mark of a column that reads only that way. `marks` gets those that made a difference."""
     readings = [_Reading(series, missing) for series in frame.iter_columns()]
     has_commas = any(reading.prefers == "," for reading in readings)
-    return tuple(reading.column(decimal or reading.mark(has_commas)) for reading in readings)
+    chosen = [decimal or reading.mark(has_commas) for reading in readings]
+    if marks is not None:
+        marks |= {own.name: mark for own, mark in zip(readings, chosen, strict=True) if own.needs_mark}
+    return tuple(reading.column(mark) for reading, mark in zip(readings, chosen, strict=True))
 
 
 class _Reading:
@@ -45,6 +50,7 @@ class _Reading:
         self.name, self.missing = series.name.strip(), missing
         self.prefers: str | None = "."
         self.typed: Floats | None = None
+        self.needs_mark = False
         if series.dtype.is_nested() or series.dtype in (pl.Binary, pl.Object):
             series = pl.Series(
                 series.name, [None if cell is None else str(cell) for cell in series.to_list()], pl.String
@@ -64,6 +70,7 @@ class _Reading:
             self.by_mark[","] = self._numbers(_WITH_COMMA, r"\.", ",")
             counts = {mark: np.isfinite(numbers).sum() for mark, numbers in self.by_mark.items()}
             is_same = np.array_equal(self.by_mark["."], self.by_mark[","], equal_nan=True)
+            self.needs_mark = not is_same and max(counts.values()) == (~self.is_hole).sum()
             self.prefers = "." if is_same or counts["."] > counts[","] else "," if counts[","] > counts["."] else None
 
     def _numbers(self, pattern: str, grouping: str, mark: str) -> Floats:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,22 +16,28 @@ _MOST_TITLE_ROWS = 30
 
 
 class Sheet(NamedTuple):
-    """Named columns, and the number of each row in its file."""
+    """Named columns, and the number of each row in its file. `header` has every cell of that row."""
 
     frame: pl.DataFrame
     numbers: Ints
+    header: Sequence[str | None] = ()
 
 
 def table_in(
-    grid: pl.DataFrame, lengths: Ints | None, has_header: bool, name: str, remark: Callable[[str], None]
+    grid: pl.DataFrame,
+    lengths: Ints | None,
+    has_header: bool,
+    name: str,
+    remark: Callable[[str], None],
+    shift: int | None = None,
 ) -> Sheet:
-    """`lengths` is how many cells each row of a text file has."""
+    """`lengths` counts each row's cells, in a text file. A later piece has `shift` rows before it, and no title."""
     grid = grid.select(pl.all().str.strip_chars().replace("", None))
     filled = grid.select(pl.sum_horizontal(pl.all().is_not_null())).to_series().to_numpy() if grid.width else NO_INTS
     rows = np.flatnonzero(filled)
     if not len(rows):
         raise Error(f"{name} is empty", None, "it needs a header, and a row for each case")
-    titles = _title_rows(grid, filled, lengths, rows, name) if has_header else 0
+    titles = _title_rows(grid, filled, lengths, rows, name) if has_header and shift is None else 0
     if titles:
         remark(f"{name}: skipped {count(titles, 'row')} above the header in row {rows[titles] + 1}, as a title")
     top, rows = int(rows[titles]), rows[titles + has_header :]
@@ -51,16 +57,19 @@ def table_in(
         extra = [column for at, column in enumerate(body.columns) if at >= lengths[top] and is_used[at]]
         is_long = body.select(pl.any_horizontal(pl.col(extra).is_not_null())).to_series().to_numpy() if extra else False
         for row in rows[(lengths[rows] < width) | is_long][:1].tolist():
-            cause = f"it has {count(int(lengths[row]), 'cell')}, but row {top + 1} has {lengths[top]}"
+            first = f"row {top + 1}" if shift is None else "the first row"
+            cause = f"it has {count(int(lengths[row]), 'cell')}, but {first} has {lengths[top]}"
             hint = "keep the separators of empty cells, and quote a cell that holds one; or give `separator`"
-            raise Error(f"{name}, row {row + 1}: {cause}", None, hint)
+            raise Error(f"{name}, row {(shift or 0) + row + 1}: {cause}", None, hint)
     kept = [at for at, title in enumerate(header) if is_used[at] or (title is not None and at < width)]
     names = [header[at] or f"c{at + 1}" for at in kept]
     for twice in [title for title, times in Counter(names).items() if times > 1][:1]:
         hint = "give each its own name; if the file has no header, add header = false"
         raise Error(f"{name} has two columns named {twice}", None, hint)
     return Sheet(
-        body.select(pl.col(body.columns[at]).alias(title) for at, title in zip(kept, names, strict=True)), rows + 1
+        body.select(pl.col(body.columns[at]).alias(title) for at, title in zip(kept, names, strict=True)),
+        (shift or 0) + rows + 1,
+        header[: None if lengths is None else lengths[top]],
     )
 
 

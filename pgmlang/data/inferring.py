@@ -1,9 +1,12 @@
 """Decides from a column's cells what kind of variable it is."""
 
+from collections.abc import Mapping, Sequence
+
 import numpy as np
 
 from pgmlang import limits
 from pgmlang.data.columns import bad_cell, folded, leveled
+from pgmlang.data.stream import Stream
 from pgmlang.errors import Error
 from pgmlang.ir.data import Data
 from pgmlang.ir.domain import REAL, Domain, State, state_named
@@ -11,7 +14,16 @@ from pgmlang.ir.domain import REAL, Domain, State, state_named
 MOST_INTEGER_STATES = 20
 
 
-def domain_of(data: Data, at: int) -> Domain:
+def domains_of(data: Data, columns: Sequence[int]) -> list[Domain]:
+    if not isinstance(data, Stream) or not columns:
+        return [_domain_of(data, at, {}) for at in columns]
+    sample, totals = data.census(names := list(dict.fromkeys(data.head.columns[at].name for at in columns)))
+    places = (names.index(data.head.columns[at].name) for at in columns)
+    return [_domain_of(sample, at, totals[at]) for at in places]
+
+
+def _domain_of(data: Data, at: int, totals: Mapping[State, int]) -> Domain:
+    """`totals` count the levels, where the data is only a sample."""
     column = data.columns[at]
     if column.codes is None and len(np.unique(column.numbers[:1000])) > MOST_INTEGER_STATES + 1:
         return REAL
@@ -37,7 +49,7 @@ def domain_of(data: Data, at: int) -> Domain:
 
     # Spellings that differ only in case are one state, under the commonest.
     states: dict[object, tuple[float, str, State]] = {}
-    for i in sorted(used, key=lambda i: (-times[i], str(column.levels[i]))):
+    for i in sorted(used, key=lambda i: (-totals.get(column.levels[i], times[i]), str(column.levels[i]))):
         level, number = str(column.levels[i]), float(column.numbers[i])
         if np.isnan(number) or column.are_states:
             level = folded(level) if folded(level) in ("true", "false") else level

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import csv
 import glob
+import io
 import re
-from collections.abc import Callable, Sequence
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -12,12 +17,15 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
+from pgmlang import limits
 from pgmlang.data import frames, header, text
 from pgmlang.data.columns import require_column, weights_of
 from pgmlang.data.header import Sheet
 from pgmlang.data.writing import unguarded
 from pgmlang.errors import Error, did_you_mean, listing
 from pgmlang.ir.data import Data, Origin
+
+WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 
 
 class Options(NamedTuple):
@@ -46,25 +54,30 @@ def files_matching(folder: Path, pattern: str) -> list[Path]:
 
 
 def read(paths: Sequence[Path], options: Options, remark: Callable[[str], None]) -> Data:
-    sheets = [_sheet(path, options, remark) for path in paths]
+    return joined([_sheet(path, options, remark) for path in paths], list(map(str, paths)), options)
+
+
+def joined(
+    sheets: Sequence[Sheet], files: Sequence[str], options: Options, marks: dict[str, str] | None = None
+) -> Data:
     names = sheets[0].frame.columns
-    for path, (frame, _) in zip(paths, sheets, strict=True):
-        if odd := sorted(set(names) ^ set(frame.columns)):
-            raise Error(f"{path} and {paths[0]} differ in their columns: {listing(odd)}", None, "read them separately")
+    for file, sheet in zip(files, sheets, strict=True):
+        if odd := sorted(set(names) ^ set(sheet.frame.columns)):
+            raise Error(f"{file} and {files[0]} differ in their columns: {listing(odd)}", None, "read them separately")
     frame = pl.concat([sheet.frame.select(names) for sheet in sheets], how="vertical_relaxed")
-    numbers = np.concatenate([sheet.numbers for sheet in sheets])
-    file_of = np.repeat(np.arange(len(paths), dtype=np.min_scalar_type(len(paths))), [len(s.numbers) for s in sheets])
-    gaps = 1 + np.flatnonzero((np.diff(numbers) > 1) & (file_of[1:] == file_of[:-1]))
+    file_of = np.repeat(np.arange(len(files), dtype=np.min_scalar_type(len(files))), [len(s.numbers) for s in sheets])
+    origin = Origin(tuple(files), file_of, np.concatenate([sheet.numbers for sheet in sheets]).astype(np.uint32))
     try:
-        data = from_frame(frame, options, Origin(tuple(map(str, paths)), file_of, numbers.astype(np.uint32)))
+        return replace(from_frame(frame, options, origin, marks), gaps=origin.gaps())
     except Error as error:
-        error.message = error.message if str(paths[0].parent) in error.message else f"{paths[0]}: {error.message}"
+        error.message = error.message if error.message.startswith(tuple(files)) else f"{files[0]}: {error.message}"
         raise
-    return replace(data, gaps=gaps)
 
 
-def from_frame(frame: pl.DataFrame, options: Options, origin: Origin | None = None) -> Data:
-    data = Data(frames.read_columns(frame, options.missing, options.decimal), frame.height, origin)
+def from_frame(
+    frame: pl.DataFrame, options: Options, origin: Origin | None = None, marks: dict[str, str] | None = None
+) -> Data:
+    data = Data(frames.read_columns(frame, options.missing, options.decimal, marks), frame.height, origin)
     if len(data.names) < len(data.columns):
         raise Error("two columns have the same name", None, "give each its own")
     weight, by = (name and require_column(data, name).name for name in (options.weight, options.by))
@@ -73,40 +86,59 @@ def from_frame(frame: pl.DataFrame, options: Options, origin: Origin | None = No
     return data
 
 
-def _sheet(path: Path, options: Options, remark: Callable[[str], None]) -> Sheet:
-    suffix = path.suffix.lower()
+@contextmanager
+def readable(path: Path) -> Iterator[None]:
     try:
-        if suffix == ".parquet":
+        yield
+    except (OSError, EOFError, zlib.error, pl.exceptions.PolarsError, pl.exceptions.PanicException) as fault:
+        reason = getattr(fault, "strerror", None) or str(fault).partition("\n")[0]
+        hint = "check that it is a whole file of the kind that its name says"
+        raise Error(f"cannot read {path}: {reason}", None, hint) from None
+
+
+def _sheet(path: Path, options: Options, remark: Callable[[str], None]) -> Sheet:
+    with readable(path):
+        if path.suffix.lower() == ".parquet":
             frame = pl.read_parquet(path.read_bytes())
             return Sheet(frame, np.arange(frame.height) + 1)
-        if suffix in (".xlsx", ".xlsm", ".xls", ".ods"):
+        if path.suffix.lower() in WORKBOOKS:
             return header.table_in(_worksheet(path, options.sheet, remark), None, options.header, str(path), remark)
-        return _delimited(path, options, remark)
-    except (OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException) as fault:
-        reason = getattr(fault, "strerror", None) or str(fault).partition("\n")[0]
-        raise Error(
-            f"cannot read {path}: {reason}", None, "check that it is a whole file of the kind that its name says"
-        ) from None
+        with text.opened(path, options.encoding) as file:
+            return delimited(text.checked(file.read(), path, options.encoding), str(path), options, remark)
 
 
-def _delimited(path: Path, options: Options, remark: Callable[[str], None]) -> Sheet:
-    content = text.read_text(path, options.encoding)
-    separator = options.separator or text.sniff(content)
-    # One column of numbers with decimal commas has a header without one.
-    if not options.separator and re.fullmatch(
-        r"\s*[^,\n]*[^,\d\s][^,\n]*(\n\s*(-?\d+(,\d+)?|[A-Z/?]*) *)+\s*", content[:2000].rpartition("\n")[0]
-    ):
-        separator = ";"
-    frame, numbers = header.table_in(*text.grid(content, separator, str(path)), options.header, str(path), remark)
-    if "'" in content:
-        frame = frame.select(unguarded(pl.all()))
-        frame.columns = pl.select(unguarded(pl.lit(pl.Series(frame.columns)))).to_series().to_list()
-    return Sheet(frame, numbers)
+def _separator_of(content: str, options: Options) -> str:
+    """One column of numbers with decimal commas has a header without one."""
+    lone = r"\s*[^,\n]*[^,\d\s][^,\n]*(\n\s*(-?\d+(,\d+)?|[A-Z/?]*) *)+\s*"
+    return options.separator or (";" if re.fullmatch(lone, content[:2000].rpartition("\n")[0]) else text.sniff(content))
+
+
+def layout_of(start: str, path: Path, options: Options, remark: Callable[[str], None]) -> tuple[str, str]:
+    """From the start of a file: a line that serves its later pieces as their header, and its separator."""
+    separator, line = _separator_of(start, options), io.StringIO()
+    cells = delimited(start, str(path), options._replace(separator=separator), remark).header
+    csv.writer(line, delimiter=separator, lineterminator="\n").writerows([cells] * options.header)
+    return line.getvalue(), separator
+
+
+def delimited(
+    content: str, name: str, options: Options, remark: Callable[[str], None], shift: int | None = None
+) -> Sheet:
+    cells = text.grid(content, _separator_of(content, options), name, shift or 0)
+    sheet = header.table_in(*cells, options.header, name, remark, shift)
+    if "'" not in content:
+        return sheet
+    frame = sheet.frame.select(unguarded(pl.all()))
+    frame.columns = pl.select(unguarded(pl.lit(pl.Series(frame.columns)))).to_series().to_list()
+    return sheet._replace(frame=frame)
 
 
 def _worksheet(path: Path, sheet: str | None, remark: Callable[[str], None]) -> pl.DataFrame:
     import fastexcel
 
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:  # an .xls is no archive
+        size = sum(member.file_size for member in archive.infolist())
+        limits.require(size, limits.WORKBOOK_BYTES, "bytes when unpacked", None, "save the sheet as CSV")
     try:
         book = fastexcel.read_excel(path)
         names = book.sheet_names

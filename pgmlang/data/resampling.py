@@ -14,7 +14,8 @@ class Population:
     """A unit is a row or a series, and stands for as many individuals as its weight."""
 
     def __init__(self, data: Data, has_time: bool) -> None:
-        self.data, weights = data, weights_of(data)
+        self.data = data = data.whole
+        weights = weights_of(data)
         if data.weight is not None and (weights % 1).any():
             hint = "drawing individuals needs weights that count them"
             raise bad_cell(data, data.names[data.weight], weights % 1 != 0, "is a fractional weight", hint)

@@ -3,10 +3,12 @@
 import csv
 import gzip
 import io
-import zlib
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
+from typing import TextIO
 
 import numpy as np
 import polars as pl
@@ -17,27 +19,31 @@ from pgmlang.ir.arrays import Ints
 
 _SEPARATORS = "\t;|,"  # a comma is last, as it may be a decimal mark between any of the others
 _SNIFFED_CHARACTERS = 1 << 20
+_ENCODING_HINT = 'give its encoding, as in encoding = "cp1252" for Windows text or "utf-16" for Excel\'s Unicode text'
 _QUOTE, _NEWLINE = ord('"'), ord("\n")
 
 
-def read_text(path: Path, encoding: str | None) -> str:
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
-    hint = 'give its encoding, as in encoding = "cp1252" for Windows text or "utf-16" for Excel\'s Unicode text'
+@contextmanager
+def decoding(path: Path, encoding: str | None) -> Iterator[None]:
     try:
-        with opener(path, "rt", encoding=encoding or "utf-8") as file:
-            text: str = file.read(limits.DATA_CHARACTERS + 1).removeprefix("\ufeff")
-    except LookupError:
-        raise Error(f"there is no encoding {encoding}", None, hint) from None
+        yield
     except UnicodeError:
-        raise Error(f"{path} is not {encoding or 'UTF-8'} text", None, hint) from None
-    except (EOFError, zlib.error) as fault:
-        raise Error(f"cannot read {path}: {fault}", None, "check that it is a whole, gzipped file") from None
-    limits.require(
-        len(text), limits.DATA_CHARACTERS, "or more characters", None, "split the file, and read the parts with *"
-    )
+        raise Error(f"{path} is not {encoding or 'UTF-8'} text", None, _ENCODING_HINT) from None
+    except LookupError:
+        raise Error(f"there is no encoding {encoding}", None, _ENCODING_HINT) from None
+
+
+@contextmanager
+def opened(path: Path, encoding: str | None) -> Iterator[TextIO]:
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    with decoding(path, encoding), opener(path, "rt", encoding=encoding or "utf-8") as file:
+        yield file
+
+
+def checked(text: str, path: Path, encoding: str | None) -> str:
     if "\0" in text:
-        raise Error(f"{path} holds NUL bytes, so it is not {encoding or 'UTF-8'} text", None, hint)
-    return text
+        raise Error(f"{path} holds NUL bytes, so it is not {encoding or 'UTF-8'} text", None, _ENCODING_HINT)
+    return text.removeprefix("\ufeff")
 
 
 def sniff(text: str) -> str:
@@ -54,12 +60,12 @@ def sniff(text: str) -> str:
     return best
 
 
-def grid(text: str, separator: str, name: str) -> tuple[pl.DataFrame, Ints]:
-    """The cells, and how many each record has."""
+def grid(text: str, separator: str, name: str, shift: int = 0) -> tuple[pl.DataFrame, Ints]:
+    """The cells, and how many each record has. `shift` records of the file come before these."""
     content = (text if text.endswith("\n") else text + "\n").encode()
     lengths = _lengths(content, ord(separator))
     if lengths is None:  # a quote inside a cell, or after a space, which only a lenient reader takes
-        content = _requoted(text, separator, name).encode()
+        content = _requoted(text, separator, name, shift).encode()
         lengths = _lengths(content, ord(separator))
         assert lengths is not None
     width = int(lengths.max())
@@ -93,7 +99,7 @@ def _lengths(content: bytes, separator: int) -> Ints | None:
     return separators + 1
 
 
-def _requoted(text: str, separator: str, name: str) -> str:
+def _requoted(text: str, separator: str, name: str, shift: int) -> str:
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=separator != " ", strict=True)
     written, rows = io.StringIO(), 0
     writer = csv.writer(written, delimiter=separator, lineterminator="\n")
@@ -102,5 +108,5 @@ def _requoted(text: str, separator: str, name: str) -> str:
             writer.writerow(record)
     except csv.Error:
         hint = 'a quoted cell ends with " just before the separator, and a " inside it is doubled'
-        raise Error(f"{name}, row {rows + 1}: a quote is not closed where it should be", None, hint) from None
+        raise Error(f"{name}, row {shift + rows + 1}: a quote is not closed where it should be", None, hint) from None
     return written.getvalue()

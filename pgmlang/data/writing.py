@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import polars as pl
+import xlsxwriter
+from xlsxwriter.exceptions import XlsxFileError
 
 from pgmlang.errors import Error
 from pgmlang.ir.data import MISSING_WORDS
@@ -59,44 +63,71 @@ def table_of(value: Any, names: Sequence[str] = ()) -> pl.DataFrame:
     return pl.DataFrame([*keys, _series(names[-1], [leaf for _, leaf in leaves])])
 
 
-def write(frame: pl.DataFrame, path: Path, extension: str) -> None:
-    if extension == ".parquet":
-        with path.open("wb") as file:
-            frame.write_parquet(file)
-        return
-    # A row of empty cells would not be read as a row, so there the first hole is spelt out.
+def write(frames: Iterator[pl.DataFrame], path: Path, extension: str) -> None:
+    """The frames go one after another, and only one is held at a time."""
+    try:
+        if extension == ".xlsx":
+            _write_workbook(map(_with_no_blank_row, frames), path)
+        elif extension == ".parquet":
+            _write_parquet(frames, path)
+        else:
+            _write_text(map(_with_no_blank_row, frames), path, "\t" if extension == ".tsv" else ",")
+    except (pl.exceptions.PolarsError, XlsxFileError) as fault:  # how they report a full disk
+        raise OSError(str(fault).partition("\n")[0]) from None
+
+
+def _with_no_blank_row(frame: pl.DataFrame) -> pl.DataFrame:
+    """A row of empty cells would not be read as a row, so there the first hole is spelt out."""
     is_blank = frame.select(pl.all_horizontal(pl.all().is_null())).to_series()
-    if is_blank.any():
-        first = frame.to_series().cast(pl.String)
-        unused = sorted(
-            MISSING_WORDS - set(first.str.to_lowercase().drop_nulls().unique()), key=lambda word: word != "na"
-        )
-        frame = frame.with_columns(first.set(is_blank, unused[0].upper() if unused else ""))
-    if extension == ".xlsx":
-        _write_workbook(frame, path)
-        return
-    frame = frame.with_columns(guarded(pl.col(pl.String)).name.keep())
-    frame.columns = pl.select(guarded(pl.lit(pl.Series(frame.columns)))).to_series().to_list()
+    if not is_blank.any():
+        return frame
+    first = frame.to_series().cast(pl.String)
+    unused = sorted(MISSING_WORDS - set(first.str.to_lowercase().drop_nulls().unique()), key=lambda word: word != "na")
+    return frame.with_columns(first.set(is_blank, unused[0].upper() if unused else ""))
+
+
+def _write_text(frames: Iterator[pl.DataFrame], path: Path, separator: str) -> None:
     with path.open("wb") as file:
-        # Quoting all text keeps a spreadsheet that splits at other marks from finding a formula inside a cell.
-        frame.write_csv(file, separator="\t" if extension == ".tsv" else ",", quote_style="non_numeric")
+        for at, frame in enumerate(frames):
+            frame = frame.with_columns(guarded(pl.col(pl.String)).name.keep())
+            frame.columns = pl.select(guarded(pl.lit(pl.Series(frame.columns)))).to_series().to_list()
+            # Quoting all text keeps a spreadsheet that splits at other marks from finding a formula inside a cell.
+            frame.write_csv(file, include_header=not at, separator=separator, quote_style="non_numeric")
 
 
-def _write_workbook(frame: pl.DataFrame, path: Path) -> None:
-    import xlsxwriter
+def _write_parquet(frames: Iterator[pl.DataFrame], path: Path) -> None:
+    """A column has one type, which shows only when all its parts have been seen."""
+    with TemporaryDirectory() as folder:
+        parts, kinds = list[Path](), dict[str, set[pl.DataType]]()
+        for frame in frames:
+            parts.append(Path(folder, str(len(parts))))
+            frame.write_parquet(parts[-1])
+            for column in frame.iter_columns():
+                kinds.setdefault(column.name, set()).update([column.dtype] * (column.null_count() < len(column)))
+        widest = {
+            name: next((k for k in (pl.String, pl.Float64, pl.Int64) if k() in own), pl.String)
+            for name, own in kinds.items()
+        }
+        for part in parts:
+            frame = pl.read_parquet(part.read_bytes())
+            pl.DataFrame([own.cast(widest[own.name]) for own in frame.iter_columns()]).write_parquet(part)
+        pl.scan_parquet(parts, glob=False).sink_parquet(path.absolute(), row_group_size=50_000)
 
-    longest = frame.select(pl.col(pl.String).str.len_chars().max()).to_numpy()
-    if (
-        frame.height >= _SHEET_ROWS
-        or frame.width > _SHEET_COLUMNS
-        or any(n and n > _CELL_CHARACTERS for n in longest.flat)
-    ):
-        raise Error("this is past the limits of a worksheet", None, "write it as .csv or .parquet")
-    with path.open("wb") as file, xlsxwriter.Workbook(file, {"constant_memory": True}) as book:
-        sheet = book.add_worksheet()
-        for row, cells in enumerate([frame.columns, *frame.iter_rows()]):
-            for column, cell in enumerate(cells):
-                if isinstance(cell, str | bool) or (cell is not None and abs(cell) == float("inf")):
-                    sheet.write_string(row, column, str(cell))
-                elif cell is not None:
-                    sheet.write_number(row, column, cell)
+
+def _write_workbook(frames: Iterator[pl.DataFrame], path: Path) -> None:
+    content = io.BytesIO()
+    with xlsxwriter.Workbook(content, {"constant_memory": True}) as book:
+        sheet, row = book.add_worksheet(), 0
+        for frame in frames:
+            longest = frame.select(pl.col(pl.String).str.len_chars().max()).to_numpy()
+            is_long = any(length and length > _CELL_CHARACTERS for length in longest.flat)
+            if max(row, 1) + frame.height > _SHEET_ROWS or frame.width > _SHEET_COLUMNS or is_long:
+                raise Error("this is past the limits of a worksheet", None, "write it as .csv or .parquet")
+            for cells in [*[frame.columns] * (not row), *frame.iter_rows()]:
+                for column, cell in enumerate(cells):
+                    if isinstance(cell, str | bool) or (cell is not None and abs(cell) == float("inf")):
+                        sheet.write_string(row, column, str(cell))
+                    elif cell is not None:
+                        sheet.write_number(row, column, cell)
+                row += 1
+    path.write_bytes(content.getbuffer())

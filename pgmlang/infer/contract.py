@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pgmlang.execution.workers import share
 from pgmlang.infer.graph import FactorGraph
 from pgmlang.infer.jit import helper, kernel
 from pgmlang.infer.plan import (
@@ -31,7 +32,6 @@ from pgmlang.infer.plan import (
     Plan,
 )  # fmt: skip
 from pgmlang.infer.support import Support
-from pgmlang.infer.workers import share
 from pgmlang.ir.arrays import Floats, Ints
 
 # A tensor's facts. It stands for exp(SCALE) times its cells, or times their exponentials if IN_LOGS.

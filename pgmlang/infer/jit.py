@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, Generic, TypeVar, cast
 
-from pgmlang.infer.interrupts import shielded
+from pgmlang.execution.interrupts import shielded
 
 F = TypeVar("F", bound=Callable[..., Any])
 

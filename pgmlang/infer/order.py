@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pgmlang.execution.workers import share
 from pgmlang.infer.jit import helper, kernel
 from pgmlang.infer.support import Scopes
-from pgmlang.infer.workers import share
 from pgmlang.ir.arrays import NO_INTS, Floats, Ints
 
 HOPELESS = 1e17  # cells: far past any budget, and still within 64 bits

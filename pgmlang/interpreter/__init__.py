@@ -1,7 +1,7 @@
 """The session, and the built-in queries."""
 
 from pgmlang.compiler.budget import parse_bytes
-from pgmlang.formats.atomic import write_whole
+from pgmlang.execution.atomic import write_whole
 from pgmlang.formats.files import read_source
 from pgmlang.infer.jit import expect_short_life
 from pgmlang.interpreter.python_values import setting_value

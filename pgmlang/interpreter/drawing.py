@@ -14,7 +14,7 @@ from pgmlang.compiler.coding import code
 from pgmlang.compiler.complete import with_learned
 from pgmlang.compiler.values import STEP_SHIFT
 from pgmlang.errors import Error
-from pgmlang.formats.atomic import write_whole
+from pgmlang.execution.atomic import write_whole
 from pgmlang.interpreter.call import Call
 from pgmlang.interpreter.declared import Declared
 from pgmlang.interpreter.files import target_of

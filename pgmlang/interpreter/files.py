@@ -9,13 +9,15 @@ from collections.abc import Collection
 from functools import partial
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from pgmlang.compiler import values
 from pgmlang.compiler.exporting import flat
 from pgmlang.compiler.values import UNKNOWN, Deferred, Value
 from pgmlang.data.resampling import Population
+from pgmlang.data.stream import Stream
 from pgmlang.errors import Error, Span, listing
-from pgmlang.formats.atomic import write_whole
+from pgmlang.execution.atomic import write_whole
 from pgmlang.formats.writers import WRITERS, written
 from pgmlang.interpreter.call import Call
 from pgmlang.interpreter.declared import Declared
@@ -51,13 +53,14 @@ def read(call: Call) -> Value:
     if call.runtime.is_check:
         return UNKNOWN
 
-    from pgmlang.data import reading
+    from pgmlang.data import reading, streaming
 
     codes = [
         str(code).strip() for code in (missing if isinstance(missing, list) else [] if missing is None else [missing])
     ]
     paths = reading.files_matching(node.span.source.folder, pattern)
-    data = reading.read(paths, reading.Options(missing=codes, header=has_header, **texts), call.remark)
+    options, executor = reading.Options(missing=codes, header=has_header, **texts), call.runtime.engine.executor
+    data = streaming.read(paths, options, executor, call.budget.memory_bytes, call.remark, call.runtime.progress)
     call.runtime.note_read(paths)
     return data
 
@@ -107,11 +110,14 @@ def write(call: Call) -> None:
             f"this is {values.describe(value)}, which cannot be written", node.span, "write data, or a query's result"
         )
     query = node.name.text if isinstance(node, tree.Call) else None
-    frame = frame_of(value if isinstance(value, Data) else values.to_python(value), query, call.runtime.axes)
+    _write_table(value if isinstance(value, Data) else values.to_python(value), query, call.runtime.axes, path)
 
+
+def _write_table(value: Any, query: str | None, axes: tuple[str, ...], path: Path) -> None:
     from pgmlang.data import writing
 
-    write_whole(path, partial(writing.write, frame, extension=path.suffix.lower()))
+    frames = value.map(frame_of, None, ()) if isinstance(value, Stream) else iter([frame_of(value, query, axes)])
+    write_whole(path, partial(writing.write, frames, extension=path.suffix.lower()))
 
 
 @built_in('save("file.pgm")', is_query=False)
@@ -132,8 +138,6 @@ def save_model(declared: Declared, path: Path) -> None:
 
 def save_session(state: State, path: Path) -> None:
     """Data from a plain `read` is read again. Any other could come out differently, so it goes in a file alongside."""
-    from pgmlang.data import writing
-
     if path.suffix.lower() != ".pgm":
         hint = 'end it in .pgm; for other formats, write save("f.bif")'
         raise Error(f"a program cannot be called {path.name}", None, hint)
@@ -142,7 +146,7 @@ def save_session(state: State, path: Path) -> None:
 
     def alongside(data: Data) -> str:
         refuse_to_replace(own := path.with_suffix(f".{next(numbers)}.parquet"), state, None)
-        write_whole(own, partial(writing.write, frame_of(data, None, ()), extension=".parquet"))
+        _write_table(data, None, (), own)
         options = [f"{key} = {quoted(column)}" for key, column in (("weight", data.weight), ("by", data.by)) if column]
         return f"read({', '.join([quoted(own.name), *options])})"
 

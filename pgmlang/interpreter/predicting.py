@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pgmlang.compiler import using
-from pgmlang.compiler.budget import TooCostly
-from pgmlang.compiler.coding import Coded, code
-from pgmlang.compiler.complete import all_plates
+from pgmlang.compiler import training
+from pgmlang.compiler.coding import code
 from pgmlang.compiler.fitting import whole
 from pgmlang.compiler.series import Steps
+from pgmlang.compiler.streaming import code_in_parts, piecewise
 from pgmlang.compiler.using import Bench
 from pgmlang.compiler.values import Value
 from pgmlang.compiler.variables import tabled
@@ -24,10 +22,6 @@ from pgmlang.interpreter.methods import options_of, told
 from pgmlang.interpreter.registry import built_in
 from pgmlang.ir.data import Data
 from pgmlang.syntax import tree
-
-if TYPE_CHECKING:
-    from pgmlang.compiler.approximate.core import Answer
-    from pgmlang.compiler.energy.predicting import OnRows
 
 _AIS = ("chains", "temperatures", "seed")
 
@@ -44,6 +38,7 @@ def bench_of(call: Call, declared: Declared, patience: float = np.inf, quality: 
         call.remark,
         patience,
         on_variational,
+        runtime.engine.executor,
     )
 
 
@@ -53,36 +48,27 @@ def targets_of(call: Call, nodes: Sequence[tree.Expr]) -> list[int]:
     return list(dict.fromkeys(Steps(call.runtime.state.declared.model.variables).now[ids].tolist()))
 
 
-def _coded(call: Call, node: tree.Expr, asked: Sequence[int] = ()) -> tuple[Bench, Coded, list[str]]:
+def _data(call: Call, node: tree.Expr, asked: Sequence[int] = ()) -> tuple[Bench, Data, list[str]]:
     """And the names of the variables that have no column, of which the user is told."""
     data, declared = call.data(node), call.runtime.state.declared
     if data.rows == 0:
         raise Error("the data has no rows", node.span, "check the file, or the share of a split")
-    coded = code(declared.model, data)
-    absent = list(dict.fromkeys(column for variable, column in coded.absent if variable not in asked))
-    if absent:
+    lacking = code(declared.model, data.head).absent
+    if absent := list(dict.fromkeys(column for variable, column in lacking if variable not in asked)):
         call.remark(f"the data has no column for {listing(absent)}, which is taken as unobserved")
     call.runtime.has_asked = True
-    return bench_of(call, declared), coded, absent
-
-
-def total_loglik(call: Call, bench: Bench, coded: Coded, method: str | None = None) -> Answer:
-    from pgmlang.compiler.approximate.core import Answer
-    from pgmlang.compiler.energy import scoring
-
-    if method != "ais" and all(plate.kind.has_child for plate in all_plates(bench.model, bench.learned)):
-        return Answer(using.loglik(bench, coded), "exact", "exact", {})
-    return scoring.loglik(bench, coded, method, call.control(is_own=True), options_of(call) if method else {})
+    return bench_of(call, declared), data, absent
 
 
 @built_in("loglik(data)", is_query=False, methods={"exact": (), "mean_field": (), "ais": _AIS})
 def loglik(call: Call) -> Value:
     options_of(call)
-    _, coded, absent = _coded(call, call.arguments(1, 1)[0][0])
+    _, data, absent = _data(call, call.arguments(1, 1)[0][0])
     bench = bench_of(call, call.runtime.state.declared, call.budget.operations, "lower_bound")
+    coded = code_in_parts(bench.model, data)
     if not (rows := float(coded.rows.weights.sum())):
         raise Error("the data's weights are all 0", call.node.span, "check the `weight` column")
-    found = total_loglik(call, bench, coded, call.method[0])
+    found = training.loglik(bench, coded, call.method[0], call.control(is_own=True), options_of(call))
     errors = None if found.std_error is None else {"total": found.std_error, "per_row": found.std_error / rows}
     total = told(call, found._replace(std_error=errors))
     return {"total": total, "per_row": total / rows, "rows": whole(rows)} | ({"unobserved": absent} if absent else {})
@@ -93,27 +79,10 @@ def gradient(call: Call) -> Value:
     from pgmlang.compiler.energy import scoring
 
     options = options_of(call)
-    bench, coded, _ = _coded(call, call.arguments(1, 1)[0][0])
+    bench, data, _ = _data(call, call.arguments(1, 1)[0][0])
+    coded = code(bench.model, data)
     found: Value = told(call, scoring.gradient(bench, coded, call.method[0], call.control(is_own=True), options))
     return found
-
-
-def _on_tables_or_machine(
-    call: Call, bench: Bench, coded: Coded, on_tables: Callable[[], Data], on_machine: Callable[[OnRows], Data]
-) -> Data:
-    """A machine runs by matrix products if it is large, or too wide as tables."""
-    from pgmlang.compiler.energy.lowering import MOST_TABULAR_MEMBERS, member_count
-    from pgmlang.compiler.energy.predicting import OnRows
-
-    may_move = call.method[0] != "exact"
-    if may_move and member_count(bench.model) > MOST_TABULAR_MEMBERS / 10 and (machine := OnRows.of(bench, coded)):
-        return on_machine(machine)
-    try:
-        return on_tables()
-    except TooCostly:
-        if may_move and (machine := OnRows.of(bench, coded)):
-            return on_machine(machine)
-        raise
 
 
 @built_in("predict(data, A)", is_query=False, methods={"exact": (), "mean_field": ()})
@@ -128,12 +97,16 @@ def predict(call: Call) -> Value:
         raise Error("`filter` and `path` are for a series, one at a time", call.node.span, "leave one out")
     if chosen == ["path"] and draft.reals.intersection(targets):
         raise Error("a real variable has no most probable path", call.node.span, "leave out `path`")
-    bench, coded, _ = _coded(call, node, targets)
-    on_tables = partial(using.predict, bench, coded, targets, (chosen or ["all"])[0])
-    return _on_tables_or_machine(call, bench, coded, on_tables, lambda machine: machine.predict(targets))
+    from pgmlang.compiler.energy.predicting import predict as on_rows
+
+    bench, data, _ = _data(call, node, targets)
+    work = partial(on_rows, may_move=call.method[0] != "exact", targets=targets, given=(chosen or ["all"])[0])
+    return piecewise(bench, data, work, call.runtime.progress)
 
 
 @built_in("impute(data)", is_query=False, methods={"exact": ()})
 def impute(call: Call) -> Value:
-    bench, coded, _ = _coded(call, call.arguments(1, 1)[0][0])
-    return _on_tables_or_machine(call, bench, coded, partial(using.impute, bench, coded), lambda own: own.impute())
+    from pgmlang.compiler.energy.predicting import impute as on_rows
+
+    bench, data, _ = _data(call, call.arguments(1, 1)[0][0])
+    return piecewise(bench, data, partial(on_rows, may_move=call.method[0] != "exact"), call.runtime.progress)

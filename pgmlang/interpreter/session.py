@@ -18,9 +18,11 @@ from pgmlang import limits
 from pgmlang.compiler.budget import DEFAULT_MEMORY, Budget, parse_bytes
 from pgmlang.compiler.conflict import spelt
 from pgmlang.errors import Error, Source, Span, did_you_mean, listing, printable, raise_all
-from pgmlang.infer import interrupts, jit
+from pgmlang.execution import interrupts
+from pgmlang.execution.executor import LOCAL, Executor
+from pgmlang.execution.workers import available_threads
+from pgmlang.infer import jit
 from pgmlang.infer.exact import Planner
-from pgmlang.infer.workers import available_threads
 from pgmlang.interpreter import networks
 from pgmlang.interpreter.commands import run_command
 from pgmlang.interpreter.declared import Declared, Entry, located
@@ -52,6 +54,7 @@ class Session:
     """A model, its standing evidence and its named values. A statement that fails changes nothing.
 
     `memory` is the budget of one query, in bytes or as "4GB". `consts` override `const` statements.
+    `cluster` is a Dask scheduler's address, or "local".
     `on_note` receives remarks that are not errors, and by default logs them as warnings.
     `on_progress` receives a line at each step of a long computation.
     """
@@ -63,6 +66,7 @@ class Session:
         threads: int | None = None,
         memory: int | str = DEFAULT_MEMORY,
         consts: Mapping[str, Any] | None = None,
+        cluster: str | None = None,
         on_note: Callable[[str], None] = _log,
         on_progress: Callable[[str], None] = lambda text: None,
     ) -> None:
@@ -71,10 +75,29 @@ class Session:
             if not isinstance(given, int | np.integer) or given < least:
                 raise Error(f"{name} cannot be {given!r}", None, f"pass a whole number of {least} or more")
         planner = Planner(min(int(threads), limits.THREADS))
-        self._engine = Engine(planner, Budget(parse_bytes(str(memory))), int(seed))
-        settings = {name: const_value(name, given) for name, given in (consts or {}).items()}
-        self._state = State(Declared(settings), {}, {})
+        budget = Budget(parse_bytes(str(memory)))
+        self._engine = Engine(
+            planner, budget, int(seed), LOCAL if cluster is None else _cluster(cluster, planner.threads)
+        )
+        self._consts = {name: const_value(name, given) for name, given in (consts or {}).items()}
+        self._state = State(Declared(self._consts), {}, {})
         self._on_note, self._on_progress, self._has_announced_compiling = on_note, on_progress, False
+
+    def close(self) -> None:
+        """Leave the cluster, if there is one, and stop it if it is local."""
+        self._engine.executor.close()
+
+    def __enter__(self) -> Session:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def emptied(self) -> Session:
+        """A new session with the same settings."""
+        twin = copy(self)
+        twin._state = State(Declared(self._consts), {}, {})
+        return twin
 
     def run(self, text: str) -> Result | None:
         """Run statements, and give the last result. What an earlier call defined may be replaced."""
@@ -247,6 +270,12 @@ class Session:
         if not self._has_announced_compiling:
             self._has_announced_compiling = True
             self._on_note("note: compiling what this method needs, which takes up to a minute the first time")
+
+
+def _cluster(address: str, threads: int) -> Executor:
+    from pgmlang.execution.cluster import Cluster
+
+    return Cluster(str(address), threads)
 
 
 def _last(results: Iterator[Result]) -> Result | None:

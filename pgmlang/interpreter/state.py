@@ -13,6 +13,7 @@ import numpy as np
 from pgmlang.compiler.budget import Budget
 from pgmlang.compiler.values import STEP_SHIFT, Value, is_plain
 from pgmlang.errors import Span, listing
+from pgmlang.execution.executor import Executor
 from pgmlang.infer.exact import Planner
 from pgmlang.interpreter.declared import Declared
 from pgmlang.ir import evidence as ev
@@ -45,9 +46,10 @@ class Engine(NamedTuple):
     planner: Planner
     budget: Budget
     seed: int
+    executor: Executor
 
 
-_QUALITIES = ("exact", "bounds", "lower_bound", "estimate", "approximate")
+QUALITIES = ("exact", "bounds", "lower_bound", "estimate", "approximate")
 
 
 @dataclass
@@ -72,7 +74,7 @@ class Runtime:
     def rate(self, quality: str, method: str | None = None) -> None:
         """A result is as good as the worst of its parts."""
         self.has_asked, self.method = True, method or self.method
-        self.quality = max(self.quality, quality, key=_QUALITIES.index)
+        self.quality = max(self.quality, quality, key=QUALITIES.index)
 
     def note_read(self, paths: Iterable[Path]) -> None:
         self.state = self.state._replace(data_files=self.state.data_files.union(map(os.path.realpath, paths)))

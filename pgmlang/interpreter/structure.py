@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pgmlang.compiler.coding import code
+from pgmlang.compiler.coding import Coded, code
+from pgmlang.compiler.streaming import code_in_parts
 from pgmlang.compiler.values import Value
+from pgmlang.execution.journal import NO_JOURNAL, Journal
 from pgmlang.interpreter.call import Call, Options
+from pgmlang.interpreter.checkpoints import journal_of
 from pgmlang.interpreter.declared import Declared
 from pgmlang.interpreter.methods import options_of, told
 from pgmlang.interpreter.predicting import bench_of
 from pgmlang.interpreter.registry import built_in
-from pgmlang.ir.data import Data
 from pgmlang.ir.learned import LearnedEdges
 
 if TYPE_CHECKING:
@@ -36,20 +38,10 @@ def search_of(call: Call, options: Options) -> Search:
     return Search(method if method in SEARCHES else "iterated", by, most, options_of(call), call.fixed_seed())
 
 
-def _learner(call: Call, declared: Declared, data: Data) -> Learner:
+def _learner(call: Call, declared: Declared, coded: Coded, journal: Journal = NO_JOURNAL) -> Learner:
     from pgmlang.compiler.structure.learning import Learner
 
-    return Learner(
-        bench_of(call, declared)._replace(patience=np.inf), code(declared.model, data), call.runtime.progress
-    )
-
-
-def with_edges_from(call: Call, declared: Declared, data: Data, search: Search) -> tuple[Any, Declared]:
-    """The search's answer, and the model with its edges in the place of any learned before."""
-    answer, added = _learner(call, declared.with_edges(None), data).learn(search)
-    return answer, declared.with_edges(
-        LearnedEdges(np.array(sorted(added), np.int64).reshape(-1, 2), call.node.span, search)
-    )
+    return Learner(bench_of(call, declared)._replace(patience=np.inf, journal=journal), coded, call.runtime.progress)
 
 
 @built_in("score(data)", is_query=False)
@@ -57,19 +49,22 @@ def score(call: Call) -> Value:
     from pgmlang.compiler.structure.nodes import arcs_of
 
     data = call.data(call.arguments(1, 1)[0][0])
-    learner = _learner(call, declared := call.runtime.state.declared, data)
+    declared = call.runtime.state.declared
+    learner = _learner(call, declared, code_in_parts(declared.model, data))
     call.runtime.rate("exact" if learner.is_exact else "approximate")
     return learner.score(arcs_of(declared.model), call.fixed_seed())
 
 
 @built_in("learn_edges(data, by = bic, max_parents = 3)", is_query=False, methods=SEARCHES)
 def learn_edges(call: Call) -> Value:
-    (node,), options = call.arguments(1, 1, SEARCH_OPTIONS)
+    (node,), options = call.arguments(1, 1, (*SEARCH_OPTIONS, "checkpoint"))
     runtime, search = call.runtime, search_of(call, options)
     runtime.state = runtime.state._replace(is_vague=runtime.is_check)
-    data = call.data(node)
-    answer, declared = with_edges_from(call, runtime.state.declared, data, search)
-    runtime.state = runtime.state._replace(declared=declared)
+    data, declared = call.data(node), runtime.state.declared.with_edges(None)
+    with journal_of(call, options, declared, data) as journal:
+        answer, added = _learner(call, declared, code(declared.model, data), journal).learn(search)
+    edges = LearnedEdges(np.array(sorted(added), np.int64).reshape(-1, 2), call.node.span, search)
+    runtime.state = runtime.state._replace(declared=declared.with_edges(edges))
     found: Value = told(call, answer)
     return found
 
@@ -78,8 +73,8 @@ def learn_edges(call: Call) -> Value:
 def bootstrap(call: Call) -> Value:
     (node, *rest), options = call.arguments(1, 2, SEARCH_OPTIONS)
     search, count = search_of(call, options), call.count(rest[0], "the number of replicates", 1) if rest else 100
-    data = call.data(node)
-    learner = _learner(call, call.runtime.state.declared.with_edges(None), data)
+    data, declared = call.data(node), call.runtime.state.declared.with_edges(None)
+    learner = _learner(call, declared, code(declared.model, data))
     found: Value = told(call, learner.bootstrap(search, count, call.random(options)))
     return found
 
@@ -89,6 +84,6 @@ def graph_posterior(call: Call) -> Value:
     (node,), options = call.arguments(1, 1, ("max_parents", "seed"))
     search, data = search_of(call, options), call.data(node)
     steps, search = search.options, search._replace(options={})
-    learner = _learner(call, call.runtime.state.declared, data)
+    learner = _learner(call, declared := call.runtime.state.declared, code(declared.model, data))
     found: Value = told(call, learner.posterior(search, call.method[0], steps.get("steps")))
     return found

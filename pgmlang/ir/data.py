@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import compress
@@ -83,6 +84,10 @@ class Origin(NamedTuple):
     file_of: NDArray[Any]
     numbers: NDArray[Any]
 
+    def gaps(self) -> Ints:
+        is_apart = np.diff(self.numbers.astype(np.int64)) > 1
+        return 1 + np.flatnonzero(is_apart & (self.file_of[1:] == self.file_of[:-1]))
+
 
 @dataclass(frozen=True, eq=False)
 class Data:
@@ -99,8 +104,18 @@ class Data:
     gaps: Ints = field(default_factory=lambda: NO_INTS)
 
     @cached_property
-    def names(self) -> dict[str, Column]:
+    def names(self) -> Mapping[str, Column]:
         return {column.name: column for column in self.columns}
+
+    @property
+    def whole(self) -> Data:
+        """With all its rows in memory."""
+        return self
+
+    @property
+    def head(self) -> Data:
+        """Some first rows."""
+        return self.take(np.arange(min(5, self.rows)))
 
     def place(self, row: int) -> str:
         if self.origin is None:
@@ -131,4 +146,4 @@ class Data:
 
     def with_columns(self, columns: list[Column]) -> Data:
         """Each replaces the column of its name, or goes last."""
-        return replace(self, columns=tuple((self.names | {column.name: column for column in columns}).values()))
+        return replace(self, columns=tuple({**self.names, **{column.name: column for column in columns}}.values()))

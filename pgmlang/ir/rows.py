@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,10 @@ class Rows(NamedTuple):
 
     def take(self, at: slice | Ints | Bools) -> Rows:
         return Rows(self.codes[:, at], self.reals[:, at], self.weights[at], self.is_first[at])
+
+    @staticmethod
+    def joined(parts: Sequence[Rows]) -> Rows:
+        return Rows(*(np.concatenate(own, axis=-1) for own in zip(*parts, strict=True)))
 
     def series_of(self) -> Ints:
         return np.cumsum(self.is_first) - 1

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from copy import copy, deepcopy
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from pgmlang.execution.executor import LOCAL, Executor, quiet
+from pgmlang.execution.journal import NO_JOURNAL, Journal, Slot
 from pgmlang.infer.rows.engine import Engine
-from pgmlang.infer.rows.model import Tally
+from pgmlang.infer.rows.model import Normals, Numbers, Tally
 from pgmlang.ir.arrays import Floats
 from pgmlang.learn.problem import Estimate, Moments, Role, Statistics, outer
 from pgmlang.learn.update import Updater
 
+_STATE_TYPES = (Estimate, Statistics, Moments, Numbers, Normals)
 _WINDOW = 6  # iterations over which gains are judged: two rounds of acceleration
 
 
@@ -24,7 +28,9 @@ class Settings(NamedTuple):
     tolerance: float = 1e-9
     accelerate: bool = True
     decompose: bool = False
-    on_iteration: Callable[[int, float], None] = lambda iterations, objective: None
+    on_iteration: Callable[[int, float], None] = quiet
+    executor: Executor = LOCAL
+    journal: Journal = NO_JOURNAL
 
 
 class Climb:
@@ -50,7 +56,12 @@ class Climb:
         """A run that has collapsed onto a few points wins only if all have."""
         return not self.estimate.has_collapsed, self.objective
 
+    def state(self) -> dict[str, Any]:
+        return {name: copy(own) for name, own in vars(self).items() if name not in ("updater", "engine", "settings")}
+
     def run(self, iterations: int) -> Climb:
+        slot = self.settings.journal.slot(*_STATE_TYPES) if iterations else Slot()
+        vars(self).update(slot.saved or {})
         while (
             len(self.trace) < min(iterations, self.settings.iterations)
             and not self.has_converged
@@ -59,6 +70,7 @@ class Climb:
             self._leap() if len(self._trail) == 3 else self._step()
             self.trace.append(self.objective)
             self.has_converged = self.tolerance > 0 and self._is_at_top()
+            slot.save(self.state().copy)
             self.settings.on_iteration(len(self.trace), self.objective)
         return self
 
@@ -135,3 +147,27 @@ class Climb:
     def _scale(self, columns: tuple[int, ...]) -> tuple[Floats, Floats]:
         centre, sd = self.updater.spread.of(columns)
         return centre, np.where(sd > 0, sd, 1)
+
+
+def advance(climbs: list[Climb], iterations: int) -> list[Climb]:
+    """Runs on one engine. On a cluster each is a task, unless the engine's passes are."""
+    updater, engine, settings = climbs[0].updater, climbs[0].engine, climbs[0].settings
+    if not settings.executor.is_remote or engine.parts or len(climbs) == 1:
+        return [climb.run(iterations) for climb in climbs]
+    slots = [settings.journal.slot(*_STATE_TYPES) for _ in climbs]
+    bare = settings._replace(on_iteration=quiet, executor=LOCAL, journal=NO_JOURNAL)
+    setting = settings.executor.shared({"updater": updater, "engine": engine, "settings": bare})
+    states = [slot.saved or climb.state() for slot, climb in zip(slots, climbs, strict=True)]
+    for climb, slot, state in zip(
+        climbs, slots, settings.executor.map(_advanced, states, setting, iterations), strict=True
+    ):
+        vars(climb).update(state)
+        slot.save(climb.state().copy)
+        settings.on_iteration(len(climb.trace), climb.objective)
+    return climbs
+
+
+def _advanced(state: dict[str, Any], setting: dict[str, Any], iterations: int) -> dict[str, Any]:
+    climb = Climb.__new__(Climb)
+    vars(climb).update(deepcopy(state), **setting)
+    return climb.run(iterations).state()

@@ -35,21 +35,23 @@ class Fit(NamedTuple):
     search: starts.Search | None
 
 
-def spread_of(problem: Problem, rows: Rows) -> Spread:
-    """Weighted, in two passes and a chunk at a time."""
-    chunks = [rows.take(slice(at, at + _SUMMED_AT_ONCE)) for at in range(0, rows.size, _SUMMED_AT_ONCE)]
+def _sums(rows: Rows, centre: Floats, power: int) -> Floats:
+    """(2, columns): the weighted sum of (x - centre)^power over the cells shown, and their weight."""
+    sums = np.zeros((2, len(rows.reals)))
+    for chunk in (rows.take(slice(at, at + _SUMMED_AT_ONCE)) for at in range(0, rows.size, _SUMMED_AT_ONCE)):
+        terms = (chunk.reals - centre[:, None]) ** power
+        is_shown = ~np.isnan(terms)
+        sums += [np.einsum("cr,r->c", own, chunk.weights) for own in (np.where(is_shown, terms, 0), is_shown)]
+    return sums
 
-    def average(term: Callable[[Floats], Floats]) -> Floats:
-        total, weight = np.zeros(len(rows.reals)), np.zeros(len(rows.reals))
-        for chunk in chunks:
-            terms = term(chunk.reals)
-            is_shown = ~np.isnan(terms)
-            total += np.einsum("cr,r->c", np.where(is_shown, terms, 0), chunk.weights)
-            weight += np.einsum("cr,r->c", is_shown, chunk.weights)
-        return total / np.where(weight > 0, weight, 1)
 
-    mean = average(lambda values: values)
-    sd = np.sqrt(average(lambda values: (values - mean[:, None]) ** 2))
+def spread_of(problem: Problem, engine: Engine) -> Spread:
+    def average(centre: Floats, power: int) -> Floats:
+        total, weight = np.sum(list(engine.each(_sums, centre, power)), axis=0) if len(centre) else (centre, centre)
+        return np.array(total / np.where(weight > 0, weight, 1))
+
+    mean = average(np.zeros(len(engine.rows.reals)), 1)
+    sd = np.sqrt(average(mean, 2))
     sd[sd <= 1e-15 * np.abs(mean)] = 0
     for table in problem.gaussians:
         for column in table.columns:

@@ -10,14 +10,14 @@ import numpy as np
 from pgmlang.infer.rows.engine import Engine
 from pgmlang.ir.arrays import Floats
 from pgmlang.ir.rows import Rows
-from pgmlang.learn.climb import Climb, Settings
+from pgmlang.learn.climb import Climb, Settings, advance
 from pgmlang.learn.problem import Estimate, Moments, Role, Statistics, Table
+from pgmlang.learn.sampling import trial_rows
 from pgmlang.learn.update import BAYES, Updater
 
 _TRIAL_OPERATIONS = 2e7  # for a pass over the rows that starts are tried on
 _FEWEST_TRIAL_ROWS = 2000
 _MOST_PRUNED = 4  # latent variables
-_TRIAL_STRETCH = 500  # steps of a series that stay together in a sample
 
 
 class Search(NamedTuple):
@@ -50,19 +50,18 @@ def tournament(
     if flat.impossible:
         return Search(flat)
     most_rows = max(_FEWEST_TRIAL_ROWS, int(_TRIAL_OPERATIONS / engine.operations_a_row))
-    is_sampled = engine.rows.size > 2 * most_rows and settings.restarts != 1
-    trial = (
-        engine_for(_sample(engine.own_rows, most_rows, engine.scanner is not None, random)) if is_sampled else engine
-    )
-    count = settings.restarts or (48 if trial.rows.size * trial.operations_a_row < _TRIAL_OPERATIONS / 8 else 16)
+    sample, is_sampled = trial_rows(engine, most_rows, random)
+    is_apart = (is_sampled and settings.restarts != 1) or (engine.parts and not is_sampled)
+    trial, is_sampled = engine_for(sample) if is_apart else engine, is_sampled and settings.restarts != 1
+    count = settings.restarts or (48 if trial.size * trial.operations_a_row < _TRIAL_OPERATIONS / 8 else 16)
 
-    starts = [_random_start(updater, flat, trial.rows, random, is_first=at == 0) for at in range(count)]
+    starts = [_random_start(updater, flat, sample, random, is_first=at == 0) for at in range(count)]
     climbs = [single(updater, trial, start, settings._replace(iterations=0)).best for start in starts]
     given = climbs[0]
     for climb in climbs:
         climb.settings = settings
     for iterations, kept in ((25, max(count // 3, 4)), (100, max(count // 8, 3))):
-        climbs = sorted((climb.run(iterations) for climb in climbs), key=lambda climb: climb.rank, reverse=True)[:kept]
+        climbs = _best(advance(climbs, iterations), kept)
     # The first start holds the values that the user gave, whose labelling of the states is kept if it is as good.
     has_given = any(table.has_start for table in updater.problem.tables) or any(
         p.start is not None for p in updater.problem.params
@@ -70,14 +69,24 @@ def tournament(
     climbs = [given, *(climb for climb in climbs if climb is not given)] if has_given else climbs
     if is_sampled:
         carried = [
-            updater.update(_blended(climb.run(500).statistics, flat.statistics), climb.estimate) for climb in climbs
+            updater.update(_blended(climb.statistics, flat.statistics), climb.estimate)
+            for climb in advance(climbs, 500)
         ]
         climbs = [Climb(updater, engine, start, settings) for start in carried]
-    top = max((climb.run(settings.iterations) for climb in climbs), key=lambda climb: climb.rank)
+    (top,) = _best(advance(climbs, settings.iterations), 1)
     top = _pruned(top) if updater.target == BAYES and settings.restarts != 1 else top
     slack = max(1e-3, 100 * top.tolerance)
     agreeing = [climb for climb in climbs if climb.rank[0] == top.rank[0] and climb.objective >= top.objective - slack]
     return Search(given if has_given and given in agreeing else top, count, len(climbs), max(len(agreeing), 1))
+
+
+def _best(climbs: list[Climb], count: int) -> list[Climb]:
+    """In their own order. The earlier wins a near tie, lest rounding choose among labellings of one optimum."""
+    left = list(climbs)
+    for _ in range(min(count, len(climbs))):
+        is_sound, top = max(climb.rank for climb in left)
+        left.remove(next(climb for climb in left if climb.rank >= (is_sound, top - 1e-9 * abs(top))))
+    return [climb for climb in climbs if climb not in left]
 
 
 def _pruned(climb: Climb) -> Climb:
@@ -103,14 +112,6 @@ def _pruned(climb: Climb) -> Climb:
                 break
             climb = trial.run(climb.settings.iterations)
     return climb
-
-
-def _sample(rows: Rows, size: int, has_time: bool, random: np.random.Generator) -> Rows:
-    stretch = _TRIAL_STRETCH if has_time else 1
-    starts = np.sort(random.choice(rows.size // stretch, size // stretch, replace=False)) * stretch
-    sample = rows.take((starts[:, None] + np.arange(stretch)).ravel())
-    sample.is_first[::stretch] = True
-    return sample
 
 
 def _blended(sampled: Statistics, whole: Statistics) -> Statistics:

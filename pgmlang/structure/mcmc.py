@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pgmlang.execution.workers import share
 from pgmlang.infer.approximate.driver import Diagnostics, Unreliable
 from pgmlang.infer.approximate.loops import LANES, Streams, fill_uniforms, new_streams
 from pgmlang.infer.jit import helper, kernel
-from pgmlang.infer.workers import share
 from pgmlang.ir.arrays import Floats, Ints
 from pgmlang.structure.families import Lists, extensions, mask_of, parents_of
 from pgmlang.structure.moves import Graph

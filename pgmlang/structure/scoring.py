@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pgmlang.execution.journal import NO_JOURNAL, Journal
+from pgmlang.execution.workers import share
 from pgmlang.infer.rows.model import Normals
-from pgmlang.infer.workers import share
 from pgmlang.ir.arrays import Bools, Floats, Ints
 from pgmlang.ir.rows import Rows
 from pgmlang.learn import gaussians
@@ -63,7 +64,7 @@ class Table(NamedTuple):
 class Scorer:
     """`work` counts about the nanoseconds that its passes have taken, the same on every machine."""
 
-    def __init__(self, table: Table, rules: Sequence[Rule], threads: int) -> None:
+    def __init__(self, table: Table, rules: Sequence[Rule], threads: int, journal: Journal = NO_JOURNAL) -> None:
         self.table, self.rules, self.threads, self.size, self.work = table, rules, threads, len(table.cards), 0.0
         self._rows = {"all": table.weights > 0}
         if table.is_lag.any():
@@ -72,6 +73,10 @@ class Scorer:
             name: Counts.of(table.cards, table.codes[:, at], table.weights[at]) for name, at in self._rows.items()
         }
         self._cache: dict[tuple[int, Parents], tuple[Floats, int]] = {}
+        # A search that resumes is run again, with the scores at hand but charged for, so that it goes the same way.
+        self._slot = journal.slot()
+        families, scores, cells = self._slot.saved or ([], [], [])
+        self._earlier = {(own[0], tuple(own[1:])): pair for own, *pair in zip(families, scores, cells, strict=True)}
         self.price = 2e4 + len(table.weights) * (8 + table.cards.sum() / 24)
 
     def around(self, child: int, parents: Parents) -> Floats:
@@ -92,9 +97,15 @@ class Scorer:
         threads = self.threads if self.price * len(missing) > 2 * _SHARED_PRICE else 1
         for family, found in zip(missing, share(self._around, missing, threads, each=32), strict=True):
             self._cache[family] = found
+            self._slot.save(self._kept)
             self.work += (
                 self.price * (20 * self.size if family[0] in self.table.leaves else 1) + 22 * found[1] * self.size
             )
+
+    def _kept(self) -> tuple[list[list[int]], Floats, list[int]]:
+        known = self._earlier | self._cache
+        scores, cells = zip(*known.values(), strict=True) if known else ((), ())
+        return [[child, *parents] for child, parents in known], np.array(scores), list(cells)
 
     def family(self, child: int, parents: Parents, rule: Rule | None = None) -> float:
         """In time, a family with a parent a step before has a second table, without those, for first steps."""
@@ -121,6 +132,8 @@ class Scorer:
         return float(neighbourhood(self._counts[rows], child, np.array(parents, np.int64), rule, False)[0][child])
 
     def _around(self, family: tuple[int, Parents]) -> tuple[Floats, int]:
+        if earlier := self._earlier.get(family):
+            return earlier[0], earlier[1]
         (child, parents), is_lag = family, self.table.is_lag
         if child in self.table.leaves:
             toggled = (tuple(sorted({*parents} ^ {node} - {child})) for node in range(self.size))

@@ -64,14 +64,15 @@ _set_option = click.option(
 
 
 _memory_option = click.option(
-    "--memory", default="4GB", callback=_memory, metavar="SIZE", help="A query's budget: 4GB."
+    "--memory", default="4GB", callback=_memory, metavar="SIZE", help="For a query, or for data: 4GB."
 )
 _threads_option = click.option("--threads", type=click.IntRange(min=1), metavar="N", help="By default, one a core.")
+_cluster_option = click.option("--cluster", metavar="ADDRESS", help="A Dask scheduler to run on, or local.")
 _seed_option = click.option("--seed", type=click.IntRange(min=0), default=0, metavar="N", help="Of all randomness: 0.")
 
 
 def _session_options(command: Command) -> Command:
-    return _set_option(_seed_option(_threads_option(_memory_option(command))))
+    return _set_option(_seed_option(_threads_option(_memory_option(_cluster_option(command)))))
 
 
 @contextmanager
@@ -116,8 +117,7 @@ def run(file: Path, statements: tuple[str, ...], as_json: bool, page: Path | Non
     """Run FILE, a .pgm program or a model file, and print its results."""
     if page and page.suffix.lower() not in (".html", ".htm"):
         raise click.BadParameter("its name must end in .html", param_hint="--report")
-    with _statuses():
-        session = Session(on_note=report, on_progress=progress, **options)
+    with _statuses(), Session(on_note=report, on_progress=progress, **options) as session:
         results = session.stream(file, *(Source("-e", text) for text in statements))
         if page is None:
             shown = show(results, as_json)
@@ -166,10 +166,10 @@ def repl(file: Path | None, **options: Any) -> None:
     from pgmlang.ui.repl import converse
     from pgmlang.ui.workbench import Workbench
 
-    with _statuses():
-        bench = Workbench(lambda: Session(on_note=report, on_progress=progress, **options))
-        show(bench.run(file) if file else bench.session.stream())
-    sys.exit(0 if converse(bench) else 1)
+    with _statuses(), Session(on_note=report, on_progress=progress, **options) as session:
+        bench = Workbench(session)
+        show(bench.run(file) if file else session.stream())
+        sys.exit(0 if converse(bench) else 1)
 
 
 @main.command()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import click
@@ -27,8 +27,8 @@ _MOST_UNDONE = 50
 
 
 class Workbench:
-    def __init__(self, new_session: Callable[[], Session]) -> None:
-        self._new_session, self.session = new_session, new_session()
+    def __init__(self, session: Session) -> None:
+        self.session = session
         self._files: list[Path] = []
         self._past: list[tuple[Session, list[Path]]] = []
 
@@ -71,11 +71,11 @@ class Workbench:
                 raise Error("there is nothing to undo", None, "it takes back an input that changed something")
             self.session, self._files = self._past.pop()
         elif command == ":reset":
-            self.session, self._files = self._new_session(), []
+            self.session, self._files = self.session.emptied(), []
         elif command == ":reload":
             if not self._files:
                 raise Error("no file has been loaded", None, "write :load FILE")
-            fresh = self._new_session()  # the old one stays if a file now has a fault
+            fresh = self.session.emptied()  # the old one stays if a file now has a fault
             for path in self._files:
                 yield from fresh.stream(path)
             self.session = fresh

@@ -11,9 +11,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pgmlang.compiler.coding import Coded
-from pgmlang.compiler.energy.lowering import MOST_TABULAR_MEMBERS, Lowered, as_machine, as_tables, member_count
+from pgmlang.compiler.energy.lowering import (
+    BYTES_A_UNIT,
+    MOST_TABULAR_MEMBERS,
+    Lowered,
+    as_machine,
+    as_tables,
+    member_count,
+)
 from pgmlang.compiler.energy.scoring import MOST_EXACT_COST, annealed_loglik
 from pgmlang.compiler.fitting import Fitted, Request, explained, prepared, whole
+from pgmlang.compiler.streaming import gathered
+from pgmlang.compiler.training import ENERGY_METHODS
 from pgmlang.compiler.using import Bench
 from pgmlang.errors import Error
 from pgmlang.infer.approximate.driver import Control, Unreliable
@@ -21,7 +30,7 @@ from pgmlang.ir.arrays import Floats
 from pgmlang.ir.learned import Learned, LearnedParam, LearnedTable
 from pgmlang.ir.model import Kind
 from pgmlang.learn.energy import centred, training
-from pgmlang.learn.energy.layered import LayeredTarget
+from pgmlang.learn.energy.layered import LayeredTarget, unit_codes
 from pgmlang.learn.energy.tabular import TabularTarget
 from pgmlang.learn.energy.target import Schedule
 from pgmlang.learn.energy.training import Trained
@@ -30,7 +39,6 @@ from pgmlang.learn.formulas import neutral, require_smooth
 from pgmlang.learn.problem import Role, Statistics, Unfit
 from pgmlang.learn.update import BAYES, MAP, MLE, Updater
 
-METHODS = ("lbfgs", "pseudolikelihood", "cd", "pcd")
 _STEP_COST, _INSISTED_STEP_COST = 4e8, 3e10  # of one exact gradient, in about nanoseconds
 _ALL_STEPS_COST = 4e10
 _REFINING_STEPS = 150  # after PCD; more would overfit hidden units
@@ -63,16 +71,21 @@ class EnergyFit:
             options,
             validation,
         )
-        if request.method not in (None, *METHODS) or request.estimate == BAYES:
+        if request.method not in (None, *ENERGY_METHODS) or request.estimate == BAYES:
             what = request.method or "estimate = bayes"
             raise Error(
                 f"{what} cannot learn a factor, or a table that leads into one: that changes Z",
                 None,
                 "leave it out; or use lbfgs, pcd, cd or pseudolikelihood",
             )
-        self.coded = prepared(bench, coded)
+        self.coded = gathered(prepared(bench, coded), BYTES_A_UNIT, bench.budget.memory_bytes)
         self.lowered = self._lower()
         self.target, self.surface = self.lowered.target, self.lowered.surface
+        if self.coded.parts and isinstance(self.target, TabularTarget) and self.plan.method != "lbfgs":
+            message = (
+                f"{self.plan.method} needs all the rows in memory, unless the model is of two-state units in pairs"
+            )
+            raise Error(message, None, "raise --memory, or use lbfgs")
 
     def _lower(self) -> Lowered:
         """A sparse machine may be exact by contraction, where its layers are too large to list."""
@@ -213,14 +226,13 @@ class EnergyFit:
         if isinstance(self.target, TabularTarget):
             return as_tables(self.bench, coded, self.request.wish).target
         columns = coded.column_of[self.bench.model.variables.declared[self.target.layers.order]]
-        codes = np.where(columns >= 0, coded.rows.codes[columns].T, -1).astype(np.int8)
-        return LayeredTarget(self.target.layers, codes, coded.rows.weights)
+        return LayeredTarget(self.target.layers, unit_codes(coded.rows, columns), coded.rows.weights)
 
     def _require_possible(self, target: TabularTarget, logs: Floats) -> None:
         assert self.lowered.layout is not None
         for row in target.run(target.engine, logs).impossible[:1]:
             hint = "a written table or factor gives it weight zero; mend the row, or that"
-            raise Error(f"the model makes {self.coded.data.place(self.coded.places[row])} impossible", None, hint)
+            raise Error(f"the model makes {self.coded.place(row)} impossible", None, hint)
         for member, table in zip(self.lowered.layout.members, target.problem.tables, strict=True):
             is_written = table.role is Role.FORMULA and member.plate.kind is Kind.TABLE
             if is_written and np.abs(np.exp(table.of(logs)).sum(axis=1) - 1).max() > 1e-3:
@@ -235,7 +247,7 @@ class EnergyFit:
         for table in [table for table in problem.gaussians if table.role is Role.FORMULA][:1]:
             reason = "is a Gaussian with params, which cannot be fitted together with factors or energies"
             raise Unfit(reason, "leave it free, or write its numbers", cell=table.offset)
-        updater = Updater(problem, spread_of(problem, self.coded.rows), self.request.estimate or MAP, None)
+        updater = Updater(problem, spread_of(problem, target.engine), self.request.estimate or MAP, None)
         estimate, point, before = updater.neutral(), self._start(), -np.inf
         for table in problem.gaussians if target.has_hidden else ():
             if table.role is Role.FREE and not table.has_start:

@@ -21,11 +21,13 @@ from pgmlang.ir import expr as ex
 from pgmlang.ir.arrays import NO_INTS, Bools, Floats, Ints, starts_of
 from pgmlang.ir.learned import Learned
 from pgmlang.ir.model import Circuit, Formula, Kind, Model, Param, Plate
-from pgmlang.learn.energy.layered import LayeredTarget
+from pgmlang.learn.energy.layered import LayeredTarget, unit_codes
+from pgmlang.learn.energy.streamed import StreamedTarget
 from pgmlang.learn.energy.surface import Free, Surface
 from pgmlang.learn.energy.tabular import TabularTarget
 
 MOST_TABULAR_MEMBERS = 5000  # of a machine that is also tried as tables, which cost a little for each
+BYTES_A_UNIT = 24  # for each row, over the copies that learning on a machine makes
 _SPARSE_UNITS, _LEAST_DENSITY = 300, 0.02
 
 
@@ -113,8 +115,9 @@ def as_machine(bench: Bench, coded: Coded, wish: Wish | None, keeps_params: bool
     if not np.isfinite(fixed := np.concatenate(logs)).all():
         return None
 
-    codes = np.where(coded.column_of[ids, None] >= 0, coded.rows.codes[coded.column_of[ids]], -1).astype(np.int8)
-    layers = Layers.of(len(ids), pairs, (codes < 0).mean(axis=1) + 1e-6)
+    columns, parts = coded.column_of[ids], coded.parts
+    hidden = parts.holes[ids] / parts.weights.sum() if parts else (unit_codes(coded.rows, columns) < 0).mean(axis=0)
+    layers = Layers.of(len(ids), pairs, hidden + 1e-6)
     offsets, members, free = starts_of(np.array(list(map(len, logs)))).tolist(), [], []
     for plate, offset in zip(plates, offsets, strict=False):
         for at in range(len(plate.scopes)) if plate.values is None else ():
@@ -126,7 +129,9 @@ def as_machine(bench: Bench, coded: Coded, wish: Wish | None, keeps_params: bool
     surface = Surface(
         fixed, formula, free, params, priors, layers.transform([number[plate.scopes] for plate in plates])
     )
-    target = LayeredTarget(layers, np.ascontiguousarray(codes[layers.order].T), coded.rows.weights)
+    if parts:
+        return Lowered(StreamedTarget(layers, parts, columns[layers.order]), surface, members, params)
+    target = LayeredTarget(layers, unit_codes(coded.rows, columns[layers.order]), coded.rows.weights)
     return Lowered(target, surface, members, params)
 
 

@@ -1,14 +1,17 @@
-"""`predict` and `impute` on a machine too large to run as tables."""
+"""`predict` and `impute`: on tables; or by matrix products, for a machine that is large or too wide as tables."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from pgmlang.compiler import using
+from pgmlang.compiler.budget import TooCostly
 from pgmlang.compiler.coding import Coded
-from pgmlang.compiler.energy.lowering import as_machine
+from pgmlang.compiler.energy.lowering import MOST_TABULAR_MEMBERS, as_machine, member_count
 from pgmlang.compiler.energy.scoring import MOST_EXACT_COST
 from pgmlang.compiler.using import Bench
 from pgmlang.infer.layers.machine import Array, Machine
@@ -18,6 +21,28 @@ from pgmlang.ir.data import Column, Data
 from pgmlang.learn.energy.layered import LayeredTarget
 
 _MOST_ROUNDS = 20
+
+
+def predict(bench: Bench, coded: Coded, may_move: bool, targets: list[int], given: str) -> Data:
+    on_tables = partial(using.predict, bench, coded, targets, given)
+    return _on_tables_or_machine(bench, coded, may_move, on_tables, lambda machine: machine.predict(targets))
+
+
+def impute(bench: Bench, coded: Coded, may_move: bool) -> Data:
+    return _on_tables_or_machine(bench, coded, may_move, partial(using.impute, bench, coded), OnRows.impute)
+
+
+def _on_tables_or_machine(
+    bench: Bench, coded: Coded, may_move: bool, on_tables: Callable[[], Data], on_machine: Callable[[OnRows], Data]
+) -> Data:
+    if may_move and member_count(bench.model) > MOST_TABULAR_MEMBERS / 10 and (machine := OnRows.of(bench, coded)):
+        return on_machine(machine)
+    try:
+        return on_tables()
+    except TooCostly:
+        if may_move and (machine := OnRows.of(bench, coded)):
+            return on_machine(machine)
+        raise
 
 
 class OnRows(NamedTuple):

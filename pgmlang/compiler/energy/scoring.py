@@ -11,13 +11,20 @@ from pgmlang.compiler.approximate.core import Answer
 from pgmlang.compiler.budget import TooCostly
 from pgmlang.compiler.coding import Coded
 from pgmlang.compiler.complete import present_theta
-from pgmlang.compiler.energy.lowering import MOST_TABULAR_MEMBERS, Lowered, as_machine, as_tables, member_count
+from pgmlang.compiler.energy.lowering import (
+    BYTES_A_UNIT,
+    MOST_TABULAR_MEMBERS,
+    Lowered,
+    as_machine,
+    as_tables,
+    member_count,
+)
+from pgmlang.compiler.streaming import gathered
 from pgmlang.compiler.using import Bench
 from pgmlang.errors import Error, listing
 from pgmlang.infer.approximate.driver import Control, Diagnostics, Unreliable
 from pgmlang.infer.approximate.loops import LANES
 from pgmlang.infer.approximate.sinks import spread
-from pgmlang.infer.layers.summing import by_mean_field
 from pgmlang.ir.arrays import Floats
 from pgmlang.ir.derivative import differentiate
 from pgmlang.learn.energy.layered import LayeredTarget
@@ -45,7 +52,10 @@ def annealed_loglik(target: Target, logs: Floats, control: Control, **options: i
 
 
 def loglik(bench: Bench, coded: Coded, method: str | None, control: Control, options: dict[str, Any]) -> Answer:
-    coded, is_large = coded.counted(), member_count(bench.model) > MOST_TABULAR_MEMBERS
+    coded, is_large = (
+        gathered(coded, BYTES_A_UNIT, bench.budget.memory_bytes).counted(),
+        member_count(bench.model) > MOST_TABULAR_MEMBERS,
+    )
     machine = as_machine(bench, coded, None, keeps_params=False) if method != "mean_field" else None
     if machine and method != "ais":
         cost = machine.target.model_cost + machine.target.data_cost
@@ -68,11 +78,8 @@ def loglik(bench: Bench, coded: Coded, method: str | None, control: Control, opt
     target, logs = lowered.target, lowered.surface.logs(lowered.surface.point(_theta(bench, lowered)))[0]
     try:
         if isinstance(target, LayeredTarget) and target.data_cost > MOST_EXACT_COST:
-            trial, bounds = (
-                target.annealed(logs, control, False, **options),
-                by_mean_field(target.layers.machine(logs), target.codes)[0],
-            )
-            total = float(target.weights @ (bounds + logs[-1]) - target.total * trial.sink.log_means()[0])
+            trial = target.annealed(logs, control, False, **options)
+            total = float(target.lower_bound(logs) - target.total * trial.sink.log_means()[0])
             why = f"{_PAST}, as is summing each row's hidden units: this estimates a lower bound"
             return Answer(
                 total,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from copy import copy
 from functools import cached_property
 from math import log
 from typing import Any, NamedTuple
@@ -18,8 +19,10 @@ from pgmlang.compiler.params import ALL_DISCRETE
 from pgmlang.compiler.structure.nodes import Edge, Nodes, arcs_of, class_of, edge_names
 from pgmlang.compiler.using import Bench
 from pgmlang.errors import Error, listing
+from pgmlang.execution.executor import quiet
 from pgmlang.infer.approximate.driver import Unreliable
-from pgmlang.infer.workers import share
+from pgmlang.ir.arrays import Ints
+from pgmlang.ir.data import Data
 from pgmlang.ir.learned import Learned
 from pgmlang.ir.model import FIRST, Edges, Model, Prior
 from pgmlang.learn.climb import Settings
@@ -67,7 +70,7 @@ class Learner:
         return self.nodes.table(self.coded, self.coded.rows)
 
     def _scorer(self, table: Table, by: str) -> Scorer:
-        return Scorer(table, self.nodes.rules(by, self.total), self.bench.threads)
+        return Scorer(table, self.nodes.rules(by, self.total), self.bench.threads, self.bench.journal)
 
     def _all_free(self, arcs: set[Edge]) -> Bench:
         """The model with these edges, and with no table but its functions'."""
@@ -87,7 +90,7 @@ class Learner:
     def score(self, arcs: set[Edge], seed: int, scorer: Scorer | None = None) -> dict[str, Any]:
         nodes, parents = self.nodes, self.nodes.parents(arcs)
         has_own_first = any(nodes.steps.copy[child] == FIRST for _, child in arcs)
-        if not self.is_exact or nodes.has_row_priors() or nodes.functions or has_own_first:
+        if not self.is_exact or nodes.has_row_priors() or nodes.functions or has_own_first or self.coded.parts:
             bench = self._all_free(arcs)
             report, marginal = (
                 self._fitted(bench, estimate, seed, tolerance=1e-7).report for estimate in ("mle", "bayes")
@@ -180,13 +183,12 @@ class Learner:
 
     def bootstrap(self, search: Search, count: int, random: np.random.Generator) -> Answer:
         """An edge that neither a replicate's class nor the declarations direct counts half each way."""
-        rows, quiet = self.coded.rows, self.bench._replace(threads=1)
+        rows, executor = self.coded.rows, self.bench.executor
         if (rows.weights % 1).any():
             raise Error(
                 "a bootstrap draws individuals, so it cannot take fractional weights", None, "use whole weights"
             )
-        sizes, units = rows.weights[rows.is_first], rows.series_of()
-        if sizes.sum() < 2:
+        if rows.weights[rows.is_first].sum() < 2:
             raise Error(
                 "there must be at least two rows, or two series, to draw from",
                 None,
@@ -197,19 +199,15 @@ class Learner:
             [*rows.reals[:, rows.is_first], *rows.codes[np.argsort(self._column_names())][:, rows.is_first]]
         )
 
-        def replicate(seed: int) -> tuple[set[Edge], set[Edge]]:
-            drawn = np.empty(len(sizes))
-            drawn[order] = np.random.default_rng(seed).multinomial(int(sizes.sum()), sizes[order] / sizes.sum())
-            learner = Learner(quiet, self.coded._replace(rows=rows._replace(weights=drawn[units])), lambda _: None)
-            graph, _ = learner.find(search._replace(seed=seed), _BOOTSTRAP_SHARE)
-            arcs, number = learner.nodes.arcs(graph.parents), learner.nodes.number
-            may_turn = graph.space.allowed.T & ~graph.space.fixed
-            return class_of(self.model, arcs, {(a, b) for a, b in arcs if not may_turn[number[b], number[a]]})
-
-        shares: dict[Edge, float] = {}
-        for done, (sure, unsure) in enumerate(
-            share(replicate, random.integers(2**62, size=count).tolist(), self.bench.threads), 1
-        ):
+        # Only the coded rows go to the replicates.
+        learner = copy(self)
+        learner.bench, learner.progress = self.bench.portable()._replace(threads=1), quiet
+        learner.coded = self.coded._replace(data=Data((), 0))
+        seeds, shares = random.integers(2**62, size=count).tolist(), dict[Edge, float]()
+        replicates = executor.map(
+            _replicate, seeds, executor.shared(learner), search, executor.shared(order), threads=self.bench.threads
+        )
+        for done, (sure, unsure) in enumerate(replicates, 1):
             for edge in [*sure, *sure, *unsure, *((b, a) for a, b in unsure)]:
                 shares[edge] = shares.get(edge, 0) + 0.5
             self.progress(f"bootstrap: replicate {done:,} of {count:,}")
@@ -275,3 +273,16 @@ class Learner:
         return Answer(
             value, method, "estimate" if self.is_exact else "approximate", found.diagnostics, errors | by_edge
         )
+
+
+def _replicate(seed: int, whole: Learner, search: Search, order: Ints) -> tuple[set[Edge], set[Edge]]:
+    """The class of the graph learned from individuals drawn again."""
+    rows = whole.coded.rows
+    sizes = rows.weights[rows.is_first]
+    drawn = np.empty(len(sizes))
+    drawn[order] = np.random.default_rng(seed).multinomial(int(sizes.sum()), sizes[order] / sizes.sum())
+    learner = Learner(whole.bench, whole.coded._replace(rows=rows._replace(weights=drawn[rows.series_of()])), quiet)
+    graph, _ = learner.find(search._replace(seed=seed), _BOOTSTRAP_SHARE)
+    arcs, number = learner.nodes.arcs(graph.parents), learner.nodes.number
+    may_turn = graph.space.allowed.T & ~graph.space.fixed
+    return class_of(whole.model, arcs, {(a, b) for a, b in arcs if not may_turn[number[b], number[a]]})

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pgmlang.execution.workers import share
 from pgmlang.infer.approximate import blocks
 from pgmlang.infer.approximate.buckets import Builder, Tree
 from pgmlang.infer.approximate.driver import Control
@@ -23,7 +24,6 @@ from pgmlang.infer.approximate.loops import (
     unsigned,
 )
 from pgmlang.infer.jit import helper, kernel
-from pgmlang.infer.workers import share
 from pgmlang.ir.arrays import NO_INTS, Floats, Ints
 
 _BLOCK_CELLS = 256

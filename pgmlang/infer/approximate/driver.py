@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
+from pgmlang.execution.journal import NO_JOURNAL, Journal
 from pgmlang.infer.approximate.loops import States
 from pgmlang.infer.exact import Planner
 from pgmlang.ir.arrays import Floats, Ints
@@ -35,6 +36,7 @@ class Control(NamedTuple):
     memory_bytes: float
     progress: Callable[[str], None] = lambda text: None
     patience: float = 1  # the share of WORK that a sampler may spend
+    journal: Journal = NO_JOURNAL
 
 
 class Sink(Protocol):

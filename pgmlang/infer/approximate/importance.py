@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 import numpy as np
 
+from pgmlang.execution.workers import share
 from pgmlang.infer.approximate.driver import Control, Sink, Trial, Unreliable, effective_size, lengthen
 from pgmlang.infer.approximate.field import Field
 from pgmlang.infer.approximate.loops import LANES, new_streams
 from pgmlang.infer.approximate.minibucket import MiniBuckets
 from pgmlang.infer.approximate.search import no_state_found
-from pgmlang.infer.workers import share
 from pgmlang.ir.arrays import Floats
 
 _SOUND_SIZE, _GOOD_SIZE = 100, 1000

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from copy import copy
+from functools import cached_property
 from itertools import compress
+from typing import Any, TypeVar
 
 import numpy as np
 
 from pgmlang.errors import Error
+from pgmlang.execution.workers import share
 from pgmlang.infer.exact import Cost
 from pgmlang.infer.rows.bundles import Bundles
 from pgmlang.infer.rows.grounded import Grounder
 from pgmlang.infer.rows.lanes import LANES
 from pgmlang.infer.rows.model import Asked, Family, Numbers, RowModel, Tally, Template
+from pgmlang.infer.rows.parts import Parts
 from pgmlang.infer.rows.series import Scanner
 from pgmlang.infer.rows.stage import Stage
-from pgmlang.infer.workers import share
 from pgmlang.ir.arrays import Bools, Floats, Ints
 from pgmlang.ir.rows import Rows
 
+T = TypeVar("T")
 _MOST_LANE_CELLS = 150_000
 _MOST_TRANSITIONS = 1 << 16
 _OPERATIONS_A_CHUNK = 4e6
@@ -31,7 +36,10 @@ class TooWide(Exception):
 
 
 class Engine:
-    """`require` raises if a cost is past the budget. Mean field stands in for an exact pass that `is_too_dear`."""
+    """`require` raises if a cost is past the budget. Mean field stands in for an exact pass that `is_too_dear`.
+
+    With `parts`, it runs over those, and `rows` need only show where holes occur and the total weight.
+    """
 
     def __init__(
         self,
@@ -41,7 +49,9 @@ class Engine:
         require: Callable[[Cost], None],
         asked: Asked = Asked(),  # noqa: B008
         is_too_dear: Callable[[Cost], bool] | bool = False,
+        parts: Parts | None = None,
     ) -> None:
+        self.parts, self.size = parts, parts.size if parts else rows.size
         self.threads, self.require, self.asked = threads, require, asked
         has_holes = np.append(rows.codes.min(axis=1, initial=0) < 0, True)  # a variable with no column reads -1
         self.is_hidden: Bools = has_holes[model.column_of]
@@ -70,7 +80,7 @@ class Engine:
         everyone = range(len(model.cards))
         self._plain = [Stage(model, template, self.is_hidden, (), asked, everyone) for template in templates]
         self.scanner = Scanner(model, self.is_hidden, self.rows, asked, threads) if later is not None else None
-        self._bundles = Bundles(first, model.cards, self.is_hidden, rows.size, model.cells)
+        self._bundles = Bundles(first, model.cards, self.is_hidden, self.size, model.cells)
         self._bundled = Stage(model, self._bundles.template, self.is_hidden, (), asked, everyone)
         stages = self.scanner.stages if self.scanner else [self._bundled]
         transitions = self.scanner.width * self.scanner.size if self.scanner else 0
@@ -80,7 +90,7 @@ class Engine:
         if is_too_dear is True:
             self.has_lanes = self._is_idle or self.is_complete
         self.is_variational = not self.has_lanes and (
-            is_too_dear(self._grounder(self._plain, True).cost(self.rows)) if callable(is_too_dear) else is_too_dear
+            is_too_dear(self._written_cost()) if callable(is_too_dear) else is_too_dear
         )
         if self._is_idle:
             self.operations_a_row = 1.0
@@ -96,13 +106,42 @@ class Engine:
     def cost(self) -> float:
         """About the nanoseconds of an exact pass; infinite if that is past the budget."""
         if self.has_lanes:
-            return 3e5 + self.operations_a_row * max(self.rows.size, LANES)
-        cost = self._grounder(self._plain, True).cost(self.rows)
+            return 3e5 + self.operations_a_row * max(self.size, LANES)
+        cost = self._written_cost()
         try:
-            self.require(cost._replace(operations=cost.operations / self.rows.size))
+            self.require(cost._replace(operations=cost.operations / self.size))
         except Error:
             return np.inf
-        return cost.operations + self.operations_a_row * self.rows.size
+        return cost.operations + self.operations_a_row * self.size
+
+    def _written_cost(self) -> Cost:
+        cost = self._grounder(self._plain, True).cost(self.rows)
+        return cost._replace(operations=cost.operations * self.size / self.rows.size)
+
+    def each(self, work: Callable[..., T], *common: Any) -> Iterator[T]:
+        """`work(rows, *common)` for each chunk."""
+        return self.parts.map(work, *common) if self.parts else iter([work(self.own_rows, *common)])
+
+    def on(self, rows: Rows) -> Engine:
+        """Outside time: the same program, for rows with holes in no other columns."""
+        twin = copy(self)
+        twin.rows, twin.own_rows, twin.size, twin.parts, twin._whole_counts = rows, rows, rows.size, None, None
+        vars(twin).pop("_shared", None)
+        return twin
+
+    @cached_property
+    def _shared(self) -> Any:
+        assert self.parts is not None
+        twin = self.on(self.rows)
+        twin.threads = 1 if self.parts.executor.is_remote else self.threads
+        return self.parts.executor.shared(twin)
+
+    def _run_parts(self, parts: Parts, numbers: Numbers, counts: bool) -> Tally:
+        total = Tally(numbers)
+        for first, tally in zip(parts.starts.tolist(), parts.map(_tally, self._shared, numbers, counts), strict=False):
+            tally.impossible = [first + row for row in tally.impossible]
+            total.add(tally)
+        return total
 
     def _without_whole(self, template: Template, is_first: bool) -> Template:
         is_open = [bool(self.is_hidden[list(family.scope)].any()) for family in template.families]
@@ -144,6 +183,8 @@ class Engine:
 
     def run(self, numbers: Numbers, counts: bool = True) -> tuple[Tally, Floats]:
         """The tally, with statistics if `counts`; and (m, n) answers to what was asked, NaN where impossible."""
+        if self.parts:
+            return self._run_parts(self.parts, numbers, counts), np.zeros((0, 0))
         answers: list[Floats] = []
         if self._is_idle:
             tally = Tally(numbers)
@@ -239,6 +280,12 @@ class Engine:
         own, series = self.own_rows.codes, rows.series_of()
         is_filled = (own < 0) & ~np.isin(series, series[is_impossible])
         return rows._replace(codes=np.where(is_filled, rows.codes[: len(own)], own))
+
+
+def _tally(rows: Rows, engine: Engine, numbers: Numbers, counts: bool) -> Tally:
+    tally = engine.on(rows).run(numbers, counts)[0] if rows.size else Tally(numbers)
+    tally.guesses = {}  # they are as large as the rows
+    return tally
 
 
 def _with_lags(model: RowModel, rows: Rows, is_hidden: Bools) -> tuple[RowModel, Rows]:

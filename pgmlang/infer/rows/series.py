@@ -12,10 +12,10 @@ from math import prod
 
 import numpy as np
 
+from pgmlang.execution.workers import share
 from pgmlang.infer.rows import scan
 from pgmlang.infer.rows.model import Asked, Numbers, RowModel, Tally, Template
 from pgmlang.infer.rows.stage import Batch, Stage, offsets_over, strides_of
-from pgmlang.infer.workers import share
 from pgmlang.ir.arrays import Bools, Floats, Ints
 from pgmlang.ir.rows import Rows
 

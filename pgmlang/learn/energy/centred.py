@@ -70,6 +70,7 @@ def first_point(
 class Centred:
     def __init__(self, own: Untied, surface: Surface, target: LayeredTarget, phases: Phases, point: Floats) -> None:
         self.own, self.phases, self.price, self._point, layers = own, phases, phases.price, point, target.layers
+        self.kept = ("machine.weights", "machine.biases", "_offsets", *(f"phases.{name}" for name in phases.KEPT))
         self._start = own.base + own.matrix @ point
         self.machine = layers.machine(self._start, np.float32)
         shown, ones = target.weights @ (target.codes >= 0), target.weights @ (target.codes > 0)

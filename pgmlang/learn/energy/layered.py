@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 
@@ -11,8 +12,9 @@ from pgmlang.infer.approximate.driver import Control, Trial
 from pgmlang.infer.approximate.sinks import Kept
 from pgmlang.infer.layers.annealing import ais, sweep_price
 from pgmlang.infer.layers.machine import Array, Layers, Machine, logistic_noise, sigmoid, softplus
-from pgmlang.infer.layers.summing import Summer, of_nothing
-from pgmlang.ir.arrays import Floats, Ints
+from pgmlang.infer.layers.summing import Summer, by_mean_field, of_nothing
+from pgmlang.ir.arrays import NO_INTS, Floats, Ints
+from pgmlang.ir.rows import Rows
 from pgmlang.learn.energy.target import Schedule, Term
 
 _MEASURED_ROWS = 300
@@ -20,14 +22,25 @@ _CLAMPED_SWEEPS = 2
 _NOISES = 1 << 20
 
 
-def batches(weights: Floats, size: int, random: np.random.Generator) -> Iterator[Ints]:
+class Batches:
     """Shuffled passes without end, in each of which a row stands about as often as its weight says."""
-    count, totals = max(int(min(weights.sum(), 20 * len(weights) + 1e6)), len(weights), size), np.cumsum(weights)
-    while True:
-        rows = np.searchsorted(totals, (np.arange(count) + random.random()) * (totals[-1] / count)).clip(
-            max=len(weights) - 1
-        )
-        yield from random.permutation(rows)[: count - count % size].reshape(-1, size)
+
+    def __init__(self, weights: Floats, size: int, random: np.random.Generator) -> None:
+        self._count = max(int(min(weights.sum(), 20 * len(weights) + 1e6)), len(weights), size)
+        self._totals, self._size, self._random, self.pending = np.cumsum(weights), size, random, NO_INTS
+
+    def __next__(self) -> Ints:
+        if not len(self.pending):
+            count, totals = self._count, self._totals
+            rows = np.searchsorted(totals, (np.arange(count) + self._random.random()) * (totals[-1] / count))
+            self.pending = self._random.permutation(rows.clip(max=len(totals) - 1))[: count - count % self._size]
+        batch, self.pending = self.pending[: self._size], self.pending[self._size :]
+        return batch
+
+
+def unit_codes(rows: Rows, columns: Ints) -> Array:
+    """(n, units), from each unit's column or -1."""
+    return np.ascontiguousarray(np.where(columns[:, None] >= 0, rows.codes[columns], -1).astype(np.int8).T)
 
 
 class LayeredTarget:
@@ -52,6 +65,10 @@ class LayeredTarget:
 
     def data_term(self, logs: Floats) -> Term:
         return self._term(self.summer, logs, self.weights)
+
+    def lower_bound(self, logs: Floats) -> float:
+        """On the data's term, by mean field."""
+        return float(self.weights @ (by_mean_field(self.layers.machine(logs), self.codes)[0] + logs[-1]))
 
     def model_term(self, logs: Floats) -> Term:
         return self._term(self._whole, logs, np.array([self.total]))
@@ -95,7 +112,7 @@ class LayeredTarget:
 
     @cached_property
     def _measured(self) -> Array:
-        return self.codes[next(batches(self.weights, _MEASURED_ROWS, np.random.default_rng(0)))]
+        return self.codes[next(Batches(self.weights, _MEASURED_ROWS, np.random.default_rng(0)))]
 
     def measure(self, logs: Floats) -> tuple[str, float]:
         return self.measure_machine(self.layers.machine(logs, np.float32))
@@ -126,16 +143,25 @@ class LayeredTarget:
 class Phases:
     """`states` holds a batch of rows and then as many chains. The last colour's hidden units are at their means."""
 
-    def __init__(self, target: LayeredTarget, schedule: Schedule, random: np.random.Generator) -> None:
+    KEPT: ClassVar[tuple[str, ...]] = (
+        "states",
+        "_rows",
+        "_is_hidden",
+        "_has_holes",
+        "_is_layer_hidden",
+        "_has_begun",
+        "_batches.pending",
+    )
+
+    def __init__(
+        self, target: LayeredTarget, schedule: Schedule, random: np.random.Generator,
+        window: Callable[[np.random.Generator], Array] | None = None,
+    ) -> None:  # fmt: skip
+        """`window` gives as many other rows, after each pass over the present ones."""
         self.layers, self.schedule, self.random, size = target.layers, schedule, random, schedule.batch
-        self._batches, self._last = batches(target.weights, size, random), self.layers.colours[-1]
-        self._is_hidden = target.codes < 0
-        self._has_holes = bool(self._is_hidden[:, : self._last.start].any())
-        self._is_layer_hidden = bool(self._is_hidden[:, self._last].all())
-        # Hidden units outside the last colour are drawn, and each row keeps its draws for its next turn.
-        self._rows = np.where(
-            self._is_hidden, random.random(target.codes.shape, np.float32) < 0.5, target.codes
-        ).astype(np.uint8)
+        weights = np.ones(len(target.codes)) if window else target.weights
+        self._batches, self._last, self._window = Batches(weights, size, random), self.layers.colours[-1], window
+        self._take(target.codes)
         self.states = np.zeros((2 * size, len(self.layers.order)), np.float32)
         self.signs = np.repeat(np.array([1, -1], np.float32) / size, size)
         # Slices of one long run of noise, at random places, cost nothing to draw.
@@ -143,11 +169,22 @@ class Phases:
         self._uniforms = sigmoid(self._noises)
         self.price = sweep_price(self.layers, size) * (1.6 + schedule.k + _CLAMPED_SWEEPS * self._has_holes)
 
+    def _take(self, codes: Array) -> None:
+        self._is_hidden = codes < 0
+        self._has_holes = bool(self._is_hidden[:, : self._last.start].any())
+        self._is_layer_hidden = bool(self._is_hidden[:, self._last].all())
+        # Hidden units outside the last colour are drawn, and each row keeps its draws for its next turn.
+        self._rows = np.where(self._is_hidden, self.random.random(codes.shape, np.float32) < 0.5, codes).astype(
+            np.uint8
+        )
+
     def _draw(self, pool: Array) -> Array:
         first, shape = self.random.integers(_NOISES), (len(self.states) // 2, self.states.shape[1])
         return pool[first : first + shape[0] * shape[1]].reshape(shape)
 
     def advance(self, machine: Machine) -> None:
+        if self._window and self._has_begun and not len(self._batches.pending):
+            self._take(self._window(self.random))
         rows, last, colours = next(self._batches), self._last, self.layers.colours
         data, chains = self.states[: len(rows)], self.states[len(rows) :]
         data[:] = self._rows[rows]

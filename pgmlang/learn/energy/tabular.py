@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 
@@ -20,7 +21,7 @@ from pgmlang.infer.rows.engine import Engine
 from pgmlang.infer.rows.model import Tally
 from pgmlang.ir.arrays import NO_INTS, Floats, Ints, ranks_within, starts_of
 from pgmlang.ir.rows import Rows
-from pgmlang.learn.energy.layered import batches
+from pgmlang.learn.energy.layered import Batches
 from pgmlang.learn.energy.target import Schedule, Term
 from pgmlang.learn.problem import Problem, Unfit
 
@@ -146,11 +147,13 @@ class TabularTarget:
 class _Contrast:
     """The data's term is over all the rows, and with anything hidden is renewed as often as is worth it."""
 
+    KEPT: ClassVar[tuple[str, ...]] = ("_steps", "_shown", "_chains.states", "_chains.streams", "_batches.pending")
+
     def __init__(self, target: TabularTarget, logs: Floats, schedule: Schedule, control: Control) -> None:
-        self.target, self.schedule, self._steps = target, schedule, 0
+        self.target, self.schedule, self._steps, self._shown = target, schedule, 0, np.zeros(len(logs))
         self._chains = Chains(target.field(logs), control, -(-schedule.batch // LANES))
         self._count = len(self._chains.streams) * LANES
-        self._batches = batches(target.engine.own_rows.weights, self._count, control.random)
+        self._batches = Batches(target.engine.own_rows.weights, self._count, control.random)
         self._chains.start(target.codes[:, next(self._batches)]) if target.is_complete else start_apart(self._chains)
         self.price = (schedule.k + 2) * self._chains.price + 3e5 + 100 * len(logs)
         self._period = int(np.clip(target.data_cost / self.price, 1, 20))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 from pgmlang.infer.approximate.driver import Control, Trial
 from pgmlang.ir.arrays import Floats
@@ -22,8 +22,9 @@ class Schedule(NamedTuple):
 
 
 class Contrast(Protocol):
-    """`price` is about the nanoseconds of a step."""
+    """`price` is about the nanoseconds of a step. `KEPT` are the attributes that steps change."""
 
+    KEPT: ClassVar[tuple[str, ...]]
     price: float
 
     def step(self, logs: Floats) -> Floats:

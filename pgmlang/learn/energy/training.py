@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from pgmlang.execution.journal import NO_JOURNAL, restore, state_of
 from pgmlang.infer.approximate.driver import Control
 from pgmlang.ir.arrays import Floats
 from pgmlang.learn.energy.centred import Centred, Untied
@@ -54,7 +56,8 @@ def lbfgs(
     """`tolerance` is on the largest slope, for each row. With a `judge`, the trace is of the quality on its rows."""
     from scipy.optimize import minimize
 
-    trace, reached = list[float](), 0.0
+    trace, reached, slot, calls = list[float](), 0.0, control.journal.slot(), count()
+    answers: list[tuple[float, Floats]] = slot.saved or []
     is_moved = np.append(surface.is_used, np.ones(surface.size - surface.theta_size, bool))
 
     def loss(moved: Floats) -> tuple[float, Floats]:
@@ -65,6 +68,13 @@ def lbfgs(
             return 1e6 * (1 + abs(reached / total or 1e3)), np.zeros(len(moved))
         log_prior, slopes = surface.log_prior(point)
         return -(value + log_prior) / total, -(pull(gradient) + slopes)[is_moved] / total
+
+    def remembered(moved: Floats) -> tuple[float, Floats]:
+        """SciPy's own state cannot be kept, so a run that resumes gives it the same answers again."""
+        if (at := next(calls)) == len(answers):
+            answers.append(loss(moved))
+            slot.save(answers.copy)
+        return answers[at][0], answers[at][1].copy()
 
     def record(intermediate_result: Any) -> None:
         nonlocal name, reached
@@ -79,7 +89,8 @@ def lbfgs(
     if not is_moved.any():
         return Trained(point, 0, True, name, [-loss(point[is_moved])[0] * total])
     options = {"maxiter": iterations, "maxfun": 3 * iterations + 50, "gtol": tolerance, "ftol": 1e-15, "maxcor": 20}
-    found = minimize(loss, point[is_moved], jac=True, method="L-BFGS-B", options=options, callback=record)
+    function = loss if control.journal is NO_JOURNAL else remembered
+    found = minimize(function, point[is_moved], jac=True, method="L-BFGS-B", options=options, callback=record)
     point[is_moved] = found.x
     is_level = bool(np.abs(found.jac).max() <= max(tolerance, 1e-6 if found.status == 1 else 1e-3))  # or no step gains
     return Trained(point, len(trace), is_level, name, trace or [-float(found.fun) * total], -float(found.fun) * total)
@@ -92,6 +103,7 @@ class _Adam:
         self.surface, self.contrast, self.total, self._point, self._steps = surface, contrast, total, point.copy(), 0
         self._mean, self._square = np.zeros((2, len(point)))
         self._before: Floats = point
+        self.kept = ("_point", "_before", "_mean", "_square", "_steps", *(f"contrast.{name}" for name in contrast.KEPT))
         self.price = contrast.price + (30.0 if surface.linear else 300.0) * len(point) + 1e5 * (not surface.linear)
 
     def step(self, rate: float) -> None:
@@ -130,11 +142,17 @@ def stochastic(
     steps_each = int(np.clip(round(target.total / schedule.batch), 1, 10_000))
     wanted = share * np.clip(_WORK / stepper.price, _FEWEST_STEPS, _MOST_STEPS if own else _MOST_STEPS / 5)
     epochs, trace, name = schedule.epochs or max(_FEWEST_EPOCHS, round(wanted / steps_each)), [], ""
-    for epoch in range(epochs):
+    slot, first = control.journal.slot(), 0
+    if slot.saved:
+        first, trace, name, control.random.bit_generator.state, kept = slot.saved
+        restore(stepper, kept)
+    for epoch in range(first, epochs):
         for step in range(epoch * steps_each, (epoch + 1) * steps_each):
             stepper.step(rate * float(1 + np.cos(np.pi * step / (epochs * steps_each))) / 2)
         if (epochs - 1 - epoch) % -(-epochs // _MOST_MEASURES) == 0:
             name, value = quality(judge, stepper.logs(), _MEASURING_COST)
             trace.append(value)
+        reached = [epoch + 1, trace, name, control.random.bit_generator.state, state_of(stepper, stepper.kept)]
+        slot.save(reached.copy)
         control.progress(f"fitting: epoch {epoch + 1:,} of {epochs:,}" + (f", {name} {trace[-1]:.4f}" if trace else ""))
     return Trained(stepper.point(), epochs, None, name, trace)

@@ -1,0 +1,161 @@
+"""One fit of any model, by the learner that suits it; and the same on each fold of some data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from itertools import count
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from pgmlang.compiler import fitting, using
+from pgmlang.compiler.coding import Coded, code
+from pgmlang.compiler.complete import all_plates
+from pgmlang.compiler.layout import BYTES_PER_CELL, Layout
+from pgmlang.compiler.lower import NOWHERE
+from pgmlang.compiler.using import Bench
+from pgmlang.data.resampling import Population
+from pgmlang.errors import Error
+from pgmlang.execution.executor import quiet
+from pgmlang.infer.approximate.driver import Control
+from pgmlang.infer.exact import Planner
+from pgmlang.ir.arrays import Ints
+from pgmlang.ir.learned import Learned
+from pgmlang.ir.model import Edges
+
+if TYPE_CHECKING:
+    from pgmlang.compiler.approximate.core import Answer
+    from pgmlang.compiler.energy.fitting import EnergyFit
+    from pgmlang.compiler.structure.learning import Search
+
+ENERGY_METHODS = ("lbfgs", "pseudolikelihood", "cd", "pcd")
+_QUALITY = {"counts": "exact", "em": "approximate", "vb": "lower_bound"}
+
+
+class Recipe(NamedTuple):
+    """All that a fit is asked. `patience` is the bench's, and `options` are those of a method for energies."""
+
+    request: fitting.Request
+    patience: float
+    options: Mapping[str, Any]
+    validation: Coded | None = None
+
+
+class Trained(NamedTuple):
+    report: dict[str, Any]
+    learned: Learned
+    method: str
+    quality: str
+    why: str | None = None
+
+
+def _control(bench: Bench, recipe: Recipe, progress: Callable[[str], None]) -> Control:
+    random, memory = recipe.request.random(), bench.budget.memory_bytes
+    return Control(random, Planner(bench.threads), memory, progress, journal=bench.journal)
+
+
+def _energy_fit(bench: Bench, coded: Coded, recipe: Recipe, progress: Callable[[str], None]) -> EnergyFit | None:
+    from pgmlang.compiler.energy.fitting import EnergyFit
+    from pgmlang.compiler.energy.lowering import changes_z
+
+    request, _, options, validation = recipe
+    if request.method in ENERGY_METHODS or changes_z(bench.model, bench.learned, request.wish):
+        return EnergyFit(bench, coded, request, _control(bench, recipe, progress), dict(options), validation)
+    if validation:
+        raise Error("`validation` is for the training of energies and factors", None, "use loglik, or crossval")
+    return None
+
+
+def train(bench: Bench, coded: Coded, recipe: Recipe, progress: Callable[[str], None], diagnoses: bool) -> Trained:
+    bench, request, passes = bench._replace(patience=recipe.patience, on_variational=quiet), recipe.request, count(1)
+    if energy_fit := _energy_fit(bench, coded, recipe, progress):
+        report, learned, method = energy_fit.run(diagnoses)
+        is_whole = not energy_fit.target.has_hidden and not report["missing_cells"]
+        quality = "exact" if method == "lbfgs" and report["converged"] and is_whole else "approximate"
+        return Trained(
+            report, learned, method, quality, None if request.method or method == "lbfgs" else energy_fit.plan.why
+        )
+
+    def tell(steps: int, objective: float) -> None:
+        progress(f"fitting: pass {next(passes):,}, iteration {steps:,} of its start, {objective:.4f}")
+
+    found = fitting.fit(
+        bench, coded, request._replace(settings=request.settings._replace(on_iteration=tell)), diagnoses
+    )
+    return Trained(*found, _QUALITY[found.method])
+
+
+def explained(bench: Bench, coded: Coded, recipe: Recipe) -> dict[str, Any]:
+    """The operations are those of one exact pass."""
+    if energy_fit := _energy_fit(bench, coded, recipe, quiet):
+        (method, why, cost), cells = energy_fit.plan, len(energy_fit.surface.fixed)
+    else:
+        coded = fitting.prepared(bench, coded)
+        layout = Layout(bench.model, bench.learned, coded, bench.budget, recipe.request.wish)
+        engine, hidden = bench.engine(layout, coded.rows), (recipe.request.method or "em", "some cells are hidden")
+        method, why = ("counts", "nothing is hidden") if engine.is_complete else hidden
+        cost, cells = engine.cost, len(layout.problem.cells)
+    return {"method": method, "why": why, "operations": int(min(cost, 1e300)), "memory_bytes": BYTES_PER_CELL * cells}
+
+
+def loglik(bench: Bench, coded: Coded, method: str | None, control: Control, options: dict[str, Any]) -> Answer:
+    from pgmlang.compiler.approximate.core import Answer
+    from pgmlang.compiler.energy import scoring
+
+    if method != "ais" and all(plate.kind.has_child for plate in all_plates(bench.model, bench.learned)):
+        return Answer(using.loglik(bench, coded), "exact", "exact", {})
+    return scoring.loglik(bench, coded, method, control, options)
+
+
+class Fold(NamedTuple):
+    """Weights of the held-out rows: of all, of those that show the target, and of those predicted right."""
+
+    loglik: float
+    rows: float
+    judged: float
+    right: float
+    remarks: list[str]
+    method: str
+    quality: str
+
+
+class Validation(NamedTuple):
+    """`bench` has no learned edges. If there is a `search`, each fold learns its own."""
+
+    bench: Bench
+    population: Population
+    recipe: Recipe
+    search: Search | None
+    target: int | None
+
+    def folds(self, parts: list[Ints]) -> Iterator[Fold]:
+        executor = self.bench.executor
+        return executor.map(_fold, parts, executor.shared(self._replace(bench=self.bench.portable())))
+
+
+def _fold(held: Ints, validation: Validation) -> Fold:
+    from pgmlang.compiler.structure.learning import Learner
+
+    (bench, population, recipe, search, target), remarks, variational = validation, list[str](), list[bool]()
+    bench, rest = bench._replace(remark=remarks.append), population.part(population.sizes - held)
+    if search:
+        _, added = Learner(bench, code(bench.model, rest), quiet).learn(search)
+        edges = Edges(np.array(sorted(added), np.int64).reshape(-1, 2), NOWHERE)
+        bench = bench._replace(model=replace(bench.model, arcs=(*bench.model.arcs, edges)))
+    fitted, coded = (
+        train(bench, code(bench.model, rest), recipe, quiet, False),
+        code(bench.model, population.part(held)),
+    )
+    bench = bench._replace(
+        learned=fitted.learned, patience=bench.budget.operations, on_variational=lambda: variational.append(True)
+    )
+    total, weights = loglik(bench, coded, None, _control(bench, recipe, quiet), {}).value, coded.rows.weights
+    judged = right = 0.0
+    if target is not None:
+        if coded.source[target] < 0:
+            raise Error("the target has no column to be judged against", None, "name an observed variable")
+        truth, best = coded.rows.codes[coded.column_of[target]], using.predictions(bench, coded, target)[1]
+        judged, right = weights[truth >= 0].sum(), weights[(truth >= 0) & (best == truth)].sum()
+    quality = "approximate" if variational else fitted.quality
+    return Fold(total, weights.sum(), judged, right, remarks, fitted.method, quality)

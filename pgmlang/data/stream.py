@@ -1,0 +1,187 @@
+"""Data too large to read at once, or that a cluster's workers read for themselves, as a sequence of pieces."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from pgmlang.data.columns import leveled
+from pgmlang.errors import Error, listing
+from pgmlang.execution.executor import Executor, itself, quiet
+from pgmlang.ir.arrays import NO_INTS, Ints, starts_of
+from pgmlang.ir.data import Cell, Column, Data, Origin
+from pgmlang.ir.domain import State
+
+T = TypeVar("T")
+_COPIES = 4  # of the rows, that a call on all of them may make
+_TELLING_NUMBERS, _MOST_LEVELS = 100, 100_000
+
+
+class Held(NamedTuple):
+    """A piece, and anything that its making found out."""
+
+    data: Data
+    findings: Any = None
+
+
+def _surveyed(held: Held) -> tuple[int, int, Data, Any]:
+    data = held.data
+    size = sum(column.numbers.nbytes + (0 if column.codes is None else column.codes.nbytes) for column in data.columns)
+    return data.rows, size + 5 * data.rows, joined([data.head], only_used=True), held.findings
+
+
+def _applied(held: Held, work: Callable[..., T], *common: Any) -> T:
+    return work(held.data, *common)
+
+
+class Stream(Data):
+    """What needs its `columns` gathers them, if they fit the memory. `findings` are the pieces' own, in order."""
+
+    def __init__(self, pieces: Sequence[Any], executor: Executor, memory_bytes: float) -> None:
+        sizes, total, findings, head = [], 0, [], None
+        for rows, size, own, found in executor.map(_surveyed, pieces):
+            if head and (odd := sorted(head.names.keys() ^ own.names.keys())):
+                where = own.place(0) if own.rows else "a later part"
+                raise Error(f"from {where} the columns differ: {listing(odd)}", None, "give every column a name")
+            head = own if head is None else head if head.rows >= 5 else joined([head, own])
+            total += size
+            sizes.append(rows)
+            findings.append(found)
+        assert head is not None
+        self.pieces, self.executor, self.memory_bytes, self.findings = pieces, executor, memory_bytes, findings
+        self.starts, self.size_bytes, self._head = starts_of(np.array(sizes)), total, head
+        vars(self).update(rows=sum(sizes), weight=head.weight, by=head.by)
+
+    def map(self, work: Callable[..., T], *common: Any) -> Iterator[T]:
+        return self.executor.map(_applied, self.pieces, work, *common)
+
+    def hold(self, work: Callable[..., Any], *common: Any, progress: Callable[[str], None] = quiet) -> Sequence[Any]:
+        return self.executor.hold(_applied, self.pieces, work, *common, progress=progress)
+
+    def require_room(self, size_bytes: float) -> None:
+        if size_bytes > self.memory_bytes:
+            message = f"this needs all {self.rows:,} rows in memory, about {size_bytes / 1e6:,.0f} MB"
+            raise Error(message, None, "raise --memory; docs/large.md lists the calls that take a piece at a time")
+
+    @cached_property
+    def whole(self) -> Data:
+        self.require_room(_COPIES * self.size_bytes)
+        return joined(list(self.map(itself)))
+
+    columns = property(lambda self: self.whole.columns)
+    head = property(lambda self: self._head.head)
+    origin = property(lambda self: self.whole.origin)
+    gaps = property(lambda self: self.whole.gaps)
+
+    @cached_property
+    def names(self) -> Mapping[str, Column]:
+        return _Named(self)
+
+    def __repr__(self) -> str:
+        return f"Stream({self.rows:,} rows)"
+
+    def _in_piece(self, work: Callable[[Data, int], T], row: int) -> T:
+        at = int(np.searchsorted(self.starts, row, "right")) - 1
+        found: T = next(self.executor.map(_applied, [self.pieces[at]], work, int(row - self.starts[at])))
+        return found
+
+    def place(self, row: int) -> str:
+        return self._in_piece(Data.place, row)
+
+    def row(self, index: int) -> dict[str, Cell]:
+        return self._in_piece(Data.row, index)
+
+    def summary(self) -> dict[str, Any]:
+        return dict(self.head.summary()) | {"rows": self.rows}
+
+    def take(self, rows: Ints) -> Data:
+        return self.whole.take(rows)
+
+    def with_columns(self, columns: list[Column]) -> Data:
+        return self.whole.with_columns(columns)
+
+    def census(self, names: Sequence[str]) -> tuple[Data, list[Counter[State]]]:
+        """Rows enough to show what kind of variable each column is; and how often each has each level."""
+        sample, totals = None, [Counter[State]() for _ in names]
+        for some, times in self.map(_census, names):
+            sample = _census(joined([sample, some]), names)[0] if sample else some
+            for name, total, own in zip(names, totals, times, strict=True):
+                total.update(own)
+                if len(total) > _MOST_LEVELS and np.isnan(sample.names[name].numbers).any():
+                    hint = "if it is an id, name the other columns; or declare its states"
+                    raise Error(f"the column {name} has over {_MOST_LEVELS:,} different cells", None, hint)
+        assert sample is not None
+        return sample, totals
+
+
+class _Named(Mapping[str, Column]):
+    """The names are at hand, and only a column itself needs the rows."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._stream._head.names)
+
+    def __len__(self) -> int:
+        return len(self._stream._head.names)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._stream._head.names
+
+    def __getitem__(self, name: str) -> Column:
+        return self._stream.whole.names[name]
+
+
+def _census(data: Data, names: Sequence[str]) -> tuple[Data, list[dict[State, int]]]:
+    """Of a column that is all numbers, a hundred different ones are as telling as all."""
+    rows, times = [NO_INTS], list[dict[State, int]]()
+    for column in (data.names[name] for name in names):
+        cells = column.numbers if column.codes is None else column.codes
+        used, firsts, counts = np.unique(cells, return_index=True, return_counts=True)
+        is_numeric = _is_numeric(column)
+        rows.append(firsts[:_TELLING_NUMBERS] if is_numeric else firsts)
+        pairs = zip(used.tolist(), counts.tolist(), strict=True)
+        times.append({} if is_numeric else {column.levels[code]: count for code, count in pairs if code >= 0})
+    some = Data(tuple(data.names[name] for name in names), data.rows, data.origin).take(np.unique(np.concatenate(rows)))
+    return joined([some], only_used=True), times
+
+
+def _is_numeric(column: Column) -> bool:
+    return all(
+        column.is_hole(column.levels[at]) for at in np.flatnonzero(np.isnan(column.numbers[: len(column.levels)]))
+    )
+
+
+def joined(parts: Sequence[Data], only_used: bool = False) -> Data:
+    first, origins = parts[0], [part.origin for part in parts if part.origin]
+    columns = tuple(_joined_column([part.names[name] for part in parts], only_used) for name in first.names)
+    files = {name: at for at, name in enumerate(dict.fromkeys(name for own in origins for name in own.files))}
+    kind = np.min_scalar_type(len(files))
+    file_of = np.concatenate([np.array([files[name] for name in own.files], kind)[own.file_of] for own in origins])
+    origin = Origin(tuple(files), file_of, np.concatenate([own.numbers for own in origins]))
+    return Data(columns, sum(part.rows for part in parts), origin, first.weight, first.by, origin.gaps())
+
+
+def _joined_column(parts: list[Column], only_used: bool) -> Column:
+    if any(part.codes is None for part in parts) and all(map(_is_numeric, parts)):
+        cells = (p.numbers if p.codes is None else np.append(p.numbers, np.nan)[p.codes] for p in parts)
+        return Column.of_numbers(parts[0].name, np.concatenate(list(cells)))
+    places: dict[State, int] = {}
+    numbers, codes = [], []
+    for part in map(leveled, parts):
+        assert part.codes is not None
+        table = np.full(len(part.levels) + 1, -1)
+        for code in (
+            np.unique(part.codes[part.codes >= 0]).tolist()
+            if only_used and not part.are_states
+            else range(len(part.levels))
+        ):
+            numbers += [part.numbers[code]] * (part.levels[code] not in places)
+            table[code] = places.setdefault(part.levels[code], len(places))
+        codes.append(table.astype(np.min_scalar_type(-max(len(places), 1)))[part.codes])
+    return Column(parts[0].name, np.concatenate(codes), tuple(places), np.array(numbers, float), parts[0].are_states)

@@ -1,0 +1,81 @@
+"""Runs tasks in this process. A cluster runs the same ones, and gives their results in the same order."""
+
+from __future__ import annotations
+
+import pickle
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from pgmlang.errors import Error
+from pgmlang.execution.workers import share
+
+T = TypeVar("T")
+
+
+def itself(item: T) -> T:
+    return item
+
+
+def quiet(*_: object) -> None:
+    """A callback that does nothing, and can travel."""
+
+
+class Executor:
+    """A task is `work(item, *common)`. An item may be one that `hold` keeps, and a common one that `shared` gave."""
+
+    is_remote = False
+
+    def map(self, work: Callable[..., T], items: Sequence[Any], *common: Any, threads: int = 1) -> Iterator[T]:
+        return share(lambda at: work(items[at], *common), range(len(items)), threads)
+
+    def hold(
+        self, work: Callable[..., Any], items: Sequence[Any], *common: Any, progress: Callable[[str], None] = quiet
+    ) -> Sequence[Any]:
+        """Keeps the results out of this process's memory, as items for later tasks."""
+
+        def results() -> Iterator[Any]:
+            for at, item in enumerate(items):
+                progress(f"piece {at + 1:,} of {len(items):,}")
+                yield work(item, *common)
+
+        return _Shelf(results())
+
+    def shared(self, value: Any) -> Any:
+        """For what many tasks need, so that it travels once."""
+        return value
+
+    def close(self) -> None:
+        pass
+
+
+LOCAL = Executor()
+
+
+class _Shelf(Sequence[Any]):
+    """Values in a temporary file that has no name, so that nobody else can open it and a kill leaves nothing."""
+
+    def __init__(self, values: Iterable[Any]) -> None:
+        from tempfile import TemporaryFile
+
+        self._starts, self._lock = list[int](), threading.Lock()
+        try:
+            self._file = TemporaryFile(buffering=0)  # noqa: SIM115
+            weakref.finalize(self, self._file.close)
+            for value in values:
+                self._starts.append(self._file.tell())
+                left = memoryview(pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
+                while left:
+                    left = left[self._file.write(left) :]
+        except OSError as fault:
+            hint = "set TMPDIR to a folder with room, or raise --memory"
+            raise Error(f"cannot keep the data in a temporary file: {fault.strerror}", None, hint) from None
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __getitem__(self, at: Any) -> Any:
+        with self._lock:
+            self._file.seek(self._starts[at])
+            return pickle.load(self._file)
