@@ -2,7 +2,10 @@
 
 from pgmlang.errors import Error, Span
 
-FILE_CHARACTERS = 256_000_000  # after decompression
+FILE_BYTES = 200_000_000  # of a program or a model, after decompression
+MARKS = 5_000_000  # in a program: line ends, operators and the like
+ERRORS = 1_000
+WHOLE_CHARACTERS = 100_000_000  # of data that is read at once, as a pipe must be
 ROW_CHARACTERS = 20_000_000  # of a data file that is read in pieces
 WORKBOOK_BYTES = 2_000_000_000  # after decompression
 COLUMNS = 100_000

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 def expand(evaluator: Evaluator, clauses: Sequence[tree.Loop | tree.Filter]) -> list[Scope]:
     """Scopes that together have one lane for each round."""
+    _require_few_rounds(evaluator, clauses)
     scopes = [evaluator.scope]
     for clause in clauses:
         expanded: list[Scope] = []
@@ -36,6 +37,19 @@ def expand(evaluator: Evaluator, clauses: Sequence[tree.Loop | tree.Filter]) -> 
                 limits.require(rounds, limits.ELEMENTS, "rounds", clause.span)
         scopes = expanded
     return scopes
+
+
+def _require_few_rounds(evaluator: Evaluator, clauses: Sequence[tree.Loop | tree.Filter]) -> None:
+    """The first ranges that do not depend on one another can be counted before any is made."""
+    rounds, bound = np.ones(evaluator.scope.lanes), set[str]()
+    for clause in clauses if len(clauses) > 2 else ():
+        if not isinstance(clause, tree.Loop) or not isinstance(clause.over, tree.Range) or not rounds.all():
+            return
+        if bound & tree.names_in(clause.over):
+            return
+        rounds = rounds * evaluator.bounds(clause.over)[1]
+        limits.require(rounds.sum(), limits.ELEMENTS, "rounds", clause.span)
+        bound.add(clause.name.text)
 
 
 def _apply(outer: Evaluator, clause: tree.Loop | tree.Filter, scope: Scope) -> list[Scope]:

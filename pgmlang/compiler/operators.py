@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from pgmlang import limits
 from pgmlang.compiler import values
 from pgmlang.compiler.names import Beside
 from pgmlang.compiler.values import UNKNOWN, Array, Step, Value, as_array, as_numbers, as_truth, elementwise
@@ -81,6 +82,7 @@ def _matmul(left: Array, right: Array, span: Span) -> Array:
         raise Error(message, span, "the last length on the left must equal the first on the right")
     inner, shape = left.shape[-1], left.shape[:-1] + right.shape[1:]
     rows, columns = (left.shape[0] if left.shape[1:] else 1), (right.shape[1] if right.shape[1:] else 1)
+    limits.require(max(left.lanes, right.lanes) * rows * columns, limits.ELEMENTS, "elements", span)
     if left.is_constant and right.is_constant:
         with np.errstate(all="ignore"):
             product = left.values.reshape(-1, rows, inner) @ right.values.reshape(-1, inner, columns)

@@ -26,6 +26,8 @@ def find(draft: Draft, call: tree.Call, scope: Scope) -> tree.Template:
     limits.require(len(scope.templates) + 1, limits.TEMPLATE_NESTING, "templates inside one another", call.span)
     own = draft.names.get(template_key(name))
     if own is not None and isinstance(own.value, tree.Template):
+        if not scope.templates:
+            limits.require(_least_uses(draft, name, {}), limits.TEMPLATE_USES, "uses of templates", call.span)
         return own.value
     if name in library_names():
         return from_library(name)
@@ -34,6 +36,16 @@ def find(draft: Draft, call: tree.Call, scope: Scope) -> tree.Template:
     known = [d.value.name.text for d in draft.names.values() if isinstance(d.value, tree.Template)]
     hint = did_you_mean(name, known + library_names(), f"there are {listing(known + library_names())}")
     raise Error(f"there is no template {name}", call.name.span, hint)
+
+
+def _least_uses(draft: Draft, name: str, known: dict[str, int]) -> int:
+    """Counted before any is made, leaving out those under a `for`."""
+    own = draft.names.get(template_key(name))
+    if name not in known and own is not None and isinstance(own.value, tree.Template):
+        known[name] = 1
+        inner = [statement.call.name.text for statement in own.value.body if isinstance(statement, tree.Use)]
+        known[name] += sum(_least_uses(draft, used, known) for used in inner)
+    return known.get(name, 1)
 
 
 def bind(caller: Evaluator, template: tree.Template, call: tree.Call, prefix: str, scope: Scope) -> Scope:

@@ -349,6 +349,8 @@ def take_lanes(value: Value, lanes: Ints) -> Value:
 
 def kept(value: Value, span: Span) -> Value:
     """A value that is given a name. Reuse can double an expression's size each time, so that is bounded."""
+    if isinstance(value, list | dict):
+        limits.require(_item_count(value, {}), limits.ELEMENTS, "elements", span)
     pending = [item.expr for item in (value if isinstance(value, list) else [value]) if isinstance(item, Array)]
     nodes = 0
     while pending:
@@ -356,6 +358,14 @@ def kept(value: Value, span: Span) -> Value:
         nodes += 1
         limits.require(nodes, limits.OPERATIONS, "or more operations", span, "give a part to a variable, with :=")
     return value
+
+
+def _item_count(value: list[Any] | dict[str, Any], known: dict[int, int]) -> int:
+    """A part that stands twice counts twice, but is walked once."""
+    if id(value) not in known:
+        items = value.values() if isinstance(value, dict) else value
+        known[id(value)] = len(value) + sum(_item_count(own, known) for own in items if isinstance(own, list | dict))
+    return known[id(value)]
 
 
 def is_plain(value: Value) -> bool:

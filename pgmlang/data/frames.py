@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from pgmlang.errors import Error
 from pgmlang.ir.arrays import Bools, Floats
@@ -37,7 +40,10 @@ def read_columns(
     frame: pl.DataFrame, missing: Sequence[str], decimal: str | None, marks: dict[str, str] | None = None
 ) -> tuple[Column, ...]:
     """A comma is the decimal mark of a column that reads only that way. `marks` gets those that made a difference."""
-    readings = [_Reading(series, missing) for series in frame.iter_columns()]
+    frame = pl.DataFrame([_as_floats_or_text(series) for series in frame.iter_columns()])
+    texts = {f"c{at}": series for at, series in enumerate(frame.iter_columns()) if series.dtype == pl.String}
+    coded = iter(_factorised(pl.DataFrame(texts)) if texts else ())
+    readings = [_Reading(own, next(coded) if own.dtype == pl.String else None, missing) for own in frame.iter_columns()]
     has_commas = any(reading.prefers == "," for reading in readings)
     chosen = [decimal or reading.mark(has_commas) for reading in readings]
     if marks is not None:
@@ -45,24 +51,46 @@ def read_columns(
     return tuple(reading.column(mark) for reading, mark in zip(readings, chosen, strict=True))
 
 
+def _as_floats_or_text(series: pl.Series) -> pl.Series:
+    if series.dtype == pl.String:
+        return series
+    if series.dtype.is_nested() or series.dtype in (pl.Binary, pl.Object):
+        return pl.Series(series.name, [None if cell is None else str(cell) for cell in series.to_list()], pl.String)
+    if series.dtype.is_float() or series.dtype.is_decimal():
+        return series.cast(pl.Float64)
+    return series.dt.to_string() if series.dtype.is_temporal() else series.cast(pl.String)
+
+
+def _factorised(texts: pl.DataFrame) -> list[tuple[pl.Series, NDArray[Any]]]:
+    """Each column's distinct cells, and each row's place among them or -1. All at once, which shares out the work."""
+    distinct = [
+        own[0] for own in texts.select(pl.all().drop_nulls().unique(maintain_order=True).implode()).iter_columns()
+    ]
+    places = (pl.col(name).cast(pl.Enum(own)).to_physical() for name, own in zip(texts.columns, distinct, strict=True))
+    codes = texts.select(own.cast(pl.Int32).fill_null(-1) for own in places)
+    return list(zip(distinct, (own.to_numpy() for own in codes.iter_columns()), strict=True))
+
+
 class _Reading:
-    def __init__(self, series: pl.Series, missing: Sequence[str]) -> None:
-        self.name, self.missing = series.name.strip(), missing
+    def __init__(self, series: pl.Series, coded: tuple[pl.Series, NDArray[Any]] | None, missing: Sequence[str]) -> None:
+        self.name, self.missing, self.needs_mark = series.name.strip(), missing, False
         self.prefers: str | None = "."
-        self.typed: Floats | None = None
-        self.needs_mark = False
-        if series.dtype.is_nested() or series.dtype in (pl.Binary, pl.Object):
-            series = pl.Series(
-                series.name, [None if cell is None else str(cell) for cell in series.to_list()], pl.String
-            )
-        if series.dtype.is_float() or series.dtype.is_decimal():
-            self.typed = series.cast(pl.Float64).to_numpy()
+        self.typed: Floats | None = None if coded else series.to_numpy()
+        if coded is None:
             return
-        self.texts = (series.dt.to_string() if series.dtype.is_temporal() else series.cast(pl.String)).str.strip_chars()
-        self.levels = self.texts.drop_nulls().unique(maintain_order=True)
-        self.levels = self.levels.filter(~self.levels.is_in(["", *missing]))
-        self.is_hole: Bools = self.levels.str.to_lowercase().is_in(list(MISSING_WORDS)).to_numpy()
+        (distinct, self.codes), cells = coded, coded[0].str.strip_chars()
+        self.levels, self.places = cells, np.arange(len(cells))
+        if not cells.equals(distinct) or missing or "" in cells:
+            self.levels = cells.filter(~cells.is_in(["", *missing])).unique(maintain_order=True)
+            self.places = (
+                cells.cast(pl.Enum(self.levels), strict=False).to_physical().cast(pl.Int32).fill_null(-1).to_numpy()
+            )
         self.by_mark = {".": self.levels.cast(pl.Float64, strict=False).to_numpy()}
+        if len(self.levels) < 100 and all(re.fullmatch(r"[A-Za-z_]+|[0-9]+", level) for level in self.levels.to_list()):
+            self.is_hole: Bools = np.array([level.lower() in MISSING_WORDS for level in self.levels.to_list()], bool)
+            self.by_mark[","] = self.by_mark["."]
+            return
+        self.is_hole = self.levels.str.to_lowercase().is_in(list(MISSING_WORDS)).to_numpy()
         if not (np.isfinite(self.by_mark["."]) | self.is_hole).all():
             self.by_mark["."] = self._numbers(_WITH_POINT, ",", ".")
         # A plain 1.5 settles it, and only 1.234 could be a thousand and more.
@@ -91,24 +119,26 @@ class _Reading:
         )
 
     def column(self, mark: str) -> Column:
-        codes_as_numbers = (
-            pl.Series(self.missing, dtype=pl.String).cast(pl.Float64, strict=False).drop_nulls().to_numpy()
-        )
+        codes_as_numbers = _as_numbers(tuple(self.missing))
         if self.typed is not None:
             return Column.of_numbers(self.name, np.where(np.isin(self.typed, codes_as_numbers), np.nan, self.typed))
         numbers = self.by_mark[mark] if mark in self.by_mark else self._numbers(_WITH_COMMA, r"\.", ",")
         is_kept = ~np.isin(numbers, codes_as_numbers)
         levels, numbers = (
-            self.levels.filter(pl.Series(is_kept)),
+            self.levels if is_kept.all() else self.levels.filter(pl.Series(is_kept)),
             np.where(np.isfinite(numbers), numbers, np.nan)[is_kept],
         )
-        codes = self.texts.cast(pl.Enum(levels), strict=False).to_physical().cast(pl.Int32).fill_null(-1).to_numpy()
+        renumbered = np.append(np.where(is_kept, np.cumsum(is_kept) - 1, -1), -1)[np.append(self.places, -1)]
+        codes = renumbered.astype(np.min_scalar_type(-max(len(levels), 1)))[self.codes]
         is_numeric = (~np.isnan(numbers) | self.is_hole[is_kept]).all()
         if len(levels) > _MOST_NUMERIC_LEVELS and is_numeric and not levels.str.contains(r"^(0\d+|\d{16,})$").any():
             return Column.of_numbers(self.name, np.append(numbers, np.nan)[codes])
-        return Column(
-            self.name, codes.astype(np.min_scalar_type(-max(len(levels), 1))), tuple(levels.to_list()), numbers
-        )
+        return Column(self.name, codes, tuple(levels.to_list()), numbers)
+
+
+@cache
+def _as_numbers(words: tuple[str, ...]) -> Floats:
+    return pl.Series(words, dtype=pl.String).cast(pl.Float64, strict=False).drop_nulls().to_numpy()
 
 
 def to_polars(columns: Sequence[Column]) -> pl.DataFrame:

@@ -104,7 +104,9 @@ def _sheet(path: Path, options: Options, remark: Callable[[str], None]) -> Sheet
         if path.suffix.lower() in WORKBOOKS:
             return header.table_in(_worksheet(path, options.sheet, remark), None, options.header, str(path), remark)
         with text.opened(path, options.encoding) as file:
-            return delimited(text.checked(file.read(), path, options.encoding), str(path), options, remark)
+            content = text.checked(file.read(limits.WHOLE_CHARACTERS + 2), path, options.encoding)
+        limits.require(len(content), limits.WHOLE_CHARACTERS, "or more characters in a pipe", None, "save it as a file")
+        return delimited(content, str(path), options, remark)
 
 
 def _separator_of(content: str, options: Options) -> str:

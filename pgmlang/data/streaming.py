@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from pgmlang import limits
 from pgmlang.data import pieces, reading
 from pgmlang.data.reading import Options
 from pgmlang.data.stream import Held, Stream
@@ -12,7 +13,7 @@ from pgmlang.errors import Error
 from pgmlang.execution.executor import Executor
 from pgmlang.ir.data import Data
 
-_BYTES_A_CHARACTER, _MOST_AT_ONCE = 20, 200_000_000  # while it is parsed; characters
+_BYTES_A_CHARACTER = 20  # while it is parsed
 _SMALLEST_PIECE, _LARGEST_PIECE, _PIECES_A_BUDGET = 1 << 16, 1 << 23, 100
 _PIECES_TO_SHARE = 16
 
@@ -22,7 +23,7 @@ def read(
     progress: Callable[[str], None],
 ) -> Data:  # fmt: skip
     """The pieces depend on the files and the memory alone, so the number of workers cannot change a sum."""
-    most = max(int(min(memory_bytes / _BYTES_A_CHARACTER, _MOST_AT_ONCE)), _SMALLEST_PIECE)
+    most = max(int(min(memory_bytes / _BYTES_A_CHARACTER, limits.WHOLE_CHARACTERS)), _SMALLEST_PIECE)
     total = pieces.size_of(paths, most + 1)
     if total <= (_SMALLEST_PIECE if executor.is_remote else most):
         return reading.read(paths, options, remark)

@@ -62,6 +62,8 @@ def sniff(text: str) -> str:
 
 def grid(text: str, separator: str, name: str, shift: int = 0) -> tuple[pl.DataFrame, Ints]:
     """The cells, and how many each record has. `shift` records of the file come before these."""
+    first_width = text.count(separator, 0, text.find("\n") % (len(text) + 1)) * ('"' not in text[:1000]) + 1
+    limits.require(first_width, limits.COLUMNS, "columns", None, "is the separator right?")
     content = (text if text.endswith("\n") else text + "\n").encode()
     lengths = _lengths(content, ord(separator))
     if lengths is None:  # a quote inside a cell, or after a space, which only a lenient reader takes

@@ -1,6 +1,7 @@
 """Opens a text file, gzipped or not, and says what kind of model file it is."""
 
 import gzip
+import io
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -30,10 +31,12 @@ def format_of(path: Path, span: Span | None) -> str:
 def read_source(path: Path, span: Span | None) -> Source:
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     try:
-        with opener(
-            path, "rt", encoding="utf-8-sig", errors="surrogateescape" if _suffix(path) in _IN_XML else "strict"
-        ) as file:
-            text = file.read(limits.FILE_CHARACTERS + 1)
+        with opener(path, "rb") as file:
+            content = file.read(limits.FILE_BYTES + 1)
+        if len(content) > limits.FILE_BYTES:
+            raise Error(f"{path} is past the limit of {limits.FILE_BYTES:,} bytes", span, "split it")
+        errors = "surrogateescape" if _suffix(path) in _IN_XML else "strict"
+        text = io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig", errors=errors).read()
     except FileNotFoundError:
         siblings = [sibling.name for sibling in path.parent.glob("*")]
         hint = did_you_mean(path.name, siblings, "a path is relative to the file that holds it")
@@ -43,6 +46,4 @@ def read_source(path: Path, span: Span | None) -> Source:
     except (OSError, EOFError, ValueError, zlib.error) as fault:
         reason = getattr(fault, "strerror", None) or fault
         raise Error(f"cannot read {path}: {reason}", span, "check that it is a whole, readable file") from None
-    if len(text) > limits.FILE_CHARACTERS:
-        raise Error(f"{path} is past the limit of {limits.FILE_CHARACTERS:,} characters", span, "split it")
     return Source(str(path), text, path.parent)

@@ -72,7 +72,10 @@ def learn_edges(call: Call) -> Value:
 @built_in("bootstrap(data, 100)", is_query=False, methods=SEARCHES)
 def bootstrap(call: Call) -> Value:
     (node, *rest), options = call.arguments(1, 2, SEARCH_OPTIONS)
-    search, count = search_of(call, options), call.count(rest[0], "the number of replicates", 1) if rest else 100
+    search, count = (
+        search_of(call, options),
+        int(call.number(rest[0], "the number of replicates", 1, 1e6, True)) if rest else 100,
+    )
     data, declared = call.data(node), call.runtime.state.declared.with_edges(None)
     learner = _learner(call, declared, code(declared.model, data))
     found: Value = told(call, learner.bootstrap(search, count, call.random(options)))

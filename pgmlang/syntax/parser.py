@@ -11,7 +11,7 @@ from lark import Lark, Token, UnexpectedCharacters, UnexpectedToken
 from platformdirs import user_cache_path
 
 from pgmlang import limits
-from pgmlang.errors import Error, Source
+from pgmlang.errors import Error, Source, Span
 from pgmlang.ir.domain import RESERVED
 from pgmlang.syntax import layout, tree
 from pgmlang.syntax.builder import SOURCE, Builder, span_of
@@ -36,6 +36,11 @@ def _lark() -> Lark:
 def parse(source: Source) -> tuple[list[tree.Statement], list[Error]]:
     """The statements, with an `Unreadable` in the place of each that has an error, and those errors."""
     SOURCE.set(source)
+    marks = 0
+    for mark in "\n+*(:;={|>/" if len(source.text) > limits.MARKS else "":
+        marks += source.text.count(mark)
+        hint = "write arrays and `for`, and tables as lists of numbers"
+        limits.require(marks, limits.MARKS, "or more lines and operators", Span(source, 0, 1), hint)
     statements: list[tree.Statement] = []
     errors: list[Error] = []
     for tokens in layout.statements(tokens_of(source.text)):
@@ -44,6 +49,8 @@ def parse(source: Source) -> tuple[list[tree.Statement], list[Error]]:
         except Error as error:
             errors.append(error)
             statements.append(tree.Unreadable(span_of(tokens[0], tokens[-1]), _likely_defined(tokens)))
+            if len(errors) == limits.ERRORS:
+                break
     return statements, errors
 
 
