@@ -59,5 +59,7 @@ if __name__ == "__main__":
         (corpus := Path(scratch, "corpus")).mkdir()
         for number, seed in enumerate(seeds(sys.argv[1], Path(scratch))):
             (corpus / str(number)).write_bytes(seed)
-        atheris.Setup([sys.argv[0], str(corpus), *sys.argv[2:]], lambda content: feed(sys.argv[1], content, Path(scratch)))
+        atheris.Setup(
+            [sys.argv[0], str(corpus), *sys.argv[2:]], lambda content: feed(sys.argv[1], content, Path(scratch))
+        )
         atheris.Fuzz()

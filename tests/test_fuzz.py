@@ -8,7 +8,22 @@ from fuzzing import KINDS, WORD, feed, seeds
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-ODD = [b"0", b"-1", b"1e999", b"99999999999999999999", b"nan", b"all", b"_", b"[]", b"{}", b'""', b"``", b"\0", b"\xff", "²".encode()]
+ODD = [
+    b"0",
+    b"-1",
+    b"1e999",
+    b"99999999999999999999",
+    b"nan",
+    b"all",
+    b"_",
+    b"[]",
+    b"{}",
+    b'""',
+    b"``",
+    b"\0",
+    b"\xff",
+    "²".encode(),
+]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -21,7 +36,9 @@ def test_nothing_but_an_error_comes_out(kind, tmp_path):
         words = list(original)
         for _ in range(random.randint(1, 3)):
             at = random.randrange(len(words) + 1)
-            words[at : at + random.choice([0, 1, 1, 1, 3])] = random.choices(random.choice([original, ODD]), k=random.choice([0, 1, 1]))
+            words[at : at + random.choice([0, 1, 1, 1, 3])] = random.choices(
+                random.choice([original, ODD]), k=random.choice([0, 1, 1])
+            )
         feed(kind, b"".join(words), tmp_path)
 
     check()
@@ -30,7 +47,8 @@ def test_nothing_but_an_error_comes_out(kind, tmp_path):
 @pytest.mark.parametrize(
     "program",
     [
-        "".join(f"template t{i}(x) {{ use t{i + 1}(x); use t{i + 1}(x) }}\n" for i in range(40)) + "template t40(x) { energy x }; var A : bit; use t0(A)",
+        "".join(f"template t{i}(x) {{ use t{i + 1}(x); use t{i + 1}(x) }}\n" for i in range(40))
+        + "template t40(x) { energy x }; var A : bit; use t0(A)",
         "let a = {x: 1}\n" + "let a = {x: a, y: a}\n" * 60,
         "[[1] for j in 1..10^5] @ [[1 for i in 1..10^5]]",
         "[1 for i in 1..4000, j in 1..4000, k in 1..4000 where i < 0]",

@@ -10,6 +10,8 @@ DEFAULT_MEMORY = 4_000_000_000
 DEFAULT_OPERATIONS = 2e11  # a minute or two
 INSISTED_OPERATIONS = 1e14  # under `using exact`
 
+SLICED_OPERATIONS = 1e12  # even then, as more memory would serve far better
+
 _ENGINE_BYTES = 150_000_000
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 

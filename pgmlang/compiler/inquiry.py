@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pgmlang.compiler.budget import Budget
+from pgmlang.compiler.budget import SLICED_OPERATIONS, Budget
 from pgmlang.compiler.conflict import impossible
 from pgmlang.compiler.posterior import Posterior, Slice
 from pgmlang.infer.exact import Cost, Goal, Job, Planner
@@ -98,14 +98,11 @@ class Inquiry(NamedTuple):
         roomy, marginals = budget.less_overhead(self.answer_bytes), run.goal.marginals
         if job is None or roomy.allows(job.cost):
             return [(run, job)]
-        room = budget.memory_bytes - self.answer_bytes
-        sliced = within(job, room, budget.operations) if job.cost.memory_bytes > room else None
+        room, most = budget.memory_bytes - self.answer_bytes, min(budget.operations, SLICED_OPERATIONS)
+        sliced = within(job, room, most) if job.cost.memory_bytes > room else None
         if budget.allows(cost := (sliced or job).cost) and cost.memory_bytes > roomy.memory_bytes:
             # It is worth some more time to leave room for the engine itself.
-            sliced = (
-                within(sliced or job, roomy.memory_bytes, min(budget.operations, _WORTH_SLICING * cost.operations))
-                or sliced
-            )
+            sliced = within(sliced or job, roomy.memory_bytes, min(most, _WORTH_SLICING * cost.operations)) or sliced
         best: list[tuple[Run, Job | Sliced | None]] = [(run, sliced or job)]
         is_good = budget.allows(cost) and cost.operations <= _WORTH_SLICING * job.cost.operations
         if is_good or not self.may_group or len(marginals) < 2:

@@ -104,7 +104,7 @@ class Summed:
 
 def within(start: Job | Sliced, memory_bytes: float, most_operations: float) -> Sliced | None:
     """A longer search for an order, and then one cut after another. None if that does not get there."""
-    if start.cost.is_floor or start.cost.operations > _PATIENCE * most_operations:
+    if start.cost.is_floor or start.cost.operations > most_operations:
         return None
     sliced = start if isinstance(start, Sliced) else _reordered(Sliced(start, [], [], start.cost), _PATIENCE)
     while sliced.cost.operations <= most_operations and len(sliced.cut) <= _MOST_CUTS:
