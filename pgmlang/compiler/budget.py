@@ -9,7 +9,6 @@ from pgmlang.infer.exact import Cost
 DEFAULT_MEMORY = 4_000_000_000
 DEFAULT_OPERATIONS = 2e11  # a minute or two
 INSISTED_OPERATIONS = 1e14  # under `using exact`
-
 SLICED_OPERATIONS = 1e12  # even then, as more memory would serve far better
 
 _ENGINE_BYTES = 150_000_000
@@ -28,7 +27,7 @@ class Budget(NamedTuple):
 
     def less_overhead(self, held_bytes: float = 0) -> "Budget":
         """What is left beside the compiled engine, and what else is held."""
-        return self._replace(memory_bytes=max(self.memory_bytes - _ENGINE_BYTES, self.memory_bytes / 2) - held_bytes)
+        return self._replace(memory_bytes=max(self.memory_bytes - _ENGINE_BYTES, 0.4 * self.memory_bytes) - held_bytes)
 
     def allows(self, cost: Cost) -> bool:
         return not cost.is_floor and cost.memory_bytes <= self.memory_bytes and cost.operations <= self.operations

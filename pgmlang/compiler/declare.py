@@ -141,6 +141,9 @@ class Declarer:
             if block.name in draft.names or block.name in self.context.lets:
                 hint = "an imported variable cannot be declared again; rename the other"
                 raise Error(f"{block.name}, which this file declares, is already defined", span, hint)
+        if not draft.cards:
+            draft.begin_with(model)
+            return
         added = [draft.add_variable(block) for block in model.variables.blocks]
         shift = added[0].first
         for plate in model.plates:

@@ -47,10 +47,15 @@ def chain(evaluator: Evaluator, node: tree.Chain) -> Array | Step:
         return evaluator.defined(combine("*" if node.ops[0] == "*" else "+", arrays, node.span), node.span)
     total = arrays[0]
     for op, array in zip(node.ops, arrays[1:], strict=True):
-        total = _matmul(total, array, node.span) if op == "@" else elementwise(op, [total, array], node.span)
-        if op == "^" and total.is_constant and np.isinf(total.values).any():
+        operands = [total, array]
+        total = _matmul(total, array, node.span) if op == "@" else elementwise(op, operands, node.span)
+        if op != "/" and _has_infinity(total) and not any(map(_has_infinity, operands)):
             raise Error(f"{node.span.brief} is too large for a number", node.span, "the limit is about 1e308")
     return evaluator.defined(total, node.span)
+
+
+def _has_infinity(array: Array) -> bool:
+    return array.is_constant and bool(np.isinf(array.values).any())
 
 
 def combine(op: str, arrays: list[Array], span: Span) -> Array:

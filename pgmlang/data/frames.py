@@ -16,6 +16,7 @@ from pgmlang.ir.arrays import Bools, Floats
 from pgmlang.ir.data import MISSING_WORDS, Column
 
 _MOST_NUMERIC_LEVELS = 1000
+_PLAIN = re.compile(r"[A-Za-z_][A-Za-z_0-9]*|[0-9]+")
 _EXPONENT = r"([eE][-+]?\d+)?"
 _SPACES = "[ '\u00a0\u202f\u2009]"
 _WITH_POINT = rf"^[-+]?((\d+|[1-9]\d{{0,2}}((,|{_SPACES})\d{{3}})+)(\.\d*)?|\.\d+){_EXPONENT}$"
@@ -78,18 +79,21 @@ class _Reading:
         self.typed: Floats | None = None if coded else series.to_numpy()
         if coded is None:
             return
-        (distinct, self.codes), cells = coded, coded[0].str.strip_chars()
-        self.levels, self.places = cells, np.arange(len(cells))
-        if not cells.equals(distinct) or missing or "" in cells:
-            self.levels = cells.filter(~cells.is_in(["", *missing])).unique(maintain_order=True)
-            self.places = (
-                cells.cast(pl.Enum(self.levels), strict=False).to_physical().cast(pl.Int32).fill_null(-1).to_numpy()
-            )
-        self.by_mark = {".": self.levels.cast(pl.Float64, strict=False).to_numpy()}
-        if len(self.levels) < 100 and all(re.fullmatch(r"[A-Za-z_]+|[0-9]+", level) for level in self.levels.to_list()):
-            self.is_hole: Bools = np.array([level.lower() in MISSING_WORDS for level in self.levels.to_list()], bool)
-            self.by_mark[","] = self.by_mark["."]
+        self.levels, self.codes = coded
+        self.places = np.arange(len(self.levels))
+        # A few plain words or digits need none of what follows, whose every call has a fixed cost.
+        words = self.levels.to_list() if len(self.levels) < 100 else [""]
+        if all(_PLAIN.fullmatch(word) and word not in missing for word in words):
+            self.is_hole: Bools = np.array([word.lower() in MISSING_WORDS for word in words], bool)
+            numbers = np.array([float(word) if word.isdigit() else np.nan for word in words])
+            self.by_mark = {".": numbers, ",": numbers}
             return
+        cells = self.levels.str.strip_chars()
+        if not cells.equals(self.levels) or missing or "" in cells:
+            self.levels = cells.filter(~cells.is_in(["", *missing])).unique(maintain_order=True)
+            places = cells.cast(pl.Enum(self.levels), strict=False).to_physical()
+            self.places = places.cast(pl.Int32).fill_null(-1).to_numpy()
+        self.by_mark = {".": self.levels.cast(pl.Float64, strict=False).to_numpy()}
         self.is_hole = self.levels.str.to_lowercase().is_in(list(MISSING_WORDS)).to_numpy()
         if not (np.isfinite(self.by_mark["."]) | self.is_hole).all():
             self.by_mark["."] = self._numbers(_WITH_POINT, ",", ".")

@@ -32,7 +32,6 @@ def table_in(
     shift: int | None = None,
 ) -> Sheet:
     """`lengths` counts each row's cells, in a text file. A later piece has `shift` rows before it, and no title."""
-    grid = grid.select(pl.all().str.strip_chars().replace("", None))
     filled = grid.select(pl.sum_horizontal(pl.all().is_not_null())).to_series().to_numpy() if grid.width else NO_INTS
     rows = np.flatnonzero(filled)
     if not len(rows):

@@ -88,7 +88,7 @@ def cut(path: Path, size: int, options: Options, remark: Callable[[str], None]) 
 def _records(file: TextIO, size: int, path: Path) -> str:
     """About `size` characters, up to a line end that is outside quotes."""
     lines, beyond = [file.read(size)], 0
-    quotes = lines[0].count('"')
+    quotes = lines[0].count('"') if '"' in lines[0] else 0
     while (not beyond or (quotes % 2 and beyond < _LONGEST_QUOTE)) and (
         line := file.readline(limits.ROW_CHARACTERS + 1)
     ):

@@ -102,7 +102,8 @@ def _sheet(path: Path, options: Options, remark: Callable[[str], None]) -> Sheet
             frame = pl.read_parquet(path.read_bytes())
             return Sheet(frame, np.arange(frame.height) + 1)
         if path.suffix.lower() in WORKBOOKS:
-            return header.table_in(_worksheet(path, options.sheet, remark), None, options.header, str(path), remark)
+            cells = text.trimmed(_worksheet(path, options.sheet, remark))
+            return header.table_in(cells, None, options.header, str(path), remark)
         with text.opened(path, options.encoding) as file:
             content = text.checked(file.read(limits.WHOLE_CHARACTERS + 2), path, options.encoding)
         limits.require(len(content), limits.WHOLE_CHARACTERS, "or more characters in a pipe", None, "save it as a file")

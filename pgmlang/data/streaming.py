@@ -35,11 +35,10 @@ def read(
         raise Error(f"{paths[0]} is empty", None, "it needs a header, and a row for each case")
     stream = Stream(executor.hold(_loaded, listed, options, progress=progress), executor, memory_bytes)
     marks: dict[str, str] = {}
-    for name in [name for own in stream.findings for name, mark in own.items() if marks.setdefault(name, mark) != mark][
-        :1
-    ]:
-        hint = 'say which is the decimal mark: decimal = "," or decimal = "."'
-        raise Error(f"the column {name} reads with a decimal point in one part, and a comma in another", None, hint)
+    for name, mark in (pair for own in stream.findings for pair in own.items()):
+        if marks.setdefault(name, mark) != mark:
+            hint = 'say which is the decimal mark: decimal = "," or decimal = "."'
+            raise Error(f"the column {name} reads with a decimal point in one part, and a comma in another", None, hint)
     return stream
 
 

@@ -20,6 +20,7 @@ from pgmlang.ir.arrays import Ints
 _SEPARATORS = "\t;|,"  # a comma is last, as it may be a decimal mark between any of the others
 _SNIFFED_CHARACTERS = 1 << 20
 _ENCODING_HINT = 'give its encoding, as in encoding = "cp1252" for Windows text or "utf-16" for Excel\'s Unicode text'
+_PADDING = b' \t\r\v\f"'
 _QUOTE, _NEWLINE = ord('"'), ord("\n")
 
 
@@ -61,7 +62,7 @@ def sniff(text: str) -> str:
 
 
 def grid(text: str, separator: str, name: str, shift: int = 0) -> tuple[pl.DataFrame, Ints]:
-    """The cells, and how many each record has. `shift` records of the file come before these."""
+    """The trimmed cells, and how many each record has. `shift` records of the file come before these."""
     first_width = text.count(separator, 0, text.find("\n") % (len(text) + 1)) * ('"' not in text[:1000]) + 1
     limits.require(first_width, limits.COLUMNS, "columns", None, "is the separator right?")
     content = (text if text.endswith("\n") else text + "\n").encode()
@@ -76,7 +77,13 @@ def grid(text: str, separator: str, name: str, shift: int = 0) -> tuple[pl.DataF
         width * len(lengths), 8 * len(content) + 10**6, "cells, nearly all empty", None, "is the separator right?"
     )
     header = separator.join(f"c{at}" for at in range(width)).encode() + b"\n"
-    return pl.read_csv(header + content, separator=separator, infer_schema=False), lengths
+    cells = pl.read_csv(header + content, separator=separator, infer_schema=False)
+    is_bare = content.isascii() and not any(mark in content for mark in _PADDING if mark != ord(separator))
+    return cells if is_bare else trimmed(cells), lengths
+
+
+def trimmed(cells: pl.DataFrame) -> pl.DataFrame:
+    return cells.select(pl.all().str.strip_chars().replace("", None))
 
 
 def _lengths(content: bytes, separator: int) -> Ints | None:
@@ -90,15 +97,12 @@ def _lengths(content: bytes, separator: int) -> Ints | None:
             return None
         is_outside = ~np.logical_xor.accumulate(is_quote)
         is_separator, is_end = is_separator & is_outside, is_end & is_outside
-    starts = np.append(0, np.flatnonzero(is_end)[:-1] + 1)
-    pieces = np.array_split(starts, 1 + len(content) // (1 << 22))  # reduceat widens what it sums, so a piece at a time
-    ends = [*(piece[0] for piece in pieces[1:] if len(piece)), len(content)]
-    sums = [
-        np.add.reduceat(is_separator[p[0] : end], p - p[0], dtype=np.int64)
-        for p, end in zip(pieces, ends, strict=False)
-    ]
-    separators: Ints = np.concatenate(sums)
-    return separators + 1
+    # Eight characters to a byte: the separators up to the end of each byte, less those past the line's end in it.
+    ends, bits = np.flatnonzero(is_end), np.packbits(is_separator, bitorder="little")
+    running = np.cumsum(np.bitwise_count(bits), dtype=np.int32)
+    before = running[ends >> 3].astype(np.int64) - np.bitwise_count(bits[ends >> 3] >> (ends & 7))
+    lengths: Ints = np.diff(before, prepend=0) + 1
+    return lengths
 
 
 def _requoted(text: str, separator: str, name: str, shift: int) -> str:

@@ -45,7 +45,7 @@ class Cluster(Executor):
         try:
             import distributed
         except ImportError:
-            raise Error("a cluster needs Dask", None, 'install it: pip install "pgmlang[cluster]"') from None
+            raise Error("a cluster needs Dask", None, 'in a clone of pgmlang: pip install ".[cluster]"') from None
         with ExitStack() as stack, warnings.catch_warnings(action="ignore"):
             try:
                 place = stack.enter_context(_on_loopback(threads)) if address == "local" else address

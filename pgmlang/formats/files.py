@@ -14,6 +14,7 @@ from pgmlang.formats.imported import Imported
 READERS: dict[str, Callable[[Source], Imported]] = {".bif": bif.read, ".uai": uai.read, ".net": hugin.read}
 _IN_XML = {".xdsl": xdsl.read} | dict.fromkeys((".xmlbif", ".bifxml", ".xbif", ".xml", ".xml03"), xmlbif.read)
 READERS |= _IN_XML
+_SMALL_FILE = 1 << 16
 
 
 def _suffix(path: Path) -> str:
@@ -32,7 +33,8 @@ def read_source(path: Path, span: Span | None) -> Source:
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         with opener(path, "rb") as file:
-            content = file.read(limits.FILE_BYTES + 1)
+            content = file.read(_SMALL_FILE)  # asking for the limit at once would map that much memory
+            content += file.read(limits.FILE_BYTES) if len(content) == _SMALL_FILE else b""
         if len(content) > limits.FILE_BYTES:
             raise Error(f"{path} is past the limit of {limits.FILE_BYTES:,} bytes", span, "split it")
         errors = "surrogateescape" if _suffix(path) in _IN_XML else "strict"

@@ -13,7 +13,7 @@ from pgmlang.infer.graph import FactorGraph
 from pgmlang.infer.order import Order
 from pgmlang.infer.plan import Plan
 from pgmlang.infer.support import Scopes, Support, propagate
-from pgmlang.ir.arrays import NO_INTS, Bools, Floats, Ints
+from pgmlang.ir.arrays import NO_INTS, Bools, Floats, Ints, States
 
 _CACHED_PLANS = 8
 _SCRATCH_BYTES = 1_500_000  # for the panels of large steps, and for planning them
@@ -185,7 +185,7 @@ class Outcome(NamedTuple):
     def best_states(self) -> Ints:
         return trace.best_states(self.program, self.job.support, self.tensors)[self.job.goal.maximise]
 
-    def draws(self, rows: int, tables: Ints, random: np.random.Generator) -> Iterator[Ints]:
+    def draws(self, rows: int, tables: Ints, random: np.random.Generator) -> Iterator[States]:
         """Blocks of (variables, rows). `tables`, parents first, then draw what the plan left out."""
         graph, support = self.job.graph, self.job.support
         block = max(16, _DRAWS_AT_ONCE // max(1, len(graph.cards)))

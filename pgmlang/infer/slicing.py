@@ -11,7 +11,7 @@ import numpy as np
 from pgmlang.infer import order, plan
 from pgmlang.infer.exact import Cost, Job, Outcome, Weights, planned, stages_of
 from pgmlang.infer.support import Scopes
-from pgmlang.ir.arrays import Floats, Ints, ranks_within
+from pgmlang.ir.arrays import Floats, Ints, States, ranks_within
 
 _PATIENCE = 4  # times the usual search for an order
 _OPERATIONS_A_SLICE, _OPERATIONS_A_STEP = 1e5, 200  # beyond the arithmetic
@@ -90,7 +90,7 @@ class Summed:
     def best_states(self) -> Ints:
         return self._best
 
-    def draws(self, rows: int, tables: Ints, random: np.random.Generator) -> Iterator[Ints]:
+    def draws(self, rows: int, tables: Ints, random: np.random.Generator) -> Iterator[States]:
         chances = np.exp(np.array(list(self._totals.values())) - self._logs)
         chosen = random.choice(list(self._totals), rows, p=chances / chances.sum())
         cards = self._sliced.job.graph.cards
@@ -133,9 +133,8 @@ def _next_cut(job: Job) -> int | None:
     axes = job.plan.axes[np.repeat(steps[:, plan.START], ranks) + ranks_within(ranks)]
     shares = sizes**2 / (sizes**2).sum() + steps[:, plan.WORK] / steps[:, plan.WORK].sum() / 2
     gains = np.bincount(axes, np.repeat(shares, ranks), len(cards)) / np.log(cards + 6)
-    gains *= (
-        stages_of(len(cards), job.goal) == plan.MAXIMISED if len(job.goal.maximise) else 1
-    )  # a sum cannot come outside a maximum
+    if len(job.goal.maximise):  # a sum cannot come outside a maximum
+        gains *= stages_of(len(cards), job.goal) == plan.MAXIMISED
     return int(gains.argmax()) if gains.any() else None
 
 

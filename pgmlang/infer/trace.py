@@ -1,23 +1,22 @@
 """Reads states back from a plan that has run: the best ones, or random ones."""
 
 import math
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pgmlang.infer.contract import IN_LOGS, Tensors
 from pgmlang.infer.graph import FactorGraph
 from pgmlang.infer.jit import helper, kernel
 from pgmlang.infer.plan import LEFT, MAX, OFFSET, ONE, OP, RANK, REMOVED, RIGHT, START, Plan
 from pgmlang.infer.support import Support
-from pgmlang.ir.arrays import Floats, Ints
+from pgmlang.ir.arrays import Floats, Ints, States
 
 
 def best_states(plan: Plan, support: Support, tensors: Tensors) -> Ints:
     """(variables,): the maximising state of each variable that the plan maximised over."""
     trace = _trace.costing(15 * len(plan.steps))
-    return trace(plan.steps, plan.axes, support, tensors, np.zeros((len(support.cards), 1)), True)[:, 0]
+    states = trace(plan.steps, plan.axes, support, tensors, np.zeros((len(support.cards), 1)), True)
+    return states[:, 0].astype(np.int64)
 
 
 def draw_states(
@@ -28,7 +27,7 @@ def draw_states(
     tables: Ints,
     uniforms: Floats,
     rows: int,
-) -> Ints:
+) -> States:
     """A state for each of `uniforms`, (variables, some of `rows`): from the plan, then down `tables`."""
     cost = 4.0 * len(uniforms) * rows
     states = _trace.costing(cost)(plan.steps, plan.axes, support, tensors, uniforms, False)
@@ -36,17 +35,17 @@ def draw_states(
     return states
 
 
-def descend(graph: FactorGraph, tables: Ints, uniforms: Floats, states: NDArray[Any]) -> None:
+def descend(graph: FactorGraph, tables: Ints, uniforms: Floats, states: States) -> None:
     _descend.costing(4.0 * len(tables) * states.shape[1])(graph, tables, uniforms, states)
 
 
 @kernel
-def _trace(steps: Ints, axes: Ints, support: Support, tensors: Tensors, uniforms: Floats, best: bool) -> Ints:
+def _trace(steps: Ints, axes: Ints, support: Support, tensors: Tensors, uniforms: Floats, best: bool) -> States:
     """Undo the steps from the root: given all later variables, v has the weights a[.., v] * b[.., v]."""
     cards, starts, live = support
     cells, facts = tensors
     rows = uniforms.shape[1]
-    states, places = np.zeros(uniforms.shape, np.int64), np.empty((2, rows), np.int64)
+    states, places = np.zeros(uniforms.shape, np.int32), np.empty((2, rows), np.int64)
     strides = np.zeros(2, np.int64)
     for step in range(len(steps) - 1, 0, -1):
         variable = steps[step, REMOVED]
@@ -97,7 +96,7 @@ def _pick(weights: Floats, first: int, count: int, uniform: float) -> int:
 
 
 @kernel
-def _descend(graph: FactorGraph, tables: Ints, uniforms: Floats, states: Ints) -> None:
+def _descend(graph: FactorGraph, tables: Ints, uniforms: Floats, states: States) -> None:
     """Ancestral sampling: each table draws its child from the row of its parents' states."""
     places = np.empty(states.shape[1], np.int64)
     for table in tables:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
+States = NDArray[Any]  # (variables, samples), of 32 bits or fewer
 
 NO_INTS: Ints = np.zeros(0, np.int64)
 

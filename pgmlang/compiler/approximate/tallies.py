@@ -10,14 +10,14 @@ from pgmlang.compiler.approximate.core import Asking, Core, Summary
 from pgmlang.compiler.inquiry import Run
 from pgmlang.infer import trace
 from pgmlang.infer.approximate.field import Field, cells_of
-from pgmlang.infer.approximate.loops import LANES, States
+from pgmlang.infer.approximate.loops import LANES
 from pgmlang.infer.approximate.sinks import Weighing, leaving_out
 from pgmlang.infer.exact import Cost, Goal, Weights
 from pgmlang.infer.graph import FactorGraph
 from pgmlang.infer.support import propagate
 from pgmlang.ir import evidence as ev
 from pgmlang.ir import expr as ex
-from pgmlang.ir.arrays import Bools, Floats, Ints, starts_of
+from pgmlang.ir.arrays import Bools, Floats, Ints, States, starts_of
 
 _STATES_AT_ONCE = 1 << 20
 _MOST_TESTED = 256
@@ -155,11 +155,11 @@ class Reservoir(Weighing):
             picks = self.random.choice(len(weights), count, p=weights / total)
             self.states[:, self.random.choice(rows, count, replace=False)] = states[:, picks]
 
-    def draws(self, rows: int, tables: Ints, random: np.random.Generator) -> Iterator[Ints]:
+    def draws(self, rows: int, tables: Ints, random: np.random.Generator) -> Iterator[States]:
         everyone = np.arange(len(self.graph.cards))
         for first in range(0, rows, step := max(16, _STATES_AT_ONCE // len(everyone))):
             own = self.states[:, first : first + step]
-            full = np.zeros((len(everyone), own.shape[1]), np.int64)
+            full = np.zeros((len(everyone), own.shape[1]), np.int32)
             self.core.compact.restore(self.watched, own, everyone, full)
             trace.descend(self.graph, tables, random.random(full.shape), full)
             yield full

@@ -15,7 +15,6 @@ from pgmlang.infer.approximate.driver import Control
 from pgmlang.infer.approximate.field import Field
 from pgmlang.infer.approximate.loops import (
     LANES,
-    States,
     Streams,
     fill_places,
     fill_uniforms,
@@ -24,7 +23,7 @@ from pgmlang.infer.approximate.loops import (
     unsigned,
 )
 from pgmlang.infer.jit import helper, kernel
-from pgmlang.ir.arrays import NO_INTS, Floats, Ints
+from pgmlang.ir.arrays import NO_INTS, Floats, Ints, States
 
 _BLOCK_CELLS = 256
 _PARTITIONS = 3  # tried in turn, where no one keeps every tight factor inside a block

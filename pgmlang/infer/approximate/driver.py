@@ -8,9 +8,8 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from pgmlang.execution.journal import NO_JOURNAL, Journal
-from pgmlang.infer.approximate.loops import States
 from pgmlang.infer.exact import Planner
-from pgmlang.ir.arrays import Floats, Ints
+from pgmlang.ir.arrays import Floats, Ints, States
 
 T = TypeVar("T")
 Diagnostics = dict[str, Any]

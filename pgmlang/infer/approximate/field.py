@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from pgmlang.infer.approximate.driver import NoWeight
-from pgmlang.infer.approximate.loops import LANES, States, fill_places, unsigned
+from pgmlang.infer.approximate.loops import LANES, fill_places, unsigned
 from pgmlang.infer.graph import FactorGraph
 from pgmlang.infer.jit import helper, kernel
 from pgmlang.infer.support import Scopes, Support, propagate
-from pgmlang.ir.arrays import Bools, Floats, Ints, ranks_within, starts_of
+from pgmlang.ir.arrays import Bools, Floats, Ints, States, ranks_within, starts_of
 
 
 class Field(NamedTuple):

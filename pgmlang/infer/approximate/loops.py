@@ -1,7 +1,6 @@
 """The inner loops that this package's kernels share."""
 
 import math
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +10,6 @@ from pgmlang.ir.arrays import Floats, Ints
 
 LANES = 32  # chains or samples that run side by side
 Streams = NDArray[np.uint64]  # (2, LANES): a xoroshiro128+ generator for each lane
-States = NDArray[Any]  # (variables, samples), 32-bit
 unsigned = np.uint64  # spares an access the test for a negative index
 
 

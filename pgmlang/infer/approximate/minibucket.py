@@ -19,7 +19,6 @@ from pgmlang.infer.approximate.driver import Control, NoWeight, settle
 from pgmlang.infer.approximate.field import Field
 from pgmlang.infer.approximate.loops import (
     LANES,
-    States,
     Streams,
     fill_places,
     fill_uniforms,
@@ -28,7 +27,7 @@ from pgmlang.infer.approximate.loops import (
     unsigned,
 )
 from pgmlang.infer.jit import helper, kernel
-from pgmlang.ir.arrays import NO_INTS, Floats, Ints, starts_of
+from pgmlang.ir.arrays import NO_INTS, Floats, Ints, States, starts_of
 
 _ALL_CELLS = 6e6  # when no largest table is given
 _BYTES_PER_CELL = 32

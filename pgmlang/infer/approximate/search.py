@@ -7,11 +7,11 @@ import numpy as np
 from pgmlang.infer.approximate.chains import Chains, softened
 from pgmlang.infer.approximate.driver import Control, NoWeight, Unreliable
 from pgmlang.infer.approximate.field import Field
-from pgmlang.infer.approximate.loops import LANES, States, new_streams
+from pgmlang.infer.approximate.loops import LANES, new_streams
 from pgmlang.infer.approximate.minibucket import MiniBuckets
 from pgmlang.infer.exact import Goal, Outcome
 from pgmlang.infer.layers.fields import LayeredChains, chains_for
-from pgmlang.ir.arrays import Ints
+from pgmlang.ir.arrays import Ints, States
 
 QUICK = 1 / 32  # the effort of a search that only has to give another method its start
 _EXACT_OPERATIONS = 3e9

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from pgmlang.infer.approximate.loops import LANES, States
-from pgmlang.ir.arrays import NO_INTS, Floats, Ints
+from pgmlang.infer.approximate.loops import LANES
+from pgmlang.ir.arrays import NO_INTS, Floats, Ints, States
 
 _MOST_KEPT = 30_000_000
 

@@ -137,8 +137,8 @@ class Engine:
         return self.parts.executor.shared(twin)
 
     def _run_parts(self, parts: Parts, numbers: Numbers, counts: bool) -> Tally:
-        total = Tally(numbers)
-        for first, tally in zip(parts.starts.tolist(), parts.map(_tally, self._shared, numbers, counts), strict=False):
+        total, tallies = Tally(numbers), parts.map(_tally, self._shared, parts.executor.shared(numbers), counts)
+        for first, tally in zip(parts.starts.tolist(), tallies, strict=False):
             tally.impossible = [first + row for row in tally.impossible]
             total.add(tally)
         return total

@@ -13,13 +13,13 @@ from pgmlang.infer.approximate.annealing import ais
 from pgmlang.infer.approximate.chains import Chains
 from pgmlang.infer.approximate.driver import Control, Trial
 from pgmlang.infer.approximate.field import Field
-from pgmlang.infer.approximate.loops import LANES, States, log_sum
+from pgmlang.infer.approximate.loops import LANES, log_sum
 from pgmlang.infer.approximate.search import start_apart
 from pgmlang.infer.approximate.sinks import Kept
 from pgmlang.infer.jit import kernel
 from pgmlang.infer.rows.engine import Engine
 from pgmlang.infer.rows.model import Tally
-from pgmlang.ir.arrays import NO_INTS, Floats, Ints, ranks_within, starts_of
+from pgmlang.ir.arrays import NO_INTS, Floats, Ints, States, ranks_within, starts_of
 from pgmlang.ir.rows import Rows
 from pgmlang.learn.energy.layered import Batches
 from pgmlang.learn.energy.target import Schedule, Term
