@@ -241,6 +241,6 @@ def test_the_old_file_stays_whole(folder, statement, fault):
 {trap[fault]}
 try: session.run({statement!r})
 except pgmlang.Error as error: print(error.message)"""
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, "-Bc", code], capture_output=True, text=True)  # the limit would cut a .pyc
     assert old.read_text() == "old" and "Traceback" not in done.stderr
     assert done.returncode == -9 if fault == "kill" else "cannot write" in done.stdout and os.listdir() == [old.name]

@@ -6,6 +6,7 @@ import io
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from traceback import clear_frames
 from typing import Any
 
 import polars as pl
@@ -73,6 +74,8 @@ def write(frames: Iterator[pl.DataFrame], path: Path, extension: str) -> None:
         else:
             _write_text(map(_with_no_blank_row, frames), path, "\t" if extension == ".tsv" else ",")
     except (pl.exceptions.PolarsError, XlsxFileError) as fault:  # how they report a full disk
+        if fault.__context__:
+            clear_frames(fault.__context__.__traceback__)  # closes XlsxWriter's archive while its buffer is still open
         raise OSError(str(fault).partition("\n")[0]) from None
 
 
@@ -116,7 +119,10 @@ def _write_parquet(frames: Iterator[pl.DataFrame], path: Path) -> None:
 
 def _write_workbook(frames: Iterator[pl.DataFrame], path: Path) -> None:
     content = io.BytesIO()
-    with xlsxwriter.Workbook(content, {"constant_memory": True}) as book:
+    with (
+        TemporaryDirectory() as folder,
+        xlsxwriter.Workbook(content, {"constant_memory": True, "tmpdir": folder}) as book,
+    ):
         sheet, row = book.add_worksheet(), 0
         for frame in frames:
             longest = frame.select(pl.col(pl.String).str.len_chars().max()).to_numpy()
