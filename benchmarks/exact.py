@@ -39,8 +39,8 @@ def compare(name: str, ratios: dict[str, list[float]]) -> list[str]:
     text = query(evidence)
     answer = pgmlang.load(path).run(text).value
     ours = seconds(lambda session: session.run(text), lambda: pgmlang.load(path))
-    our_load = seconds(lambda _: pgmlang.load(path), most=31)
-    their_load = seconds(lambda _: pyagrum.loadBN(str(path)), most=31)
+    loaders = (lambda _: pgmlang.load(path), lambda _: pyagrum.loadBN(str(path)))  # in turn, as the machine drifts
+    our_load, their_load = np.median([[seconds(own, most=1) for own in loaders] for _ in range(21)], axis=0)
     ratios["load"].append(their_load / our_load)
     loads = [f"{1e3 * our_load:,.1f}", f"{1e3 * their_load:,.1f}"]
     if name in BEYOND_THE_PEER:

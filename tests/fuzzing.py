@@ -52,7 +52,10 @@ def feed(kind, content, folder):
 if __name__ == "__main__":
     import atheris
 
-    with atheris.instrument_imports(include=["pgmlang"], exclude=["pgmlang.infer"]):
+    # Numba cannot compile instrumented code.
+    kernels = [path for path in ROOT.glob("pgmlang/**/*.py") if b"pgmlang.infer.jit import" in path.read_bytes()]
+    excluded = [".".join(path.relative_to(ROOT).with_suffix("").parts) for path in kernels]
+    with atheris.instrument_imports(include=["pgmlang"], exclude=excluded):
         import pgmlang  # noqa: F401
 
     with tempfile.TemporaryDirectory() as scratch:

@@ -133,6 +133,37 @@ def test_files_as_people_save_them_read_the_same_in_pieces(folder, frame, kind):
 
 
 @pytest.mark.parametrize(
+    "files",
+    [
+        ["A,B\n" + "a,x\nb,y\n" * 30_000, "B,A\nx,a\ny,b\n"],
+        ["A,B\n" + "a,x\nb,y\n" * 30_000 + ",\n" * 90_000, "A,B\n"],
+        ["A,B\n" + "a,1.10\nb,2.0\n" * 30_000 + "a,1.2.3\n"],
+        ["A,B\n" + "a,1.1\nb,2\n" * 30_000 + "a,1.10\nb,2\n" * 30_000],
+        ["A,B\n" + "".join(f"a,{at}.50\n" for at in range(30_000)) + "b,007\n"],
+        ["A;B\na;0,5\n" + "b;1,234\n" * 30_000],
+        ["A;B\n" + "a;1.234\nb;2.345\n" * 30_000 + "a;1.234,5\n"],
+        ["A;B;C\n" + "a;1.234;1\nb;2.345;2\n" * 30_000 + "a;1;0,5\n"],
+        ["A;B\n" + "a;1,5\nb;2,5\n" * 30_000 + "a;1.5\nb;2.5\n" * 30_000],
+        ["A;B\n" + "a;1,234\n" * 30_000],
+        ["A,B\n" + "a,x\n" * 60_000, "A,C\na,x\n"],
+    ],
+    ids=range(11),
+)
+def test_what_shows_in_one_piece_holds_for_all(folder, files):
+    def outcome(memory):
+        try:
+            session = opened(memory, '"d?.csv"')
+            found = session.run('var A from d; let r = fit(d); write(predict(d, A), "out.csv"); [d[2], d[d.rows]]')
+        except pgmlang.Error as error:
+            return error.message
+        return repr(found.value), zlib.crc32(Path("out.csv").read_bytes())
+
+    for number, text in enumerate(files):
+        Path(f"d{number}.csv").write_text(text)
+    assert outcome(SMALL) == outcome("4GB")
+
+
+@pytest.mark.parametrize(
     ("line", "model", "cause"),
     [
         ("lo,huge", "var A, B : {lo, hi}", "d.csv, row 40002, column B: huge is not a state"),

@@ -125,6 +125,8 @@ def predictions(bench: Bench, coded: Coded, target: int, given: str = "all") -> 
     discrete target, its best state or -1. `given` is "all", "past", or "path" to take that from the best path."""
     block, dims = bench.model.variables.block_of(target), int(bench.model.variables.dims[target])
     assert block is not None
+    if not coded.rows.size:
+        return (np.zeros((dims, 0)), None) if dims else (np.zeros((len(block.domain), 0)), np.zeros(0, np.int64))
     layout = Layout(bench.model, bench.learned, coded, bench.budget, seeds=[target])
     numbers, column = layout.problem.numbers(layout.problem.cells), int(coded.column_of[target])
     rows = whole = coded.rows._replace(weights=np.ones(coded.rows.size))

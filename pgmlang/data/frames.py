@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -11,12 +11,15 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from pgmlang.data.survey import Finding, Survey
 from pgmlang.errors import Error
 from pgmlang.ir.arrays import Bools, Floats
 from pgmlang.ir.data import MISSING_WORDS, Column
 
 _MOST_NUMERIC_LEVELS = 1000
+_MOST_CODES = 50  # numbers that may be labels, such as the versions 1.1 and 1.10
 _PLAIN = re.compile(r"[A-Za-z_][A-Za-z_0-9]*|[0-9]+")
+_PLAINLY_A_POINT, _PADDED = r"^[-+]?\d*\.(\d{1,2}|\d{4,})$", r"^(0\d+|\d{16,})$"
 _EXPONENT = r"([eE][-+]?\d+)?"
 _SPACES = "[ '\u00a0\u202f\u2009]"
 _WITH_POINT = rf"^[-+]?((\d+|[1-9]\d{{0,2}}((,|{_SPACES})\d{{3}})+)(\.\d*)?|\.\d+){_EXPONENT}$"
@@ -38,18 +41,23 @@ def from_pandas(frame: Any) -> pl.DataFrame:
 
 
 def read_columns(
-    frame: pl.DataFrame, missing: Sequence[str], decimal: str | None, marks: dict[str, str] | None = None
+    frame: pl.DataFrame, missing: Sequence[str], decimal: str | None, survey: Survey | None = None
 ) -> tuple[Column, ...]:
-    """A comma is the decimal mark of a column that reads only that way. `marks` gets those that made a difference."""
+    """A comma is the decimal mark of a column that reads only that way."""
     frame = pl.DataFrame([_as_floats_or_text(series) for series in frame.iter_columns()])
     texts = {f"c{at}": series for at, series in enumerate(frame.iter_columns()) if series.dtype == pl.String}
-    coded = iter(_factorised(pl.DataFrame(texts)) if texts else ())
-    readings = [_Reading(own, next(coded) if own.dtype == pl.String else None, missing) for own in frame.iter_columns()]
-    has_commas = any(reading.prefers == "," for reading in readings)
-    chosen = [decimal or reading.mark(has_commas) for reading in readings]
-    if marks is not None:
-        marks |= {own.name: mark for own, mark in zip(readings, chosen, strict=True) if own.needs_mark}
-    return tuple(reading.column(mark) for reading, mark in zip(readings, chosen, strict=True))
+    coded, elsewhere = iter(_factorised(pl.DataFrame(texts)) if texts else ()), survey.elsewhere if survey else {}
+    readings = [
+        _Reading(own, next(coded) if own.dtype == pl.String else None, missing, elsewhere)
+        for own in frame.iter_columns()
+    ]
+    has_commas, columns = any(reading.prefers == "," for reading in readings), []
+    for reading in readings:
+        mark = decimal or (reading.mark(has_commas) if not survey or survey.is_whole else reading.prefers or ".")
+        columns.append(reading.column(mark))
+        if survey and reading.typed is None and len(reading.levels):
+            survey.findings[reading.name] = reading.finding(mark, columns[-1])
+    return tuple(columns)
 
 
 def _as_floats_or_text(series: pl.Series) -> pl.Series:
@@ -73,13 +81,21 @@ def _factorised(texts: pl.DataFrame) -> list[tuple[pl.Series, NDArray[Any]]]:
 
 
 class _Reading:
-    def __init__(self, series: pl.Series, coded: tuple[pl.Series, NDArray[Any]] | None, missing: Sequence[str]) -> None:
-        self.name, self.missing, self.needs_mark = series.name.strip(), missing, False
+    def __init__(
+        self,
+        series: pl.Series,
+        coded: tuple[pl.Series, NDArray[Any]] | None,
+        missing: Sequence[str],
+        elsewhere: Mapping[str, Sequence[str]],
+    ) -> None:
+        self.name, self.missing = series.name.strip(), missing
         self.prefers: str | None = "."
         self.typed: Floats | None = None if coded else series.to_numpy()
         if coded is None:
             return
         self.levels, self.codes = coded
+        if self.name in elsewhere:
+            self.levels = pl.concat([self.levels, pl.Series(elsewhere[self.name])]).unique(maintain_order=True)
         self.places = np.arange(len(self.levels))
         # A few plain words or digits need none of what follows, whose every call has a fixed cost.
         words = self.levels.to_list() if len(self.levels) < 100 else [""]
@@ -98,11 +114,10 @@ class _Reading:
         if not (np.isfinite(self.by_mark["."]) | self.is_hole).all():
             self.by_mark["."] = self._numbers(_WITH_POINT, ",", ".")
         # A plain 1.5 settles it, and only 1.234 could be a thousand and more.
-        if not self.levels.head(100).str.contains(r"^[-+]?\d*\.(\d{1,2}|\d{4,})$").any():
+        if not self.levels.head(100).str.contains(_PLAINLY_A_POINT).any():
             self.by_mark[","] = self._numbers(_WITH_COMMA, r"\.", ",")
             counts = {mark: np.isfinite(numbers).sum() for mark, numbers in self.by_mark.items()}
             is_same = np.array_equal(self.by_mark["."], self.by_mark[","], equal_nan=True)
-            self.needs_mark = not is_same and max(counts.values()) == (~self.is_hole).sum()
             self.prefers = "." if is_same or counts["."] > counts[","] else "," if counts[","] > counts["."] else None
 
     def _numbers(self, pattern: str, grouping: str, mark: str) -> Floats:
@@ -135,9 +150,23 @@ class _Reading:
         renumbered = np.append(np.where(is_kept, np.cumsum(is_kept) - 1, -1), -1)[np.append(self.places, -1)]
         codes = renumbered.astype(np.min_scalar_type(-max(len(levels), 1)))[self.codes]
         is_numeric = (~np.isnan(numbers) | self.is_hole[is_kept]).all()
-        if len(levels) > _MOST_NUMERIC_LEVELS and is_numeric and not levels.str.contains(r"^(0\d+|\d{16,})$").any():
+        if len(levels) > _MOST_NUMERIC_LEVELS and is_numeric and not levels.str.contains(_PADDED).any():
             return Column.of_numbers(self.name, np.append(numbers, np.nan)[codes])
         return Column(self.name, codes, tuple(levels.to_list()), numbers)
+
+    def finding(self, mark: str, column: Column) -> Finding:
+        """The first cell of each kind: read by a point or not, by a comma or not, differently or not, padded or not."""
+        point, comma = self.by_mark["."], self.by_mark.get(",")
+        is_few = len(self.levels) <= _MOST_CODES
+        if is_few:
+            cells = self.levels.to_list()
+        else:
+            other = np.full(len(point), np.nan) if comma is None else comma
+            kinds = [np.isfinite(point), np.isfinite(other), point == other, self.is_hole]
+            kinds += [self.levels.str.contains(pattern).to_numpy() for pattern in (_PADDED, _PLAINLY_A_POINT)]
+            cells = self.levels.gather(np.unique(np.packbits(kinds, axis=0)[0], return_index=True)[1]).to_list()
+        is_moot = comma is not None and np.array_equal(point, comma, equal_nan=True)
+        return Finding(tuple(cells), None if is_moot else mark, column.is_text(keeps_text=True))
 
 
 @cache

@@ -16,6 +16,7 @@ from pgmlang import limits
 from pgmlang.data import reading, text
 from pgmlang.data.header import Sheet
 from pgmlang.data.reading import Options
+from pgmlang.data.survey import Survey
 from pgmlang.errors import Error
 from pgmlang.ir.data import Data
 
@@ -134,8 +135,7 @@ class _Cursor(threading.local):
 _cursor = _Cursor()
 
 
-def load(piece: Piece, options: Options) -> tuple[Data, dict[str, str]]:
-    """And the decimal mark of each column that has shown one."""
+def load(piece: Piece, options: Options, survey: Survey) -> Data:
     with reading.readable(piece.path):
         if piece.path.stat().st_size != piece.stamp:
             raise Error(f"{piece.name} has changed, or is another file where it is read", None, "read it again")
@@ -146,5 +146,4 @@ def load(piece: Piece, options: Options) -> tuple[Data, dict[str, str]]:
             content, shift = piece.heading + _cursor.read(piece, options.encoding), piece.before - bool(piece.heading)
             own = options._replace(separator=piece.separator)
             sheet = reading.delimited(content, piece.name, own, lambda _: None, shift if piece.start else None)
-    marks: dict[str, str] = {}
-    return reading.joined([sheet], [piece.name], options, marks), marks
+    return reading.joined([sheet], [piece.name], options, survey)

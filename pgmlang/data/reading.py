@@ -8,7 +8,7 @@ import io
 import re
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +21,7 @@ from pgmlang import limits
 from pgmlang.data import frames, header, text
 from pgmlang.data.columns import require_column, weights_of
 from pgmlang.data.header import Sheet
+from pgmlang.data.survey import Survey
 from pgmlang.data.writing import unguarded
 from pgmlang.errors import Error, did_you_mean, listing
 from pgmlang.ir.data import Data, Origin
@@ -57,27 +58,31 @@ def read(paths: Sequence[Path], options: Options, remark: Callable[[str], None])
     return joined([_sheet(path, options, remark) for path in paths], list(map(str, paths)), options)
 
 
-def joined(
-    sheets: Sequence[Sheet], files: Sequence[str], options: Options, marks: dict[str, str] | None = None
-) -> Data:
+def joined(sheets: Sequence[Sheet], files: Sequence[str], options: Options, survey: Survey | None = None) -> Data:
     names = sheets[0].frame.columns
     for file, sheet in zip(files, sheets, strict=True):
-        if odd := sorted(set(names) ^ set(sheet.frame.columns)):
-            raise Error(f"{file} and {files[0]} differ in their columns: {listing(odd)}", None, "read them separately")
+        require_same_columns(file, sheet.frame.columns, files[0], names)
     frame = pl.concat([sheet.frame.select(names) for sheet in sheets], how="vertical_relaxed")
     file_of = np.repeat(np.arange(len(files), dtype=np.min_scalar_type(len(files))), [len(s.numbers) for s in sheets])
     origin = Origin(tuple(files), file_of, np.concatenate([sheet.numbers for sheet in sheets]).astype(np.uint32))
     try:
-        return replace(from_frame(frame, options, origin, marks), gaps=origin.gaps())
+        return replace(from_frame(frame, options, origin, survey), gaps=origin.gaps())
     except Error as error:
         error.message = error.message if error.message.startswith(tuple(files)) else f"{files[0]}: {error.message}"
         raise
 
 
+def require_same_columns(file: str, names: Iterable[str], first_file: str, first_names: Iterable[str]) -> None:
+    if odd := listing(sorted(set(names) ^ set(first_names))):
+        if file == first_file:
+            raise Error(f"{file} has cells in {odd} in only some parts", None, "give every column a name")
+        raise Error(f"{file} and {first_file} differ in their columns: {odd}", None, "read them separately")
+
+
 def from_frame(
-    frame: pl.DataFrame, options: Options, origin: Origin | None = None, marks: dict[str, str] | None = None
+    frame: pl.DataFrame, options: Options, origin: Origin | None = None, survey: Survey | None = None
 ) -> Data:
-    data = Data(frames.read_columns(frame, options.missing, options.decimal, marks), frame.height, origin)
+    data = Data(frames.read_columns(frame, options.missing, options.decimal, survey), frame.height, origin)
     if len(data.names) < len(data.columns):
         raise Error("two columns have the same name", None, "give each its own")
     weight, by = (name and require_column(data, name).name for name in (options.weight, options.by))

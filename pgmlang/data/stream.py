@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from pgmlang.data.columns import leveled
-from pgmlang.errors import Error, listing
+from pgmlang.data.reading import require_same_columns
+from pgmlang.errors import Error
 from pgmlang.execution.executor import Executor, itself, quiet
 from pgmlang.ir.arrays import NO_INTS, Ints, starts_of
 from pgmlang.ir.data import Cell, Column, Data, Origin
@@ -34,8 +36,9 @@ def _surveyed(held: Held) -> tuple[int, int, Data, Any]:
     return data.rows, size + 5 * data.rows, joined([data.head], only_used=True), held.findings
 
 
-def _applied(held: Held, work: Callable[..., T], *common: Any) -> T:
-    return work(held.data, *common)
+def _applied(held: Held, names: tuple[str, ...], work: Callable[..., T], *common: Any) -> T:
+    """A later file may have its columns in another order."""
+    return work(replace(held.data, columns=tuple(held.data.names[name] for name in names)), *common)
 
 
 class Stream(Data):
@@ -44,9 +47,8 @@ class Stream(Data):
     def __init__(self, pieces: Sequence[Any], executor: Executor, memory_bytes: float) -> None:
         sizes, total, findings, head = [], 0, [], None
         for rows, size, own, found in executor.map(_surveyed, pieces):
-            if head and (odd := sorted(head.names.keys() ^ own.names.keys())):
-                where = own.place(0) if own.rows else "a later part"
-                raise Error(f"from {where} the columns differ: {listing(odd)}", None, "give every column a name")
+            if head and head.origin and own.origin:
+                require_same_columns(own.origin.files[0], own.names, head.origin.files[0], head.names)
             head = own if head is None else head if head.rows >= 5 else joined([head, own])
             total += size
             sizes.append(rows)
@@ -57,14 +59,14 @@ class Stream(Data):
         vars(self).update(rows=sum(sizes), weight=head.weight, by=head.by)
 
     def map(self, work: Callable[..., T], *common: Any) -> Iterator[T]:
-        return self.executor.map(_applied, self.pieces, work, *common)
+        return self.executor.map(_applied, self.pieces, tuple(self.names), work, *common)
 
     def hold(self, work: Callable[..., Any], *common: Any, progress: Callable[[str], None] = quiet) -> Sequence[Any]:
-        return self.executor.hold(_applied, self.pieces, work, *common, progress=progress)
+        return self.executor.hold(_applied, self.pieces, tuple(self.names), work, *common, progress=progress)
 
     def require_room(self, size_bytes: float) -> None:
         if size_bytes > self.memory_bytes:
-            message = f"this needs all {self.rows:,} rows in memory, about {size_bytes / 1e6:,.0f} MB"
+            message = f"this needs all {self.rows:,} rows in memory, about {size_bytes // 1e6 + 1:,.0f} MB"
             raise Error(message, None, "raise --memory; docs/large.md lists the calls that take a piece at a time")
 
     @cached_property
@@ -86,7 +88,8 @@ class Stream(Data):
 
     def _in_piece(self, work: Callable[[Data, int], T], row: int) -> T:
         at = int(np.searchsorted(self.starts, row, "right")) - 1
-        found: T = next(self.executor.map(_applied, [self.pieces[at]], work, int(row - self.starts[at])))
+        own = int(row - self.starts[at])
+        found: T = next(self.executor.map(_applied, [self.pieces[at]], tuple(self.names), work, own))
         return found
 
     def place(self, row: int) -> str:

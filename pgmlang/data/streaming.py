@@ -5,10 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import numpy as np
+import polars as pl
+
 from pgmlang import limits
 from pgmlang.data import pieces, reading
+from pgmlang.data.header import Sheet
 from pgmlang.data.reading import Options
 from pgmlang.data.stream import Held, Stream
+from pgmlang.data.survey import Survey, telling_cells
 from pgmlang.errors import Error
 from pgmlang.execution.executor import Executor
 from pgmlang.ir.data import Data
@@ -33,14 +38,24 @@ def read(
     listed = [piece for path in paths for piece in pieces.cut(path, size, options, remark)]
     if not listed:
         raise Error(f"{paths[0]} is empty", None, "it needs a header, and a row for each case")
-    stream = Stream(executor.hold(_loaded, listed, options, progress=progress), executor, memory_bytes)
-    marks: dict[str, str] = {}
-    for name, mark in (pair for own in stream.findings for pair in own.items()):
-        if marks.setdefault(name, mark) != mark:
-            hint = 'say which is the decimal mark: decimal = "," or decimal = "."'
-            raise Error(f"the column {name} reads with a decimal point in one part, and a comma in another", None, hint)
-    return stream
+
+    def loaded(elsewhere: dict[str, list[str]]) -> Stream:
+        held = executor.hold(_loaded, listed, options, executor.shared(elsewhere), progress=progress)
+        return Stream(held, executor, memory_bytes)
+
+    stream = loaded({})
+    cells, whole = telling_cells(stream.findings), Survey(is_whole=True)
+    longest = max(map(len, cells.values()), default=0)
+    frame = pl.DataFrame(
+        [pl.Series(name, own).extend_constant(None, longest - len(own)) for name, own in cells.items()]
+    )
+    reading.joined([Sheet(frame, np.arange(longest))], [str(paths[0])], options._replace(weight=None, by=None), whole)
+    if all(own.suits(whole.findings[name]) for findings in stream.findings for name, own in findings.items()):
+        return stream
+    del stream  # with its temporary file
+    return loaded(cells)
 
 
-def _loaded(piece: pieces.Piece, options: Options) -> Held:
-    return Held(*pieces.load(piece, options))
+def _loaded(piece: pieces.Piece, options: Options, elsewhere: dict[str, list[str]]) -> Held:
+    survey = Survey(elsewhere)
+    return Held(pieces.load(piece, options, survey), survey.findings)

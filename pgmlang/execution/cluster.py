@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import logging
+import signal
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -38,6 +39,14 @@ def _run(work: _Opaque, *arguments: _Opaque) -> _Opaque | Error:
         return error.with_traceback(None)
 
 
+def _ignore_interrupts() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
+def _gone() -> Error:
+    return Error("the cluster's scheduler has gone", None, "start it again, and then a new session")
+
+
 class Cluster(Executor):
     is_remote = True
 
@@ -47,6 +56,9 @@ class Cluster(Executor):
         except ImportError:
             raise Error("a cluster needs Dask", None, 'in a clone of pgmlang: pip install ".[cluster]"') from None
         with ExitStack() as stack, warnings.catch_warnings(action="ignore"):
+            logs = [logging.getLogger(name) for name in ("distributed", "distributed.client")]
+            for log in logs:
+                stack.callback(log.setLevel, log.level)
             try:
                 place = stack.enter_context(_on_loopback(threads)) if address == "local" else address
                 self._client = distributed.Client(place, timeout=10, set_as_default=False)
@@ -54,6 +66,10 @@ class Cluster(Executor):
                 hint = "give the address that `dask scheduler` prints, or local"
                 raise Error(f"cannot reach the cluster {address}: {fault}", None, hint) from None
             stack.callback(self._client.close)
+            for log in logs:  # their tracebacks tell of faults that we report, or recover from
+                log.setLevel(logging.CRITICAL)
+            if address == "local":  # a terminal sends Ctrl-C to the workers too
+                self._client.run(_ignore_interrupts)
             self._open = stack.pop_all()
         atexit.register(self.close)
 
@@ -61,7 +77,7 @@ class Cluster(Executor):
         from distributed import Future
 
         if self._client.status != "running":
-            raise Error("the cluster's scheduler has gone", None, "start it again, and then a new session")
+            raise _gone()
         wrapped = (own if isinstance(own, Future) else _Opaque(own) for own in (work, *arguments))
         with warnings.catch_warnings(action="ignore"):  # that a task is large
             return self._client.submit(_run, *wrapped, pure=False)
@@ -78,6 +94,7 @@ class Cluster(Executor):
                     hint = "start some with `dask worker ADDRESS`"
                     raise Error(f"the cluster has had no worker for {_PATIENCE} seconds", None, hint) from None
             except Exception as fault:
+                self._threads()  # in case it is the scheduler that has failed
                 hint = "each worker needs this version of pgmlang, the same files, and enough memory"
                 raise Error(f"a task failed on the cluster: {type(fault).__name__}: {fault}", None, hint) from fault
         if isinstance(found, Error):
@@ -88,7 +105,7 @@ class Cluster(Executor):
         try:
             return int(sum(self._client.nthreads().values()))
         except Exception:
-            raise Error("the cluster's scheduler has gone", None, "start it again, and then a new session") from None
+            raise _gone() from None
 
     def map(self, work: Callable[..., T], items: Sequence[Any], *common: Any, threads: int = 1) -> Iterator[T]:
         most = _IN_FLIGHT * max(2, self._threads()) if len(items) > 2 * _IN_FLIGHT else len(items)

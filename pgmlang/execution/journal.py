@@ -53,7 +53,6 @@ class Checkpoint(Journal):
         self._read() if path.exists() else self.write()
 
     def _read(self) -> None:
-        hint = "to start afresh, delete it or name another file"
         try:
             with self._path.open("rb") as file:
                 self._arrays = dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
@@ -63,8 +62,9 @@ class Checkpoint(Journal):
                 index["slots"],
             )
         except (OSError, ValueError, LookupError, TypeError, EOFError, zipfile.BadZipFile):
-            raise Error(f"{self._path} is not a whole checkpoint", None, hint) from None
+            raise Error(f"{self._path} exists, and is not a whole checkpoint", None, "name another file") from None
         if others:
+            hint = "give each call a file of its own; to start afresh, delete it"
             raise Error(f"the checkpoint {self._path} was made with {others[0]}", None, hint)
 
     def slot(self, *types: type) -> Slot:

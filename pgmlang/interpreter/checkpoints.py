@@ -37,11 +37,10 @@ def journal_of(call: Call, options: Options, declared: Declared, data: Data) -> 
     is_afresh = "resume" not in options and not any(table.replaces for table in declared.learned.tables.values())
     subjects = {
         "another version of pgmlang": version("pgmlang"),
+        "another kind of call": call.node.name.text,
         "another model": program_text(declared.with_learned(Learned()) if is_afresh else declared),
         "other data, or data cut into other pieces": _data_digest(data),
-        "other options, seed or memory": repr(
-            (call.node.name.text, method, texts, plain, call.fixed_seed(), call.budget)
-        ),
+        "other options, seed or memory": repr((method, texts, plain, call.fixed_seed(), call.budget)),
     }
     digests = {name: sha256(text.encode(errors="replace")).hexdigest() for name, text in subjects.items()}
     journal = Checkpoint(call.path(options["checkpoint"]), digests)

@@ -43,16 +43,21 @@ class Column(NamedTuple):
     def is_hole(self, level: State) -> bool:
         return not self.are_states and str(level).casefold() in MISSING_WORDS
 
+    def is_text(self, keeps_text: bool = False) -> bool:
+        """It is not if all its levels are numbers; but with `keeps_text`, only if that keeps them apart."""
+        if self.codes is None:
+            return False
+        is_shown = np.array([not self.is_hole(level) for level in self.levels], bool)
+        numbers = self.numbers[is_shown]
+        if self.are_states or np.isnan(numbers).any() or any(map(_is_padded, self.levels)):
+            return True
+        spellings = (str(level).removesuffix(".0") for level in compress(self.levels, is_shown))
+        return keeps_text and len(np.unique(numbers)) < len(set(spellings))
+
     def level_cells(self, keeps_text: bool = False) -> list[Cell]:
-        """What each level prints as: a number if all are and that keeps them apart, and None for a hole unless it is
-        text and `keeps_text`. Then None, for code -1."""
-        holes = np.array([self.is_hole(level) for level in self.levels], bool)
-        numbers = self.numbers[~holes]
-        is_merging = keeps_text and len(np.unique(numbers)) < len(
-            {str(v).removesuffix(".0") for v in compress(self.levels, ~holes)}
-        )
-        if self.are_states or np.isnan(numbers).any() or is_merging or any(map(_is_padded, self.levels)):
-            return [*(None if hole and not keeps_text else v for v, hole in zip(self.levels, holes, strict=True)), None]
+        """What each level prints as, which for a hole is None unless it is text and `keeps_text`. Then None, for -1."""
+        if self.is_text(keeps_text):
+            return [*(level if keeps_text or not self.is_hole(level) else None for level in self.levels), None]
         return [*_plain(self.numbers), None]
 
     def cells(self, rows: slice = slice(None)) -> list[Cell]:

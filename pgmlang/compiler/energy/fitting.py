@@ -86,6 +86,8 @@ class EnergyFit:
                 f"{self.plan.method} needs all the rows in memory, unless the model is of two-state units in pairs"
             )
             raise Error(message, None, "raise --memory, or use lbfgs")
+        if self.coded.parts and self.plan.method in ("cd", "pcd"):
+            bench.remark("the rows are shuffled a window at a time, so more --memory would give another random run")
 
     def _lower(self) -> Lowered:
         """A sparse machine may be exact by contraction, where its layers are too large to list."""
