@@ -68,6 +68,18 @@ def test_a_bad_cell_comes_back_from_its_worker(cluster):
         session.run("var A : {lo, hi}; fit(d)")
 
 
+def test_chunks_stay_on_their_workers_between_iterations(cluster):
+    def count(text):
+        if text.startswith("fitting"):
+            moved.append(cluster[0].run(lambda dask_worker: dask_worker.state.transfer_incoming_count_total))
+
+    moved = []
+    with opened(cluster=cluster[0].scheduler.address, on_progress=count) as session:
+        session.run(f"{NETWORK}; fit(d) using em(iterations = 12, tolerance = 0)")
+    # Dask may drop a spare copy of the compiled program now and then, and fetch it again.
+    assert len(moved) >= 12 and sum(moved[-1].values()) - sum(moved[1].values()) < 6
+
+
 def test_em_survives_the_death_of_a_worker(cluster):
     (client, workers), program = (
         cluster,

@@ -59,6 +59,13 @@ def require_column(data: Data, name: str) -> Column:
     return data.columns[at]
 
 
+def require_same_columns(file: str, names: Iterable[str], first_file: str, first_names: Iterable[str]) -> None:
+    if odd := listing(sorted(set(names) ^ set(first_names))):
+        if file == first_file:
+            raise Error(f"{file} has cells in {odd} in only some parts", None, "give every column a name")
+        raise Error(f"{file} and {first_file} differ in their columns: {odd}", None, "read them separately")
+
+
 def columns_of(block: Block, data: Data) -> list[int]:
     """For each id of a step, its column or -1."""
     if block.latent:

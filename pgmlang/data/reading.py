@@ -8,7 +8,7 @@ import io
 import re
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +19,7 @@ import polars as pl
 
 from pgmlang import limits
 from pgmlang.data import frames, header, text
-from pgmlang.data.columns import require_column, weights_of
+from pgmlang.data.columns import require_column, require_same_columns, weights_of
 from pgmlang.data.header import Sheet
 from pgmlang.data.survey import Survey
 from pgmlang.data.writing import unguarded
@@ -70,13 +70,6 @@ def joined(sheets: Sequence[Sheet], files: Sequence[str], options: Options, surv
     except Error as error:
         error.message = error.message if error.message.startswith(tuple(files)) else f"{files[0]}: {error.message}"
         raise
-
-
-def require_same_columns(file: str, names: Iterable[str], first_file: str, first_names: Iterable[str]) -> None:
-    if odd := listing(sorted(set(names) ^ set(first_names))):
-        if file == first_file:
-            raise Error(f"{file} has cells in {odd} in only some parts", None, "give every column a name")
-        raise Error(f"{file} and {first_file} differ in their columns: {odd}", None, "read them separately")
 
 
 def from_frame(

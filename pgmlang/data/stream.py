@@ -10,8 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from pgmlang.data.columns import leveled
-from pgmlang.data.reading import require_same_columns
+from pgmlang.data.columns import leveled, require_same_columns
 from pgmlang.errors import Error
 from pgmlang.execution.executor import Executor, itself, quiet
 from pgmlang.ir.arrays import NO_INTS, Ints, starts_of

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import atexit
 import logging
+import pickle
 import signal
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
+from itertools import cycle
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -26,6 +29,12 @@ class _Opaque:
     """Dask looks inside tuples and lists for tasks of its own."""
 
     value: Any
+
+    def __sizeof__(self) -> int:
+        """Dask goes by this, to keep a task with its data and to spill to disk."""
+        buffers: list[pickle.PickleBuffer] = []
+        rest = pickle.dumps(self.value, 5, buffer_callback=buffers.append)
+        return len(rest) + sum(memoryview(own).nbytes for own in buffers)
 
 
 def _run(work: _Opaque, *arguments: _Opaque) -> _Opaque | Error:
@@ -45,6 +54,14 @@ def _ignore_interrupts() -> None:
 
 def _gone() -> Error:
     return Error("the cluster's scheduler has gone", None, "start it again, and then a new session")
+
+
+@contextmanager
+def _asking() -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        raise _gone() from None
 
 
 class Cluster(Executor):
@@ -73,54 +90,75 @@ class Cluster(Executor):
             self._open = stack.pop_all()
         atexit.register(self.close)
 
-    def _submit(self, work: Callable[..., Any], *arguments: Any) -> Any:
+    def _submit(self, work: Callable[..., Any], *arguments: Any, **placing: Any) -> Any:
         from distributed import Future
 
         if self._client.status != "running":
             raise _gone()
         wrapped = (own if isinstance(own, Future) else _Opaque(own) for own in (work, *arguments))
         with warnings.catch_warnings(action="ignore"):  # that a task is large
-            return self._client.submit(_run, *wrapped, pure=False)
+            return self._client.submit(_run, *wrapped, pure=False, **placing)
 
-    def _result(self, future: Any) -> Any:
+    def _homes(self, items: Sequence[Any]) -> list[list[str] | None]:
+        """The workers that hold each item, if any do yet."""
+        from distributed import Future
+
+        if not items or not isinstance(items[0], Future):
+            return [None] * len(items)
+        with _asking():
+            found = self._client.who_has(list(items))
+        return [list(found.get(item.key, ())) or None for item in items]
+
+    def _result(self, future: Any, home: list[str] | None, again: Callable[[], Any]) -> Any:
+        """A task that is tied to a `home` whose workers have died is sent `again`, to any."""
         last_seen = monotonic()
         while True:
+            if home and self._alive.keys().isdisjoint(home):
+                future, home = again(), None
             try:
-                found = future.result(timeout=2)
+                found = future.result(timeout=0.5)
                 break
             except TimeoutError:
-                last_seen = monotonic() if self._threads() else last_seen
+                last_seen = monotonic() if self._workers() else last_seen
                 if monotonic() > last_seen + _PATIENCE:
                     hint = "start some with `dask worker ADDRESS`"
                     raise Error(f"the cluster has had no worker for {_PATIENCE} seconds", None, hint) from None
             except Exception as fault:
-                self._threads()  # in case it is the scheduler that has failed
+                self._workers()  # in case it is the scheduler that has failed
                 hint = "each worker needs this version of pgmlang, the same files, and enough memory"
                 raise Error(f"a task failed on the cluster: {type(fault).__name__}: {fault}", None, hint) from fault
         if isinstance(found, Error):
             raise found
         return found.value
 
-    def _threads(self) -> int:
-        try:
-            return int(sum(self._client.nthreads().values()))
-        except Exception:
-            raise _gone() from None
+    def _workers(self) -> dict[str, int]:
+        """With their threads."""
+        with _asking():
+            self._alive = dict[str, int](self._client.nthreads())
+        return self._alive
 
     def map(self, work: Callable[..., T], items: Sequence[Any], *common: Any, threads: int = 1) -> Iterator[T]:
-        most = _IN_FLIGHT * max(2, self._threads()) if len(items) > 2 * _IN_FLIGHT else len(items)
+        """A task is tied to its item's worker. Left to itself, Dask moves many items on every pass."""
+        homes, most = self._homes(items), _IN_FLIGHT * max(2, sum(self._workers().values()))
         pending: deque[Any] = deque()
-        for item in items:
-            pending.append(self._submit(work, item, *common))
+        for item, home in zip(items, homes, strict=True):
+            send = partial(self._submit, work, item, *common)
+            pending.append((send(workers=home), home, send))
             if len(pending) > most:
-                yield self._result(pending.popleft())
+                yield self._result(*pending.popleft())
         while pending:
-            yield self._result(pending.popleft())
+            yield self._result(*pending.popleft())
 
     def hold(
         self, work: Callable[..., Any], items: Sequence[Any], *common: Any, progress: Callable[[str], None] = quiet
     ) -> Sequence[Any]:
-        return [self._submit(work, item, *common) for item in items]
+        """A new item is dealt to the workers in turn, and one made from another stays beside it, if it can."""
+        turns = cycle([name] for name, threads in self._workers().items() for _ in range(threads))
+        homes = (home or next(turns, None) for home in self._homes(items))
+        return [
+            self._submit(work, item, *common, workers=home, allow_other_workers=bool(home))
+            for item, home in zip(items, homes, strict=True)
+        ]
 
     def shared(self, value: Any) -> Any:
         return self._submit(itself, value)

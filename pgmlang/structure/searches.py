@@ -9,7 +9,7 @@ import numpy as np
 
 from pgmlang.structure.moves import LEAST_GAIN, Graph, Move
 
-_LEAST_WORK, _CLIMBS, _MOST_WORK = 7e8, 14, 1e11  # a search may do this much, or the work of so many first climbs
+_LEAST_WORK, _CLIMBS, _MOST_WORK = 5.5e8, 14, 1e11  # a search may do this much, or the work of so many first climbs
 _TENURE, _TABU_PATIENCE = 30, 300
 _BEAM_PATIENCE = 40
 _POPULATION = 10

@@ -137,7 +137,7 @@ class Engine:
         return self.parts.executor.shared(twin)
 
     def _run_parts(self, parts: Parts, numbers: Numbers, counts: bool) -> Tally:
-        total, tallies = Tally(numbers), parts.map(_tally, self._shared, parts.executor.shared(numbers), counts)
+        total, tallies = Tally(numbers), parts.map(_tally, self._shared, numbers, counts)
         for first, tally in zip(parts.starts.tolist(), tallies, strict=False):
             tally.impossible = [first + row for row in tally.impossible]
             total.add(tally)
