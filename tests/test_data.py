@@ -267,3 +267,15 @@ def test_a_name_that_no_program_can_hold_is_not_saved():
     with pytest.raises(pgmlang.Error, match="nothing is saved"):
         run('let d = read("d.csv"); var all from d; save("m.pgm")', d_csv="q`r\nx\ny\n")
     assert not Path("m.pgm").exists()
+
+
+def test_comments_above_the_header_are_skipped_and_a_row_of_totals_is_refused(folder):
+    def rows(text):
+        Path("d.csv").write_text(text)
+        return pgmlang.Session(on_note=lambda _: None).run('read("d.csv").rows').value
+
+    table = "Cover,Sex,n\nnone,m,3\nhalf,f,4\n"
+    assert rows("# Exported: today\n# Source: a survey\n" + table) == 2
+    assert rows(table + "total,f,5\n") == 3
+    with pytest.raises(pgmlang.Error, match="row 4: it is a total"):
+        rows(table + "Total,,7\n")

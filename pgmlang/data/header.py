@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from pgmlang.errors import Error, count
 from pgmlang.ir.arrays import NO_INTS, Ints
 
 _MOST_TITLE_ROWS = 30
+_TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.I)
 
 
 class Sheet(NamedTuple):
@@ -60,6 +62,9 @@ def table_in(
             cause = f"it has {count(int(lengths[row]), 'cell')}, but {first} has {lengths[top]}"
             hint = "keep the separators of empty cells, and quote a cell that holds one; or give `separator`"
             raise Error(f"{name}, row {(shift or 0) + row + 1}: {cause}", None, hint)
+    if _ends_in_total(body):
+        cause = "it is a total of the rows above, and would be counted as one more"
+        raise Error(f"{name}, row {(shift or 0) + rows[-1] + 1}: {cause}", None, "delete that row")
     kept = [at for at, title in enumerate(header) if is_used[at] or (title is not None and at < width)]
     names = [header[at] or f"c{at + 1}" for at in kept]
     for twice in [title for title, times in Counter(names).items() if times > 1][:1]:
@@ -74,6 +79,19 @@ def table_in(
 
 def _is_number(cell: str | None) -> bool:
     return cell is not None and cell.lstrip("+-").replace(".", "").replace(",", "").isdigit()
+
+
+def _is_comment(cell: str | None) -> bool:
+    return cell is not None and cell.startswith("# ")
+
+
+def _ends_in_total(body: pl.DataFrame) -> bool:
+    """The last row alone is labelled so, and has a number that is at least the sum of those above it."""
+    if body.height < 3 or not any(_TOTAL.fullmatch(cell or "") for cell in body.row(-1)):
+        return False
+    is_labelled = any(_TOTAL.fullmatch(own[-1] or "") and (own == own[-1]).sum() == 1 for own in body.iter_columns())
+    numbers = body.select(pl.all().str.replace(",", ".", literal=True).cast(pl.Float64, strict=False))
+    return is_labelled and any(0 < 0.999 * own[:-1].sum() <= (own[-1] or 0) for own in numbers.iter_columns())
 
 
 def _heads_numbers(cells: list[tuple[str | None, ...]]) -> bool:
@@ -99,10 +117,10 @@ def _title_rows(grid: pl.DataFrame, filled: Ints, lengths: Ints | None, rows: In
 
     def is_title(at: int) -> bool:
         row, is_lone = sample[at], filled[sample[at]] == 1
-        if (cells[at][0] or "").startswith("# ") and is_like_header(at + 1) and not _is_number(cells[at + 1][0]):
-            return not is_like_header(at) or filled[row] != filled[sample[at + 1]] or _heads_numbers(cells[at + 1 :])
-        if lengths is not None and lengths[row] < usual:
+        if (lengths is not None and lengths[row] < usual) or (is_lone and widest > 1 and _is_comment(cells[at][0])):
             return bool(filled[row] < widest)
+        if _is_comment(cells[at][0]) and is_like_header(at + 1) and not _is_number(cells[at + 1][0]):
+            return not is_like_header(at) or filled[row] != filled[sample[at + 1]] or _heads_numbers(cells[at + 1 :])
         if (is_lone and widest > 1 and (cells[at][0] is not None or widest > 2)) or 2 * filled[row] < widest - 1:
             return True
         is_apart = sample[at + 1] > row + 1 and at + 2 < len(cells)
