@@ -91,7 +91,7 @@ def _ends_in_total(body: pl.DataFrame) -> bool:
         return False
     is_labelled = any(_TOTAL.fullmatch(own[-1] or "") and (own == own[-1]).sum() == 1 for own in body.iter_columns())
     numbers = body.select(pl.all().str.replace(",", ".", literal=True).cast(pl.Float64, strict=False))
-    return is_labelled and any(0 < 0.999 * own[:-1].sum() <= (own[-1] or 0) for own in numbers.iter_columns())
+    return is_labelled and any(0 < 0.999 * float(own[:-1].sum()) <= (own[-1] or 0) for own in numbers.iter_columns())
 
 
 def _heads_numbers(cells: list[tuple[str | None, ...]]) -> bool:
