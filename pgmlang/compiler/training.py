@@ -101,10 +101,11 @@ def explained(bench: Bench, coded: Coded, recipe: Recipe) -> dict[str, Any]:
 
 def loglik(bench: Bench, coded: Coded, method: str | None, control: Control, options: dict[str, Any]) -> Answer:
     from pgmlang.compiler.approximate.core import Answer
-    from pgmlang.compiler.energy import scoring
 
     if method != "ais" and all(plate.kind.has_child for plate in all_plates(bench.model, bench.learned)):
         return Answer(using.loglik(bench, coded), "exact", "exact", {})
+    from pgmlang.compiler.energy import scoring
+
     return scoring.loglik(bench, coded, method, control, options)
 
 

@@ -98,8 +98,8 @@ class _Reading:
             self.levels = pl.concat([self.levels, pl.Series(elsewhere[self.name])]).unique(maintain_order=True)
         self.places = np.arange(len(self.levels))
         # A few plain words or digits need none of what follows, whose every call has a fixed cost.
-        words = self.levels.to_list() if len(self.levels) < 100 else [""]
-        if all(_PLAIN.fullmatch(word) and word not in missing for word in words):
+        words = self.levels.head(100).to_list()
+        if len(words) < 100 and all(_PLAIN.fullmatch(word) and word not in missing for word in words):
             self.is_hole: Bools = np.array([word.lower() in MISSING_WORDS for word in words], bool)
             numbers = np.array([float(word) if word.isdigit() else np.nan for word in words])
             self.by_mark = {".": numbers, ",": numbers}
@@ -157,8 +157,7 @@ class _Reading:
     def finding(self, mark: str, column: Column) -> Finding:
         """The first cell of each kind: read by a point or not, by a comma or not, differently or not, padded or not."""
         point, comma = self.by_mark["."], self.by_mark.get(",")
-        is_few = len(self.levels) <= _MOST_CODES
-        if is_few:
+        if len(self.levels) <= _MOST_CODES:
             cells = self.levels.to_list()
         else:
             other = np.full(len(point), np.nan) if comma is None else comma

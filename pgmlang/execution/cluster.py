@@ -88,6 +88,7 @@ class Cluster(Executor):
             if address == "local":  # a terminal sends Ctrl-C to the workers too
                 self._client.run(_ignore_interrupts)
             self._open = stack.pop_all()
+        self._alive: dict[str, int] = {}  # as last asked
         atexit.register(self.close)
 
     def _submit(self, work: Callable[..., Any], *arguments: Any, **placing: Any) -> Any:
@@ -134,7 +135,7 @@ class Cluster(Executor):
     def _workers(self) -> dict[str, int]:
         """With their threads."""
         with _asking():
-            self._alive = dict[str, int](self._client.nthreads())
+            self._alive = self._client.nthreads()
         return self._alive
 
     def map(self, work: Callable[..., T], items: Sequence[Any], *common: Any, threads: int = 1) -> Iterator[T]:

@@ -22,6 +22,12 @@ _CLAMPED_SWEEPS = 2
 _NOISES = 1 << 20
 
 
+def evenly(totals: Floats, count: int, offset: float) -> Ints:
+    """Systematic sampling: the rows at (i + offset) / count of the way through their running total of weights."""
+    rows: Ints = np.searchsorted(totals, (np.arange(count) + offset) * (totals[-1] / count))
+    return rows.clip(max=len(totals) - 1)
+
+
 class Batches:
     """Shuffled passes without end, in each of which a row stands about as often as its weight says."""
 
@@ -31,9 +37,8 @@ class Batches:
 
     def __next__(self) -> Ints:
         if not len(self.pending):
-            count, totals = self._count, self._totals
-            rows = np.searchsorted(totals, (np.arange(count) + self._random.random()) * (totals[-1] / count))
-            self.pending = self._random.permutation(rows.clip(max=len(totals) - 1))[: count - count % self._size]
+            rows = evenly(self._totals, self._count, self._random.random())
+            self.pending = self._random.permutation(rows)[: self._count - self._count % self._size]
         batch, self.pending = self.pending[: self._size], self.pending[self._size :]
         return batch
 

@@ -11,7 +11,7 @@ from pgmlang.infer.layers.machine import Array, Layers
 from pgmlang.infer.rows.parts import Parts
 from pgmlang.ir.arrays import Floats, Ints
 from pgmlang.ir.rows import Rows
-from pgmlang.learn.energy.layered import LayeredTarget, Phases, unit_codes
+from pgmlang.learn.energy.layered import LayeredTarget, Phases, evenly, unit_codes
 from pgmlang.learn.energy.target import Schedule, Term
 
 _WINDOW_CELLS, _FEWEST_ROWS = 4_000_000, 1000
@@ -19,9 +19,7 @@ _MOST_CHUNKS = 64  # that one window draws from
 
 
 def _drawn(rows: Rows, columns: Ints, count: int, offset: float) -> Array:
-    totals = np.cumsum(rows.weights)
-    at = np.searchsorted(totals, (np.arange(count) + offset) * (totals[-1] / count)).clip(max=rows.size - 1)
-    return unit_codes(rows.take(at), columns)
+    return unit_codes(rows.take(evenly(np.cumsum(rows.weights), count, offset)), columns)
 
 
 def _term(rows: Rows, layers: Layers, columns: Ints, logs: Floats, name: str) -> Term:
@@ -44,11 +42,9 @@ class StreamedTarget(LayeredTarget):
 
     def window(self, random: np.random.Generator) -> Array:
         """Rows in proportion to their weights, evenly from the whole file, which may be sorted."""
-        totals, each = (
-            np.cumsum(self.parts.weights),
-            max(_WINDOW_CELLS // len(self.columns), _FEWEST_ROWS) // _MOST_CHUNKS,
-        )
-        picks = np.searchsorted(totals, (np.arange(_MOST_CHUNKS) + 1 - random.random()) * (totals[-1] / _MOST_CHUNKS))
+        totals = np.cumsum(self.parts.weights)
+        each = max(_WINDOW_CELLS // len(self.columns), _FEWEST_ROWS) // _MOST_CHUNKS
+        picks = evenly(totals, _MOST_CHUNKS, 1 - random.random())
         chunks, times = np.unique(picks.clip(max=np.argmax(totals)), return_counts=True)
         pairs = zip(chunks.tolist(), times.tolist(), strict=True)
         return np.concatenate(
