@@ -102,8 +102,8 @@ def test_a_small_model_never_loads_the_compiler():
 
 def test_compiling_is_announced_only_when_it_happens(tmp_path):
     code = "import pgmlang; pgmlang.Session().run('var x[9999] : bit; logZ(x = 1)')"
-    assert "compiling" in python(code, NUMBA_CACHE_DIR=str(tmp_path)).stderr
-    assert "compiling" not in python(code, NUMBA_CACHE_DIR=str(tmp_path)).stderr
+    assert "compiling" in python(code, XDG_CACHE_HOME=str(tmp_path)).stderr
+    assert "compiling" not in python(code, XDG_CACHE_HOME=str(tmp_path)).stderr
 
 
 def test_the_repl_in_a_terminal(tmp_path):

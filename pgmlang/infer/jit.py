@@ -1,7 +1,6 @@
 """One source for each kernel: plain Python while the work is tiny, and Numba's machine code after.
 
 Both ways do the same arithmetic in the same order, so an answer never depends on which one ran.
-Numba's cache watches only a kernel's own file: after editing a helper that others import, delete `__pycache__`.
 """
 
 from collections.abc import Callable, Iterator
@@ -76,11 +75,14 @@ class kernel(Generic[F]):
         from numba import njit
         from numba.extending import register_jitable
 
+        from pgmlang.infer.kernel_cache import KernelCache
+
         while _unregistered:
             register_jitable(error_model="numpy")(_unregistered.pop())
-        compiled: F = njit(cache=True, nogil=True, error_model="numpy", fastmath=self.fastmath or False)(self.plain)
+        compiled = njit(nogil=True, error_model="numpy", fastmath=self.fastmath or False)(self.plain)
+        compiled._cache = KernelCache(self.plain)
         _listen_for_compiling()
-        return compiled
+        return cast(F, compiled)
 
 
 def vector_kernel(function: F) -> kernel[F]:
