@@ -9,7 +9,7 @@ import numpy as np
 from pgmlang import limits
 from pgmlang.errors import Error, Source, Span, count, did_you_mean
 from pgmlang.formats.bif_tables import STRING, Family, Tables, span_of, split_names
-from pgmlang.formats.imported import Imported
+from pgmlang.formats.imported import Imported, require_decoded
 from pgmlang.ir.domain import Domain, spell, state_named
 from pgmlang.ir.model import Block, Model, Variables
 
@@ -35,9 +35,9 @@ def read(source: Source) -> Imported:
     return _Reader(source).read()
 
 
-def _blanked(found: re.Match[str]) -> str:
+def _blanked(match: re.Match[str]) -> str:
     """Spaces of the same length, so that places hold; but what the first group matched stays."""
-    return found[1] or " " * len(found[0])
+    return match[1] or " " * len(match[0])
 
 
 class _Reader:
@@ -52,22 +52,22 @@ class _Reader:
     def read(self) -> Imported:
         text, at, families = self.text, 0, []
         while True:
-            if found := _FAMILY.match(text, at):
-                families.append(self.closed(found, "a row such as `(yes) 0.2, 0.8;`, `table`, `default`"))
-            elif found := _VARIABLE.match(text, at):
-                self.variable(self.closed(found, "`type discrete [n] { ... };` once"))
-            elif found := _NETWORK.match(text, at):
-                self.closed(found, "nothing")
+            if match := _FAMILY.match(text, at):
+                families.append(self.closed(match, "a row such as `(yes) 0.2, 0.8;`, `table`, `default`"))
+            elif match := _VARIABLE.match(text, at):
+                self.variable(self.closed(match, "`type discrete [n] { ... };` once"))
+            elif match := _NETWORK.match(text, at):
+                self.closed(match, "nothing")
             elif text[at:].strip():
                 raise self.expected("a network, variable or probability block", at)
             else:
                 break
-            at = found.end()
+            at = match.end()
         if not self.blocks:
             raise Error("this file declares no variables", Span(self.source, 0, 1), "is it a BIF file?")
         tables = Tables(self.source)
-        for found in families:
-            tables.add(self.family(found))
+        for match in families:
+            tables.add(self.family(match))
         for name in sorted(self.blocks.keys() - tables.families.keys())[:1]:
             raise Error(f"{name} has no probability block", self.blocks[name].span, "was the file cut short?")
         cards = np.array([len(block.domain.states) for block in self.blocks.values()])
@@ -86,45 +86,46 @@ class _Reader:
         hint = "each entry ends with `;`, and each block is enclosed in { }"
         return Error(f"expected {what}", Span(self.source, at, at + 1), hint)
 
-    def variable(self, found: re.Match[str]) -> None:
-        names, span = split_names(found["name"], 1), span_of(self.source, found, "name")
+    def variable(self, match: re.Match[str]) -> None:
+        names, span = split_names(match["name"], 1), span_of(self.source, match, "name")
         if len(names) != 1 or not names[0]:
             raise Error("expected the variable's name", span, "write variable Name { ... }")
         name = names[0]
-        if found["count"] is None:
+        require_decoded(name + (match["states"] or ""), span)
+        if match["count"] is None:
             raise Error(f"{name} has no states", span, "add: type discrete [ 2 ] { yes, no };")
         if name in self.blocks:
             error = Error(f"{name} is already defined", span, "remove one")
             raise error.note("it was first defined here", self.blocks[name].span)
-        if "observed" in found[0] and (observed := _OBSERVED.search(found[0])):
+        if "observed" in match[0] and (observed := _OBSERVED.search(match[0])):
             asked = f"observe(`{name}` = {spell(state_named(observed[1]))})"
             self.remarks.append((f"the file's finding on {name} is not in force until you {asked}", span))
-        domain = self.domains.get(found.group("count", "states")) or self.domain(name, found)
+        domain = self.domains.get(match.group("count", "states")) or self.domain(name, match)
         self.blocks[name] = Block(name, (), domain, len(self.blocks), span)
 
-    def domain(self, name: str, found: re.Match[str]) -> Domain:
-        stated = int(found["count"])
-        words = split_names(found["states"], stated)
-        domain = self.domains[found.group("count", "states")] = Domain(tuple(map(state_named, words)))
+    def domain(self, name: str, match: re.Match[str]) -> Domain:
+        stated = int(match["count"])
+        words = split_names(match["states"], stated)
+        domain = self.domains[match.group("count", "states")] = Domain(tuple(map(state_named, words)))
         if len(words) != stated or not words:
             message = f"{name} is said to have {count(stated, 'state')}, but lists {len(words)}"
-            raise Error(message, span_of(self.source, found, "count"), "make the two agree, on at least one")
+            raise Error(message, span_of(self.source, match, "count"), "make the two agree, on at least one")
         if len(set(words)) < len(words):
-            span = span_of(self.source, found, "states")
+            span = span_of(self.source, match, "states")
             raise Error(f"{name} lists a state twice", span, "give each state its own name")
         return domain
 
-    def family(self, found: re.Match[str]) -> Family:
-        written, body, head = found["scope"], found["body"], Span(self.source, *found.span("head"))
+    def family(self, match: re.Match[str]) -> Family:
+        written, body, head = match["scope"], match["body"], Span(self.source, *match.span("head"))
         names = split_names(written)
         if not all(map(self.blocks.__contains__, names)):
             names = names if '"' in written else [name.strip() for name in re.split("[,|]", written)]
             for name in [name for name in names if name not in self.blocks][:1]:
                 hint = did_you_mean(name, self.blocks, "every variable needs a variable block")
-                raise Error(f"there is no variable {name}", span_of(self.source, found, "scope"), hint)
+                raise Error(f"there is no variable {name}", span_of(self.source, match, "scope"), hint)
         if not names or len(set(names)) < len(names):
             raise Error("expected a variable, then its distinct parents", head, "write ( C | A, B )")
         limits.require(len(names), limits.AXES, "axes", head)
         scope = list(map(self.blocks.__getitem__, names))
         entries = _PROPERTIES.sub(_blanked, body) if "property" in body.lower() else body
-        return Family(head, scope[0], scope[1:], entries, found.start("body"))
+        return Family(head, scope[0], scope[1:], entries, match.start("body"))

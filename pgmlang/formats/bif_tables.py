@@ -34,8 +34,8 @@ class Family(NamedTuple):
     start: int
 
 
-def span_of(source: Source, found: re.Match[str], group: str) -> Span:
-    return Span(source, found.start(group), found.start(group) + len(found[group].rstrip()))
+def span_of(source: Source, match: re.Match[str], group: str) -> Span:
+    return Span(source, match.start(group), match.start(group) + len(match[group].rstrip()))
 
 
 def split_names(text: str, expected: int | None = None) -> list[str]:

@@ -13,14 +13,16 @@ from pgmlang.formats.xdsl import TRUE_NAME
 _STRING = r'"(?:[^"\\]|\\.)*+"'
 _COMMENT = re.compile(rf"({_STRING})|%[^\n]*", re.S)
 _HEAD = re.compile(r'\s*+([^{};"=]++)\{')
-_ATTRIBUTE = re.compile(rf'\s*+(\w+)\s*+=((?:{_STRING}|[^;"{{}}=]++|==|[<>!]=)*+);', re.S)
+_BARE_LIST = r'\s*+\([^()"{}]*+\)'  # whose states may be such as <=5 or [0;1[
+_ATTRIBUTE = re.compile(rf'\s*+(\w+)\s*+=((?:{_BARE_LIST})?(?:{_STRING}|[^;"{{}}=]++|==|[<>!]=)*+);', re.S)
+_WORD = re.compile(rf'{_STRING}|[^\s(),"]+', re.S)
 _END = re.compile(r"\s*+\}")
 
 Attributes = dict[str, tuple[str, Span]]
 
 
 def read(source: Source) -> Imported:
-    text = _COMMENT.sub(lambda found: found[1] or " " * len(found[0]), source.text)
+    text = _COMMENT.sub(lambda match: match[1] or " " * len(match[0]), source.text)
     network, potentials, at, end = Network(), [], 0, len(text.rstrip())
 
     def expected(what: str) -> Error:
@@ -36,8 +38,8 @@ def read(source: Source) -> Imported:
         if words[0] not in ("net", "potential") and words[:-1] not in (["node"], ["discrete", "node"]):
             raise unsupported(words[words[0] == "discrete" and len(words) > 1], words[-1], span)
         attributes: Attributes = {}
-        while found := _ATTRIBUTE.match(text, at):
-            attributes[found[1]], at = (found[2], Span(source, *found.span(1))), found.end()
+        while match := _ATTRIBUTE.match(text, at):
+            attributes[match[1]], at = (match[2], Span(source, *match.span(1))), match.end()
         if not (close := _END.match(text, at)):
             raise expected("an attribute, or }")
         at = close.end()
@@ -52,7 +54,10 @@ def read(source: Source) -> Imported:
 
 
 def _strings(value: str) -> list[str]:
-    return [re.sub(r"\\(.)", r"\1", word[1:-1], flags=re.S) for word in re.findall(_STRING, value, re.S)]
+    """The words of a value: quoted, or bare as pyAgrum writes them."""
+    return [
+        re.sub(r"\\(.)", r"\1", word[1:-1], flags=re.S) if word[0] == '"' else word for word in _WORD.findall(value)
+    ]
 
 
 def _add_potential(network: Network, words: list[str], attributes: Attributes, span: Span) -> None:

@@ -1,10 +1,11 @@
 """What the readers of model files have in common."""
 
+import re
 from typing import NamedTuple
 
 import numpy as np
 
-from pgmlang.errors import Span
+from pgmlang.errors import Error, Span
 from pgmlang.ir.arrays import Floats, Ints
 from pgmlang.ir.model import Model
 
@@ -16,6 +17,12 @@ class Imported(NamedTuple):
 
     model: Model
     remarks: tuple[tuple[str, Span], ...] = ()
+
+
+def require_decoded(names: str, span: Span) -> None:
+    """A byte that is not UTF-8 may stand in a comment or a label, but a name with one could not be typed."""
+    if not names.isascii() and re.search("[\udc80-\udcff]", names):
+        raise Error("a name or a state here is not UTF-8 text", span, "save the file as UTF-8")
 
 
 def to_floats(words: list[str]) -> Floats:

@@ -30,13 +30,13 @@ class Element:
         return [child for child in self.children if child.tag in tags]
 
     def one(self, tag: str) -> Element:
-        if len(found := self.all(tag)) != 1:
+        if len(children := self.all(tag)) != 1:
             raise Error(
-                f"expected one <{tag}> in this <{self.tag}>, but found {len(found)}",
+                f"expected one <{tag}> in this <{self.tag}>, but found {len(children)}",
                 self.span,
                 "check the file's format",
             )
-        return found[0]
+        return children[0]
 
 
 def parse(source: Source) -> Element:
@@ -52,7 +52,9 @@ def parse(source: Source) -> Element:
 
     def begin(tag: str, attributes: dict[str, str]) -> None:
         limits.require(len(path), limits.NESTING, "levels of nesting", here())
-        path[-1].children.append(Element(tag.lower(), {key.lower(): own for key, own in attributes.items()}, here()))
+        path[-1].children.append(
+            Element(tag.lower(), {key.lower(): value for key, value in attributes.items()}, here())
+        )
         path.append(path[-1].children[-1])
 
     def refuse(name: str, *_: object) -> None:
@@ -65,7 +67,7 @@ def parse(source: Source) -> Element:
     parser.EntityDeclHandler = parser.SkippedEntityHandler = refuse
     try:
         parser.Parse(
-            _JAVABAYES_HEAD.sub(lambda found: " " * len(found[0]), source.text, count=1).encode(
+            _JAVABAYES_HEAD.sub(lambda match: " " * len(match[0]), source.text, count=1).encode(
                 errors="surrogateescape"
             ),
             True,

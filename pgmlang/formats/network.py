@@ -9,7 +9,7 @@ import numpy as np
 
 from pgmlang import limits
 from pgmlang.errors import Error, Span, count, did_you_mean
-from pgmlang.formats.imported import Imported, is_off, to_floats
+from pgmlang.formats.imported import Imported, is_off, require_decoded, to_floats
 from pgmlang.ir.arrays import Floats, normalisers
 from pgmlang.ir.domain import Domain, state_named
 from pgmlang.ir.model import Block, Kind, Model, Plate, Variables
@@ -29,9 +29,11 @@ class Network:
         self._names: set[str] = set()
         self._plates: dict[int, Plate] = {}
         self._cells = 0
+        self._remarks: list[tuple[str, Span]] = []
 
     def add_variable(self, key: str, states: Sequence[str], span: Span, name: str | None = None) -> None:
         name = name or key
+        require_decoded("".join([name, *states]), span)
         if not key or key in self.blocks or name in self._names:
             raise Error(f"{name} is already defined" if key else "this variable has no name", span, "give each its own")
         if not states or len(set(states)) < len(states):
@@ -76,6 +78,8 @@ class Network:
         for row in (np.flatnonzero(sums == 0) if is_scaled else is_off(sums))[:1].tolist():
             message = f"row {row + 1:,} of the table of {child.name} sums to {sums[row]:.6g}"
             raise Error(message, span, "each row must sum to 1")
+        if is_scaled and len(is_off(sums)):
+            self._remarks.append((f"some rows of the table of {child.name} do not sum to 1, and are scaled", span))
         if child.first in self._plates:
             raise Error(f"{child.name} already has a table", span, "remove one")
         scope, values = np.array([[self.blocks[key].first for key in keys]]), rows / normalisers(sums)[:, None]
@@ -90,4 +94,6 @@ class Network:
         for block in [block for block in self.blocks.values() if block.first not in self._plates][:1]:
             raise Error(f"{block.name} has no table", block.span, "was the file cut short?")
         cards = np.array([len(block.domain) for block in self.blocks.values()])
-        return Imported(Model(Variables(self.blocks.values(), cards), tuple(self._plates.values())))
+        return Imported(
+            Model(Variables(self.blocks.values(), cards), tuple(self._plates.values())), tuple(self._remarks)
+        )

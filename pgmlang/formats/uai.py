@@ -22,8 +22,8 @@ class _Words:
         self.at = 0
 
     def span(self, at: int) -> Span:
-        found = next(islice(re.finditer(r"\S+", self.text), min(at, max(len(self.words) - 1, 0)), None), None)
-        return Span(self.source, *found.span()) if found else Span(self.source, 0, 0)
+        match = next(islice(re.finditer(r"\S+", self.text), min(at, max(len(self.words) - 1, 0)), None), None)
+        return Span(self.source, *match.span()) if match else Span(self.source, 0, 0)
 
     def take(self, amount: int, what: str) -> list[str]:
         if self.at + amount > len(self.words):
@@ -104,7 +104,9 @@ def read_evidence(source: Source) -> list[list[tuple[int, int]]]:
     """
     words = _Words(source)
     numbers = [words.integer("a count, a variable or a state", 0, 10**17) for _ in words.words]
-    readings = [found for found in (_records(numbers, 0, 1), numbers and _records(numbers, 1, numbers[0])) if found]
+    readings = [
+        records for records in (_records(numbers, 0, 1), numbers and _records(numbers, 1, numbers[0])) if records
+    ]
     if not readings:
         hint = "write the number of findings, then a variable and a state for each"
         message = f"its {count(len(numbers), 'number')} fit neither form of a UAI evidence file"

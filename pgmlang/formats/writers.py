@@ -37,14 +37,14 @@ def _quoted(text: str) -> str:
 
 def _ids(names: Sequence[str]) -> list[str]:
     """Each name if it is an identifier, and else a distinct one like it."""
-    taken, found = set(names), []
+    taken, ids = set(names), []
     for name in names:
-        own = name if re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) else "x_" + re.sub(r"\W", "_", name, flags=re.ASCII)
-        while own != name and own in taken:
-            own += "_"
-        taken.add(own)
-        found.append(own)
-    return found
+        key = name if re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) else "x_" + re.sub(r"\W", "_", name, flags=re.ASCII)
+        while key != name and key in taken:
+            key += "_"
+        taken.add(key)
+        ids.append(key)
+    return ids
 
 
 def _bif(model: Flat) -> Iterator[str]:
@@ -55,10 +55,10 @@ def _bif(model: Flat) -> Iterator[str]:
             else _quoted(text)
         )
 
-    names, states = list(map(word, model.names)), [list(map(word, own)) for own in model.states]
+    names, states = list(map(word, model.names)), [list(map(word, labels)) for labels in model.states]
     yield "network unknown {\n}"
-    for name, own in zip(names, states, strict=True):
-        yield f"variable {name} {{\n  type discrete [ {len(own)} ] {{ {', '.join(own)} }};\n}}"
+    for name, labels in zip(names, states, strict=True):
+        yield f"variable {name} {{\n  type discrete [ {len(labels)} ] {{ {', '.join(labels)} }};\n}}"
     for (*parents, child), cells in model.tables:
         yield f"probability ( {names[child]}{' | ' * bool(parents)}{', '.join(names[p] for p in parents)} ) {{"
         for setting, row in zip(
@@ -122,7 +122,7 @@ def _xdsl(model: Flat) -> Iterator[str]:
 
 def _uai(model: Flat) -> Iterator[str]:
     yield f"{'BAYES' if model.is_directed else 'MARKOV'}\n{len(model.names)}"
-    yield " ".join(str(len(own)) for own in model.states)
+    yield " ".join(str(len(labels)) for labels in model.states)
     tables = sorted(model.tables, key=lambda table: table.scope[-1]) if model.is_directed else model.tables
     yield str(len(tables))
     yield from (" ".join(map(str, (len(scope), *scope))) for scope, _ in tables)
@@ -134,7 +134,7 @@ WRITERS |= dict.fromkeys((".xmlbif", ".bifxml", ".xml"), _xmlbif)
 
 
 def written(model: Flat, extension: str) -> str:
-    for text in () if extension == ".uai" else (*model.names, *(state for own in model.states for state in own)):
+    for text in () if extension == ".uai" else (*model.names, *(state for labels in model.states for state in labels)):
         if not text or text != text.strip() or not text.isprintable():
             raise Error(f"a {extension} file cannot hold the name {text!r}", None, "rename it, or save as .pgm")
     return "\n".join([*WRITERS[extension](model), ""])

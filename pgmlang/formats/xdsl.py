@@ -20,13 +20,16 @@ def read(source: Source) -> Imported:
         raise Error("a dynamic network is not read", dynamic.span, "unroll it in GeNIe first")
     nodes = root.one("nodes").children
     for node in nodes:
-        key, named = node.attributes.get("id", ""), {own.attributes.get("id"): own.text for own in node.all("property")}
+        key, named = (
+            node.attributes.get("id", ""),
+            {element.attributes.get("id"): element.text for element in node.all("property")},
+        )
         if node.tag not in _TABLES:
             raise unsupported(node.tag, key, node.span)
         states = [named.get(f"{TRUE_NAME}_{at}", state) for at, state in enumerate(_state_ids(node))]
         network.add_variable(key, states, node.span, named.get(TRUE_NAME))
     for node in nodes:
-        keys = [*(key for own in node.all("parents") for key in own.text.split()), node.attributes["id"]]
+        keys = [*(key for element in node.all("parents") for key in element.text.split()), node.attributes["id"]]
         network.add_table(keys, _TABLES[node.tag](node, network.shape(keys, node.span), network), node.span)
     return network.finished(root.span)
 
@@ -36,7 +39,7 @@ def _state_ids(node: Element) -> list[str]:
 
 
 def _listed(node: Element, shape: tuple[int, ...], network: Network) -> Floats:
-    return network.numbers((own := node.one("probabilities")).text.split(), prod(shape), own.span)
+    return network.numbers((element := node.one("probabilities")).text.split(), prod(shape), element.span)
 
 
 def _deterministic(node: Element, shape: tuple[int, ...], network: Network) -> Floats:
@@ -53,11 +56,11 @@ def _deterministic(node: Element, shape: tuple[int, ...], network: Network) -> F
 
 def _noisy_max(node: Element, shape: tuple[int, ...], network: Network) -> Floats:
     """P(child's index >= j) is the product of that tail over the leak and each parent's row, found by its rank."""
-    (*cards, width), own = shape, node.one("parameters")
-    rows = network.numbers(own.text.split(), (sum(cards) + 1) * width, own.span).reshape(-1, width)
+    (*cards, width), element = shape, node.one("parameters")
+    rows = network.numbers(element.text.split(), (sum(cards) + 1) * width, element.span).reshape(-1, width)
     if len(is_off(rows.sum(axis=1))):
         raise Error(
-            "a row of these parameters does not sum to 1", own.span, "each is a distribution over the node's states"
+            "a row of these parameters does not sum to 1", element.span, "each is a distribution over the node's states"
         )
     tails = np.cumsum((rows / rows.sum(axis=1, keepdims=True))[:, ::-1], axis=1)[:, ::-1]
     ranks = [word for strengths in node.all("strengths") for word in strengths.text.split()]
