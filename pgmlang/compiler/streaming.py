@@ -9,7 +9,7 @@ import numpy as np
 
 from pgmlang.compiler.coding import Coded, code
 from pgmlang.compiler.using import Bench
-from pgmlang.data.stream import Held, Stream
+from pgmlang.data.stream import Partition, Stream
 from pgmlang.infer.rows.parts import Chunk, Parts
 from pgmlang.ir.arrays import NO_INTS, starts_of
 from pgmlang.ir.data import Data
@@ -24,10 +24,10 @@ def code_in_parts(model: Model, data: Data) -> Coded:
     columns, executor = code(model, data.head), data.executor
     chunks = data.hold(_chunk, executor.shared(model))
     sizes, weights, holes, typical = [], [], np.zeros(len(columns.source)), columns.rows.take(NO_INTS)
-    for size, weight, own, some in executor.map(_surveyed, chunks, executor.shared(columns)):
+    for size, weight, piece_holes, some in executor.map(_surveyed, chunks, executor.shared(columns)):
         sizes.append(size)
         weights.append(weight)
-        holes, typical = holes + own, _typical(Rows.joined([typical, some]))
+        holes, typical = holes + piece_holes, _typical(Rows.joined([typical, some]))
     typical = typical._replace(weights=np.append(sum(weights), np.zeros(typical.size))[: typical.size])
     parts = Parts(executor, chunks, starts_of(np.array(sizes)), data.starts, np.array(weights), holes)
     return columns._replace(data=data, rows=typical, places=NO_INTS, parts=parts)
@@ -65,19 +65,19 @@ def piecewise(bench: Bench, data: Data, work: Callable[[Bench, Coded], Data], pr
     """`work` on each piece. Of its remarks, the first is passed on."""
     if not isinstance(data, Stream) or bench.model.variables.has_time:
         return work(bench, code(bench.model, data))
-    found = Stream(
+    stream = Stream(
         data.hold(_worked, data.executor.shared(bench.portable()), work, progress=progress),
         data.executor,
         data.memory_bytes,
     )
-    for text in [text for remarks, _ in found.findings for text in remarks][:1]:
+    for text in [text for remarks, _ in stream.reports for text in remarks][:1]:
         bench.remark(text)
-    if any(is_variational for _, is_variational in found.findings):
+    if any(is_variational for _, is_variational in stream.reports):
         bench.on_variational()
-    return found
+    return stream
 
 
-def _worked(data: Data, bench: Bench, work: Callable[[Bench, Coded], Data]) -> Held:
+def _worked(data: Data, bench: Bench, work: Callable[[Bench, Coded], Data]) -> Partition:
     remarks, variational = list[str](), list[bool]()
     bench = bench._replace(remark=remarks.append, on_variational=lambda: variational.append(True))
-    return Held(work(bench, code(bench.model, data)), (remarks[:1], bool(variational)))
+    return Partition(work(bench, code(bench.model, data)), (remarks[:1], bool(variational)))

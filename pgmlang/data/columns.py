@@ -19,21 +19,26 @@ from pgmlang.ir.model import Block
 _BAD = -2
 
 
+def normalised(text: State) -> str:
+    """Trimmed, and with its accents composed as they are in a program's names."""
+    return unicodedata.normalize("NFC", str(text).strip())
+
+
 def folded(text: State) -> str:
-    return unicodedata.normalize("NFC", str(text).strip().casefold())
+    return normalised(" ".join(str(text).casefold().split()))
 
 
 class _Spellings:
     """Finds a name's place by its own spelling or, where no other shares that, by its folded one."""
 
     def __init__(self, names: Iterable[State]) -> None:
-        self._exact = {unicodedata.normalize("NFC", str(name).strip()): at for at, name in enumerate(names)}
+        self._exact = {normalised(name): at for at, name in enumerate(names)}
         self._loose: dict[str, int] = {}
         for name, at in self._exact.items():
             self._loose[folded(name)] = _BAD if folded(name) in self._loose else at
 
     def find(self, text: State) -> int:
-        return self._exact.get(unicodedata.normalize("NFC", str(text).strip()), self._loose.get(folded(text), _BAD))
+        return self._exact.get(normalised(text), self._loose.get(folded(text), _BAD))
 
 
 @lru_cache(maxsize=4)
@@ -70,14 +75,14 @@ def columns_of(block: Block, data: Data) -> list[int]:
     """For each id of a step, its column or -1."""
     if block.latent:
         return [-1] * block.size
-    found = _columns_named(data, block.columns or block.names())
-    if not block.is_span or min(found) < 0:
-        return found if not block.is_span else [-1] * block.size
-    if found[1] - found[0] + 1 != block.size:
-        spanned = f"{'..'.join(block.columns)} spans {found[1] - found[0] + 1}"
+    places = _columns_named(data, block.columns or block.names())
+    if not block.is_span or min(places) < 0:
+        return places if not block.is_span else [-1] * block.size
+    if places[1] - places[0] + 1 != block.size:
+        spanned = f"{'..'.join(block.columns)} spans {places[1] - places[0] + 1}"
         message = f"{block.name} needs {count(block.size, 'column')}, but {spanned}"
         raise Error(message, block.span, "a span counts columns in the file's order")
-    return list(range(found[0], found[1] + 1))
+    return list(range(places[0], places[1] + 1))
 
 
 def bad_cell(data: Data, column: Column, rows: NDArray[np.bool_], problem: str, hint: str) -> Error:
@@ -109,10 +114,10 @@ def states_in(data: Data, column: Column, domain: Domain, name: str) -> NDArray[
     is_binary = by_number.keys() == {0, 1}
     table = []
     for level, number in zip(column.levels, column.numbers.tolist(), strict=True):
-        found = spellings.find(level)
-        if found == _BAD:
-            found = by_number.get(_number_of(level) if is_binary and np.isnan(number) else number, _BAD)
-        table.append(-1 if found == _BAD and column.is_hole(level) else found)
+        code = spellings.find(level)
+        if code == _BAD:
+            code = by_number.get(_number_of(level) if is_binary and np.isnan(number) else number, _BAD)
+        table.append(-1 if code == _BAD and column.is_hole(level) else code)
     codes: NDArray[Any] = np.array([*table, -1], np.min_scalar_type(-max(len(domain), 2)))[column.codes]
     if _BAD in table and (wrong := codes == _BAD).any():
         hint = domain.suggest(str(column.levels[column.codes[wrong.argmax()]]))

@@ -1,96 +1,74 @@
-"""Turns columns of strings, or typed ones from Parquet, Polars and pandas, into data."""
+"""Turns Polars columns of strings or floats into the columns of data, and back."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from pgmlang.data.survey import Finding, Survey
+from pgmlang.data.survey import ColumnFormat, Survey
+from pgmlang.data.typed import as_numbers
 from pgmlang.errors import Error
 from pgmlang.ir.arrays import Bools, Floats
-from pgmlang.ir.data import MISSING_WORDS, Column
+from pgmlang.ir.data import MISSING_WORDS, PADDED_CODE, Column
 
 _MOST_NUMERIC_LEVELS = 1000
 _MOST_CODES = 50  # numbers that may be labels, such as the versions 1.1 and 1.10
 _PLAIN = re.compile(r"[A-Za-z_][A-Za-z_0-9]*|[0-9]+")
-_PLAINLY_A_POINT, _PADDED = r"^[-+]?\d*\.(\d{1,2}|\d{4,})$", r"^(0\d+|\d{16,})$"
+_PLAINLY_A_POINT = r"^[-+]?\d*\.(\d{1,2}|\d{4,})$"
 _EXPONENT = r"([eE][-+]?\d+)?"
 _SPACES = "[ '\u00a0\u202f\u2009]"
 _WITH_POINT = rf"^[-+]?((\d+|[1-9]\d{{0,2}}((,|{_SPACES})\d{{3}})+)(\.\d*)?|\.\d+){_EXPONENT}$"
 _WITH_COMMA = rf"^[-+]?((\d+|[1-9]\d{{0,2}}((\.|{_SPACES})\d{{3}})+)(,\d*)?|,\d+){_EXPONENT}$"
 
 
-def from_pandas(frame: Any) -> pl.DataFrame:
-    """Through NumPy, which needs no Arrow. A named index is a column."""
-    frame = frame.reset_index() if any(name is not None for name in frame.index.names) else frame
-    columns = []
-    for name, cells in frame.items():
-        if getattr(cells.dtype, "kind", "O") == "f":
-            columns.append(pl.Series(str(name), cells.to_numpy(float, na_value=np.nan)))
-        else:
-            codes, levels = cells.factorize()
-            texts = pl.Series(str(name), [*map(str, levels), None], pl.String)
-            columns.append(texts.gather(codes % len(texts)))
-    return pl.DataFrame(columns)
-
-
 def read_columns(
-    frame: pl.DataFrame, missing: Sequence[str], decimal: str | None, survey: Survey | None = None
+    table: Mapping[str, pl.Series], missing: Sequence[str], decimal: str | None, survey: Survey | None = None
 ) -> tuple[Column, ...]:
-    """A comma is the decimal mark of a column that reads only that way."""
-    frame = pl.DataFrame([_as_floats_or_text(series) for series in frame.iter_columns()])
-    texts = {f"c{at}": series for at, series in enumerate(frame.iter_columns()) if series.dtype == pl.String}
+    """The columns that these series spell. A comma is the decimal mark of one that reads only that way."""
+    texts = {f"c{at}": series for at, series in enumerate(table.values()) if series.dtype == pl.String}
     coded, elsewhere = iter(_factorised(pl.DataFrame(texts)) if texts else ()), survey.elsewhere if survey else {}
-    readings = [
-        _Reading(own, next(coded) if own.dtype == pl.String else None, missing, elsewhere)
-        for own in frame.iter_columns()
+    parsers = [
+        _ColumnParser(name, series, next(coded) if series.dtype == pl.String else None, missing, elsewhere)
+        for name, series in table.items()
     ]
-    has_commas, columns = any(reading.prefers == "," for reading in readings), []
-    for reading in readings:
-        mark = decimal or (reading.mark(has_commas) if not survey or survey.is_whole else reading.prefers or ".")
-        columns.append(reading.column(mark))
-        if survey and reading.typed is None and len(reading.levels):
-            survey.findings[reading.name] = reading.finding(mark, columns[-1])
+    has_commas, columns = any(parser.prefers == "," for parser in parsers), []
+    for parser in parsers:
+        mark = decimal or (parser.mark(has_commas) if not survey or survey.is_whole else parser.prefers or ".")
+        columns.append(parser.column(mark))
+        if survey and parser.floats is None and len(parser.levels):
+            survey.formats[parser.name] = parser.format(mark, columns[-1])
     return tuple(columns)
-
-
-def _as_floats_or_text(series: pl.Series) -> pl.Series:
-    if series.dtype == pl.String:
-        return series
-    if series.dtype.is_nested() or series.dtype in (pl.Binary, pl.Object):
-        return pl.Series(series.name, [None if cell is None else str(cell) for cell in series.to_list()], pl.String)
-    if series.dtype.is_float() or series.dtype.is_decimal():
-        return series.cast(pl.Float64)
-    return series.dt.to_string() if series.dtype.is_temporal() else series.cast(pl.String)
 
 
 def _factorised(texts: pl.DataFrame) -> list[tuple[pl.Series, NDArray[Any]]]:
     """Each column's distinct cells, and each row's place among them or -1. All at once, which shares out the work."""
-    distinct = [
-        own[0] for own in texts.select(pl.all().drop_nulls().unique(maintain_order=True).implode()).iter_columns()
-    ]
-    places = (pl.col(name).cast(pl.Enum(own)).to_physical() for name, own in zip(texts.columns, distinct, strict=True))
-    codes = texts.select(own.cast(pl.Int32).fill_null(-1) for own in places)
-    return list(zip(distinct, (own.to_numpy() for own in codes.iter_columns()), strict=True))
+    lists = texts.select(pl.all().drop_nulls().unique(maintain_order=True).implode())
+    levels = {column.name: column[0] for column in lists.iter_columns()}
+    codes = texts.select(
+        pl.col(name).cast(pl.Enum(cells)).to_physical().cast(pl.Int32).fill_null(-1) for name, cells in levels.items()
+    )
+    return list(zip(levels.values(), (column.to_numpy() for column in codes.iter_columns()), strict=True))
 
 
-class _Reading:
+class _ColumnParser:
+    """A column's distinct cells, as numbers under each decimal mark. It `prefers` the mark that reads more of them."""
+
     def __init__(
         self,
+        name: str,
         series: pl.Series,
         coded: tuple[pl.Series, NDArray[Any]] | None,
         missing: Sequence[str],
         elsewhere: Mapping[str, Sequence[str]],
     ) -> None:
-        self.name, self.missing = series.name.strip(), missing
+        self.name, self.missing = name, missing
         self.prefers: str | None = "."
-        self.typed: Floats | None = None if coded else series.to_numpy()
+        self.floats: Floats | None = None if coded else series.to_numpy()
         if coded is None:
             return
         self.levels, self.codes = coded
@@ -123,8 +101,8 @@ class _Reading:
     def _numbers(self, pattern: str, grouping: str, mark: str) -> Floats:
         text = pl.first().str.replace("\u2212", "-", literal=True)
         plain = text.str.replace_all(f"{grouping}|{_SPACES}", "").str.replace(mark, ".", literal=True)
-        found = pl.when(text.str.contains(pattern)).then(plain.cast(pl.Float64, strict=False))
-        return self.levels.to_frame().select(found).to_series().to_numpy()
+        numbers = pl.when(text.str.contains(pattern)).then(plain.cast(pl.Float64, strict=False))
+        return self.levels.to_frame().select(numbers).to_series().to_numpy()
 
     def mark(self, others_have_commas: bool) -> str:
         if self.prefers is not None:
@@ -138,9 +116,9 @@ class _Reading:
         )
 
     def column(self, mark: str) -> Column:
-        codes_as_numbers = _as_numbers(tuple(self.missing))
-        if self.typed is not None:
-            return Column.of_numbers(self.name, np.where(np.isin(self.typed, codes_as_numbers), np.nan, self.typed))
+        codes_as_numbers = as_numbers(tuple(self.missing))
+        if self.floats is not None:
+            return Column.of_numbers(self.name, np.where(np.isin(self.floats, codes_as_numbers), np.nan, self.floats))
         numbers = self.by_mark[mark] if mark in self.by_mark else self._numbers(_WITH_COMMA, r"\.", ",")
         is_kept = ~np.isin(numbers, codes_as_numbers)
         levels, numbers = (
@@ -150,11 +128,11 @@ class _Reading:
         renumbered = np.append(np.where(is_kept, np.cumsum(is_kept) - 1, -1), -1)[np.append(self.places, -1)]
         codes = renumbered.astype(np.min_scalar_type(-max(len(levels), 1)))[self.codes]
         is_numeric = (~np.isnan(numbers) | self.is_hole[is_kept]).all()
-        if len(levels) > _MOST_NUMERIC_LEVELS and is_numeric and not levels.str.contains(_PADDED).any():
+        if len(levels) > _MOST_NUMERIC_LEVELS and is_numeric and not levels.str.contains(PADDED_CODE).any():
             return Column.of_numbers(self.name, np.append(numbers, np.nan)[codes])
         return Column(self.name, codes, tuple(levels.to_list()), numbers)
 
-    def finding(self, mark: str, column: Column) -> Finding:
+    def format(self, mark: str, column: Column) -> ColumnFormat:
         """The first cell of each kind: read by a point or not, by a comma or not, differently or not, padded or not."""
         point, comma = self.by_mark["."], self.by_mark.get(",")
         if len(self.levels) <= _MOST_CODES:
@@ -162,30 +140,23 @@ class _Reading:
         else:
             other = np.full(len(point), np.nan) if comma is None else comma
             kinds = [np.isfinite(point), np.isfinite(other), point == other, self.is_hole]
-            kinds += [self.levels.str.contains(pattern).to_numpy() for pattern in (_PADDED, _PLAINLY_A_POINT)]
+            kinds += [self.levels.str.contains(pattern).to_numpy() for pattern in (PADDED_CODE, _PLAINLY_A_POINT)]
             cells = self.levels.gather(np.unique(np.packbits(kinds, axis=0)[0], return_index=True)[1]).to_list()
         is_moot = comma is not None and np.array_equal(point, comma, equal_nan=True)
-        return Finding(tuple(cells), None if is_moot else mark, column.is_text(keeps_text=True))
-
-
-@cache
-def _as_numbers(words: tuple[str, ...]) -> Floats:
-    return pl.Series(words, dtype=pl.String).cast(pl.Float64, strict=False).drop_nulls().to_numpy()
+        return ColumnFormat(tuple(cells), None if is_moot else mark, column.is_text(keeps_text=True))
 
 
 def to_polars(columns: Sequence[Column]) -> pl.DataFrame:
-    found = []
-    for column in columns:
-        if column.codes is None:
-            series = pl.Series(column.name, column.numbers, nan_to_null=True)
-            is_whole = ((series % 1 == 0) & (series.abs() < 2**53)).all() and not column.name.startswith("P(")
-            found.append(series.cast(pl.Int64) if is_whole else series)
-            continue
-        cells = column.level_cells(keeps_text=True)
-        kinds = {type(cell) for cell in cells} - {type(None)}
-        cells = [cell if cell is None or str not in kinds else str(cell) for cell in cells]
-        kind = pl.String if str in kinds or not kinds else pl.Float64 if float in kinds else pl.Int64
-        found.append(
-            pl.Series(column.name, cells, kind, strict=False).gather(column.codes.astype(np.int64) % len(cells))
-        )
-    return pl.DataFrame(found)
+    return pl.DataFrame({column.name: _series(column) for column in columns})
+
+
+def _series(column: Column) -> pl.Series:
+    if column.codes is None:
+        known = column.numbers[~np.isnan(column.numbers)]
+        is_whole = ((known == np.trunc(known)) & (np.abs(known) < 2**53)).all() and not column.name.startswith("P(")
+        return pl.Series(column.numbers, nan_to_null=True).cast(pl.Int64 if is_whole else pl.Float64)
+    cells = column.level_cells(keeps_text=True)
+    kinds = {type(cell) for cell in cells} - {type(None)}
+    cells = [cell if cell is None or str not in kinds else str(cell) for cell in cells]
+    dtype = pl.String if str in kinds or not kinds else pl.Float64 if float in kinds else pl.Int64
+    return pl.Series(cells, dtype=dtype, strict=False).gather(column.codes.astype(np.int64) % len(cells))

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
+from pgmlang.data.columns import normalised
 from pgmlang.errors import Error, count
 from pgmlang.ir.arrays import NO_INTS, Ints
 
@@ -18,9 +19,12 @@ _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.I)
 
 
 class Sheet(NamedTuple):
-    """Named columns, and the number of each row in its file. `header` has every cell of that row."""
+    """Columns by name, and the number of each row in its file. `header` has every cell of that row.
 
-    frame: pl.DataFrame
+    The names are kept apart from the series, as Polars takes a name such as `*` or `^x$` for a pattern.
+    """
+
+    columns: Mapping[str, pl.Series]
     numbers: Ints
     header: Sequence[str | None] = ()
 
@@ -66,12 +70,12 @@ def table_in(
         cause = "it is a total of the rows above, and would be counted as one more"
         raise Error(f"{name}, row {(shift or 0) + rows[-1] + 1}: {cause}", None, "delete that row")
     kept = [at for at, title in enumerate(header) if is_used[at] or (title is not None and at < width)]
-    names = [header[at] or f"c{at + 1}" for at in kept]
+    names = [normalised(header[at] or f"c{at + 1}") for at in kept]
     for twice in [title for title, times in Counter(names).items() if times > 1][:1]:
         hint = "give each its own name; if the file has no header, add header = false"
         raise Error(f"{name} has two columns named {twice}", None, hint)
     return Sheet(
-        body.select(pl.col(body.columns[at]).alias(title) for at, title in zip(kept, names, strict=True)),
+        {title: body.to_series(at) for at, title in zip(kept, names, strict=True)},
         (shift or 0) + rows + 1,
         header[: None if lengths is None else lengths[top]],
     )
@@ -89,9 +93,13 @@ def _ends_in_total(body: pl.DataFrame) -> bool:
     """The last row alone is labelled so, and has a number that is at least the sum of those above it."""
     if body.height < 3 or not any(_TOTAL.fullmatch(cell or "") for cell in body.row(-1)):
         return False
-    is_labelled = any(_TOTAL.fullmatch(own[-1] or "") and (own == own[-1]).sum() == 1 for own in body.iter_columns())
+    is_labelled = any(
+        _TOTAL.fullmatch(cells[-1] or "") and (cells == cells[-1]).sum() == 1 for cells in body.iter_columns()
+    )
     numbers = body.select(pl.all().str.replace(",", ".", literal=True).cast(pl.Float64, strict=False))
-    return is_labelled and any(0 < 0.999 * float(own[:-1].sum()) <= (own[-1] or 0) for own in numbers.iter_columns())
+    return is_labelled and any(
+        0 < 0.999 * float(cells[:-1].sum()) <= (cells[-1] or 0) for cells in numbers.iter_columns()
+    )
 
 
 def _heads_numbers(cells: list[tuple[str | None, ...]]) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from pgmlang import limits
-from pgmlang.data.columns import bad_cell, folded, leveled
+from pgmlang.data.columns import bad_cell, folded, leveled, normalised
 from pgmlang.data.stream import Stream
 from pgmlang.errors import Error
 from pgmlang.ir.data import Data
@@ -51,6 +51,7 @@ def _domain_of(data: Data, at: int, totals: Mapping[State, int]) -> Domain:
     states: dict[object, tuple[float, str, State]] = {}
     for i in sorted(used, key=lambda i: (-totals.get(column.levels[i], times[i]), str(column.levels[i]))):
         level, number = str(column.levels[i]), float(column.numbers[i])
+        level = level if column.are_states else normalised(level)
         if np.isnan(number) or column.are_states:
             level = folded(level) if folded(level) in ("true", "false") else level
             key = level if column.are_states else folded(level)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import gzip
 import threading
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
@@ -13,7 +15,7 @@ import numpy as np
 import polars as pl
 
 from pgmlang import limits
-from pgmlang.data import reading, text
+from pgmlang.data import reading, text, workbook
 from pgmlang.data.header import Sheet
 from pgmlang.data.reading import Options
 from pgmlang.data.survey import Survey
@@ -24,6 +26,27 @@ _CHARACTERS_A_CELL = 4  # what a cell of Parquet counts as
 _LONGEST_QUOTE = 1 << 20  # past which a quote is taken to be a stray one
 
 
+class Stamp(NamedTuple):
+    """What a file was when it was cut. A worker's copy has another `status` (size and times), but the same checksum."""
+
+    status: tuple[int, ...]
+    checksum: int
+
+
+def _status(path: Path) -> tuple[int, ...]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+@lru_cache(maxsize=1024)
+def _stamp(path: Path, status: tuple[int, ...]) -> Stamp:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            checksum = zlib.crc32(block, checksum)
+    return Stamp(status, checksum)
+
+
 class Piece(NamedTuple):
     """`length` characters from the place `start`, or for Parquet rows. `before` records of the file come before it.
 
@@ -32,7 +55,7 @@ class Piece(NamedTuple):
 
     path: Path
     name: str
-    stamp: int
+    stamp: Stamp
     start: int
     length: int
     before: int = 0
@@ -45,7 +68,7 @@ def size_of(paths: Sequence[Path], most: int) -> int:
     total = 0
     for path in paths:
         with reading.readable(path):
-            if path.suffix.lower() in reading.WORKBOOKS:
+            if path.suffix.lower() in workbook.EXTENSIONS:
                 return 0
             if path.suffix.lower() == ".parquet":
                 total += _CHARACTERS_A_CELL * int(np.prod(_shape(path)))
@@ -67,7 +90,7 @@ def _shape(path: Path) -> tuple[int, int]:
 
 def cut(path: Path, size: int, options: Options, remark: Callable[[str], None]) -> Iterator[Piece]:
     with reading.readable(path):
-        whole = Piece(path.absolute(), str(path), path.stat().st_size, 0, 0)
+        whole = Piece(path.absolute(), str(path), _stamp(path.absolute(), _status(path)), 0, 0)
         if path.suffix.lower() == ".parquet":
             rows, columns = _shape(path)
             step = max(1, size // (_CHARACTERS_A_CELL * columns))
@@ -116,7 +139,7 @@ class _Cursor(threading.local):
         self._open = ExitStack()
 
     def read(self, piece: Piece, encoding: str | None) -> str:
-        if self._key != (key := (piece.path, piece.path.stat().st_mtime_ns, encoding)):
+        if self._key != (key := (piece.path, _status(piece.path), encoding)):
             self._open.close()
             self._file, self._key = self._open.enter_context(text.opened(piece.path, encoding)), key
         with text.decoding(piece.path, encoding):
@@ -137,13 +160,19 @@ _cursor = _Cursor()
 
 def load(piece: Piece, options: Options, survey: Survey) -> Data:
     with reading.readable(piece.path):
-        if piece.path.stat().st_size != piece.stamp:
-            raise Error(f"{piece.name} has changed, or is another file where it is read", None, "read it again")
-        if piece.separator is None:
-            frame = _scan(piece.path).slice(piece.start, piece.length).collect()
-            sheet = Sheet(frame, piece.before + np.arange(frame.height) + 1)
-        else:
-            content, shift = piece.heading + _cursor.read(piece, options.encoding), piece.before - bool(piece.heading)
-            own = options._replace(separator=piece.separator)
-            sheet = reading.delimited(content, piece.name, own, lambda _: None, shift if piece.start else None)
+        try:
+            sheet = _sheet(piece, options)
+        finally:  # after the reading, which an edit may overlap; and in place of any fault that the edit has caused
+            status = _status(piece.path)
+            if status != piece.stamp.status and _stamp(piece.path, status).checksum != piece.stamp.checksum:
+                raise Error(f"{piece.name} has changed, or is another file where it is read", None, "read it again")
     return reading.joined([sheet], [piece.name], options, survey)
+
+
+def _sheet(piece: Piece, options: Options) -> Sheet:
+    if piece.separator is None:
+        frame = _scan(piece.path).slice(piece.start, piece.length).collect()
+        return reading.parquet_sheet(frame, piece.name, piece.before)
+    content, shift = piece.heading + _cursor.read(piece, options.encoding), piece.before - bool(piece.heading)
+    options = options._replace(separator=piece.separator)
+    return reading.delimited(content, piece.name, options, lambda _: None, shift if piece.start else None)

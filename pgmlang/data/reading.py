@@ -5,28 +5,28 @@ from __future__ import annotations
 import csv
 import glob
 import io
+import os
 import re
-import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
 from pgmlang import limits
-from pgmlang.data import frames, header, text
-from pgmlang.data.columns import require_column, require_same_columns, weights_of
+from pgmlang.data import frames, header, text, typed, workbook
+from pgmlang.data.columns import normalised, require_column, require_same_columns, weights_of
 from pgmlang.data.header import Sheet
 from pgmlang.data.survey import Survey
 from pgmlang.data.writing import unguarded
-from pgmlang.errors import Error, did_you_mean, listing
+from pgmlang.errors import Error, did_you_mean
+from pgmlang.execution.paths import expand_home
 from pgmlang.ir.data import Data, Origin
-
-WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 
 
 class Options(NamedTuple):
@@ -41,17 +41,31 @@ class Options(NamedTuple):
 
 
 def files_matching(folder: Path, pattern: str) -> list[Path]:
-    """In natural order, so that part2 comes before part10."""
-    path = folder / pattern
-    if path.exists():
+    """The files that a path or a glob names, in natural order, so that part2 comes before part10."""
+    path = folder / (pattern := expand_home(pattern))
+    if os.path.exists(path):
         return [path]
-    found = sorted(glob.glob(pattern, root_dir=folder), key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(30), name))
-    if not found:
-        hint = did_you_mean(
-            path.name, (p.name for p in path.parent.glob("*")), "a path is relative to the file that holds it"
-        )
+    names = glob.glob(_glob_of(folder, pattern), root_dir=folder, recursive=True) if "\0" not in pattern else []
+    names.sort(key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(30), name))
+    paths = [folder / name for name in names if not os.path.isdir(folder / name)]
+    if not paths:
+        siblings = glob.glob("*", root_dir=path.parent) if os.path.isdir(path.parent) else []
+        hint = did_you_mean(path.name, siblings, "a path is relative to the file that holds it")
         raise Error(f"there is no file {path}", None, hint)
-    return [folder / name for name in found]
+    # A link to a folder would have `**` find its files twice.
+    return list({os.path.realpath(path): path for path in paths}.values()) if "**" in pattern else paths
+
+
+def _glob_of(folder: Path, pattern: str) -> str:
+    """Brackets stand for themselves if they hold one character, or if some file or folder has them in its name."""
+    built = ""
+    for part in Path(re.sub(r"(^|/)\*\*(?=[^/*])", r"\1**/*", pattern)).parts:
+        literal = os.path.join(built, part.replace("[", "[[]"))
+        is_literal = "[" in part and (
+            re.search(r"\[\w\]", part) or any(glob.iglob(literal, root_dir=folder, recursive=True))
+        )
+        built = literal if is_literal else os.path.join(built, part)
+    return built
 
 
 def read(paths: Sequence[Path], options: Options, remark: Callable[[str], None]) -> Data:
@@ -59,25 +73,43 @@ def read(paths: Sequence[Path], options: Options, remark: Callable[[str], None])
 
 
 def joined(sheets: Sequence[Sheet], files: Sequence[str], options: Options, survey: Survey | None = None) -> Data:
-    names = sheets[0].frame.columns
     for file, sheet in zip(files, sheets, strict=True):
-        require_same_columns(file, sheet.frame.columns, files[0], names)
-    frame = pl.concat([sheet.frame.select(names) for sheet in sheets], how="vertical_relaxed")
+        require_same_columns(file, sheet.columns, files[0], sheets[0].columns)
     file_of = np.repeat(np.arange(len(files), dtype=np.min_scalar_type(len(files))), [len(s.numbers) for s in sheets])
     origin = Origin(tuple(files), file_of, np.concatenate([sheet.numbers for sheet in sheets]).astype(np.uint32))
     try:
-        return replace(from_frame(frame, options, origin, survey), gaps=origin.gaps())
+        return replace(_data(sheets, options, origin, survey), gaps=origin.gaps())
     except Error as error:
         error.message = error.message if error.message.startswith(tuple(files)) else f"{files[0]}: {error.message}"
         raise
 
 
-def from_frame(
-    frame: pl.DataFrame, options: Options, origin: Origin | None = None, survey: Survey | None = None
+def from_frame(frame: Any, options: Options) -> Data:
+    """The data in a pandas or Polars frame."""
+    columns = _by_name(typed.columns_of(frame), "the frame")
+    return _data([Sheet(columns, np.arange(len(frame)))], options)
+
+
+def parquet_sheet(frame: pl.DataFrame, name: str, before: int = 0) -> Sheet:
+    return Sheet(_by_name(typed.columns_of(frame), name), before + np.arange(frame.height) + 1)
+
+
+def _by_name(columns: Sequence[tuple[str, pl.Series]], source: str) -> Mapping[str, pl.Series]:
+    for name, times in Counter(normalised(name) for name, _ in columns).most_common(1):
+        if times > 1:
+            raise Error(f"{source} has two columns named {name}", None, "give each its own name")
+    return {normalised(name): series for name, series in columns}
+
+
+def _data(
+    sheets: Sequence[Sheet], options: Options, origin: Origin | None = None, survey: Survey | None = None
 ) -> Data:
-    data = Data(frames.read_columns(frame, options.missing, options.decimal, survey), frame.height, origin)
-    if len(data.names) < len(data.columns):
-        raise Error("two columns have the same name", None, "give each its own")
+    table = {
+        name: typed.stacked([sheet.columns[name] for sheet in sheets], options.missing, options.decimal)
+        for name in sheets[0].columns
+    }
+    rows = sum(len(sheet.numbers) for sheet in sheets)
+    data = Data(frames.read_columns(table, options.missing, options.decimal, survey), rows, origin)
     weight, by = (name and require_column(data, name).name for name in (options.weight, options.by))
     data = replace(data, weight=weight, by=by)
     weights_of(data)
@@ -97,10 +129,9 @@ def readable(path: Path) -> Iterator[None]:
 def _sheet(path: Path, options: Options, remark: Callable[[str], None]) -> Sheet:
     with readable(path):
         if path.suffix.lower() == ".parquet":
-            frame = pl.read_parquet(path.read_bytes())
-            return Sheet(frame, np.arange(frame.height) + 1)
-        if path.suffix.lower() in WORKBOOKS:
-            cells = text.trimmed(_worksheet(path, options.sheet, remark))
+            return parquet_sheet(pl.read_parquet(path.read_bytes()), str(path))
+        if path.suffix.lower() in workbook.EXTENSIONS:
+            cells = text.trimmed(workbook.grid(path, options.sheet, options.decimal, remark))
             return header.table_in(cells, None, options.header, str(path), remark)
         with text.opened(path, options.encoding) as file:
             content = text.checked(file.read(limits.WHOLE_CHARACTERS + 2), path, options.encoding)
@@ -129,42 +160,5 @@ def delimited(
     sheet = header.table_in(*cells, options.header, name, remark, shift)
     if "'" not in content:
         return sheet
-    frame = sheet.frame.select(unguarded(pl.all()))
-    frame.columns = pl.select(unguarded(pl.lit(pl.Series(frame.columns)))).to_series().to_list()
-    return sheet._replace(frame=frame)
-
-
-def _worksheet(path: Path, sheet: str | None, remark: Callable[[str], None]) -> pl.DataFrame:
-    import fastexcel
-
-    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:  # an .xls is no archive
-        size = sum(member.file_size for member in archive.infolist())
-        limits.require(size, limits.WORKBOOK_BYTES, "bytes when unpacked", None, "save the sheet as CSV")
-    try:
-        book = fastexcel.read_excel(path)
-        names = book.sheet_names
-        if sheet is None and len(names) > 1:
-            remark(f"{path}: reading the sheet {names[0]}; `sheet` chooses among {listing(names)}")
-        wanted = ({str(number): name for number, name in enumerate(names, 1)} | {name: name for name in names}).get(
-            sheet or ""
-        )
-        if sheet is not None and wanted is None:
-            raise Error(
-                f"{path} has no sheet {sheet}", None, did_you_mean(str(sheet), names, f"it has {listing(names)}")
-            )
-        texts, numbers = (
-            book.load_sheet(wanted or 0, header_row=None, skip_rows=0, dtypes=kind).to_polars()
-            for kind in ("string", "float")
-        )
-    except fastexcel.FastExcelError as fault:
-        raise Error(
-            f"cannot read {path}: {str(fault).splitlines()[0]}", None, "check that it is a whole workbook"
-        ) from None
-    # As text a number comes rounded, so a fraction is taken from the sheet as numbers.
-    return texts.select(
-        pl.when((number % 1 != 0) & own.str.contains(r"^-?[\d.]+$"))
-        .then(number.cast(pl.String))
-        .otherwise(own)
-        .alias(own.name)
-        for own, number in zip(texts.iter_columns(), numbers.iter_columns(), strict=True)
-    )
+    columns = zip(unguarded(pl.Series(list(sheet.columns))), map(unguarded, sheet.columns.values()), strict=True)
+    return sheet._replace(columns=_by_name(list(columns), name))

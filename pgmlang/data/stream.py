@@ -22,38 +22,38 @@ _COPIES = 4  # of the rows, that a call on all of them may make
 _TELLING_NUMBERS, _MOST_LEVELS = 100, 100_000
 
 
-class Held(NamedTuple):
-    """A piece, and anything that its making found out."""
+class Partition(NamedTuple):
+    """The rows of one piece, and a report of how they were made."""
 
     data: Data
-    findings: Any = None
+    report: Any = None
 
 
-def _surveyed(held: Held) -> tuple[int, int, Data, Any]:
-    data = held.data
+def _summary(partition: Partition) -> tuple[int, int, Data, Any]:
+    data = partition.data
     size = sum(column.numbers.nbytes + (0 if column.codes is None else column.codes.nbytes) for column in data.columns)
-    return data.rows, size + 5 * data.rows, joined([data.head], only_used=True), held.findings
+    return data.rows, size + 5 * data.rows, joined([data.head], only_used=True), partition.report
 
 
-def _applied(held: Held, names: tuple[str, ...], work: Callable[..., T], *common: Any) -> T:
+def _applied(partition: Partition, names: tuple[str, ...], work: Callable[..., T], *common: Any) -> T:
     """A later file may have its columns in another order."""
-    return work(replace(held.data, columns=tuple(held.data.names[name] for name in names)), *common)
+    return work(replace(partition.data, columns=tuple(partition.data.names[name] for name in names)), *common)
 
 
 class Stream(Data):
-    """What needs its `columns` gathers them, if they fit the memory. `findings` are the pieces' own, in order."""
+    """What needs its `columns` gathers them, if they fit the memory. It has `reports` of its pieces, in order."""
 
     def __init__(self, pieces: Sequence[Any], executor: Executor, memory_bytes: float) -> None:
-        sizes, total, findings, head = [], 0, [], None
-        for rows, size, own, found in executor.map(_surveyed, pieces):
-            if head and head.origin and own.origin:
-                require_same_columns(own.origin.files[0], own.names, head.origin.files[0], head.names)
-            head = own if head is None else head if head.rows >= 5 else joined([head, own])
+        sizes, total, reports, head = [], 0, [], None
+        for rows, size, first_rows, report in executor.map(_summary, pieces):
+            if head and head.origin and first_rows.origin:
+                require_same_columns(first_rows.origin.files[0], first_rows.names, head.origin.files[0], head.names)
+            head = first_rows if head is None else head if head.rows >= 5 else joined([head, first_rows])
             total += size
             sizes.append(rows)
-            findings.append(found)
+            reports.append(report)
         assert head is not None
-        self.pieces, self.executor, self.memory_bytes, self.findings = pieces, executor, memory_bytes, findings
+        self.pieces, self.executor, self.memory_bytes, self.reports = pieces, executor, memory_bytes, reports
         self.starts, self.size_bytes, self._head = starts_of(np.array(sizes)), total, head
         vars(self).update(rows=sum(sizes), weight=head.weight, by=head.by)
 
@@ -80,16 +80,16 @@ class Stream(Data):
 
     @cached_property
     def names(self) -> Mapping[str, Column]:
-        return _Named(self)
+        return _LazyColumns(self)
 
     def __repr__(self) -> str:
         return f"Stream({self.rows:,} rows)"
 
     def _in_piece(self, work: Callable[[Data, int], T], row: int) -> T:
         at = int(np.searchsorted(self.starts, row, "right")) - 1
-        own = int(row - self.starts[at])
-        found: T = next(self.executor.map(_applied, [self.pieces[at]], tuple(self.names), work, own))
-        return found
+        offset = int(row - self.starts[at])
+        result: T = next(self.executor.map(_applied, [self.pieces[at]], tuple(self.names), work, offset))
+        return result
 
     def place(self, row: int) -> str:
         return self._in_piece(Data.place, row)
@@ -111,8 +111,8 @@ class Stream(Data):
         sample, totals = None, [Counter[State]() for _ in names]
         for some, times in self.map(_census, names):
             sample = _census(joined([sample, some]), names)[0] if sample else some
-            for name, total, own in zip(names, totals, times, strict=True):
-                total.update(own)
+            for name, total, counts in zip(names, totals, times, strict=True):
+                total.update(counts)
                 if len(total) > _MOST_LEVELS and np.isnan(sample.names[name].numbers).any():
                     hint = "if it is an id, name the other columns; or declare its states"
                     raise Error(f"the column {name} has over {_MOST_LEVELS:,} different cells", None, hint)
@@ -120,7 +120,7 @@ class Stream(Data):
         return sample, totals
 
 
-class _Named(Mapping[str, Column]):
+class _LazyColumns(Mapping[str, Column]):
     """The names are at hand, and only a column itself needs the rows."""
 
     def __init__(self, stream: Stream) -> None:
@@ -162,10 +162,10 @@ def _is_numeric(column: Column) -> bool:
 def joined(parts: Sequence[Data], only_used: bool = False) -> Data:
     first, origins = parts[0], [part.origin for part in parts if part.origin]
     columns = tuple(_joined_column([part.names[name] for part in parts], only_used) for name in first.names)
-    files = {name: at for at, name in enumerate(dict.fromkeys(name for own in origins for name in own.files))}
+    files = {name: at for at, name in enumerate(dict.fromkeys(name for part in origins for name in part.files))}
     kind = np.min_scalar_type(len(files))
-    file_of = np.concatenate([np.array([files[name] for name in own.files], kind)[own.file_of] for own in origins])
-    origin = Origin(tuple(files), file_of, np.concatenate([own.numbers for own in origins]))
+    file_of = np.concatenate([np.array([files[name] for name in part.files], kind)[part.file_of] for part in origins])
+    origin = Origin(tuple(files), file_of, np.concatenate([part.numbers for part in origins]))
     return Data(columns, sum(part.rows for part in parts), origin, first.weight, first.by, origin.gaps())
 
 

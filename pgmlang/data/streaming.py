@@ -12,7 +12,7 @@ from pgmlang import limits
 from pgmlang.data import pieces, reading
 from pgmlang.data.header import Sheet
 from pgmlang.data.reading import Options
-from pgmlang.data.stream import Held, Stream
+from pgmlang.data.stream import Partition, Stream
 from pgmlang.data.survey import Survey, telling_cells
 from pgmlang.errors import Error
 from pgmlang.execution.executor import Executor
@@ -40,22 +40,20 @@ def read(
         raise Error(f"{paths[0]} is empty", None, "it needs a header, and a row for each case")
 
     def loaded(elsewhere: dict[str, list[str]]) -> Stream:
-        held = executor.hold(_loaded, listed, options, executor.shared(elsewhere), progress=progress)
-        return Stream(held, executor, memory_bytes)
+        partitions = executor.hold(_loaded, listed, options, executor.shared(elsewhere), progress=progress)
+        return Stream(partitions, executor, memory_bytes)
 
     stream = loaded({})
-    cells, whole = telling_cells(stream.findings), Survey(is_whole=True)
+    cells, whole = telling_cells(stream.reports), Survey(is_whole=True)
     longest = max(map(len, cells.values()), default=0)
-    frame = pl.DataFrame(
-        [pl.Series(name, own).extend_constant(None, longest - len(own)) for name, own in cells.items()]
-    )
-    reading.joined([Sheet(frame, np.arange(longest))], [str(paths[0])], options._replace(weight=None, by=None), whole)
-    if all(own.suits(whole.findings[name]) for findings in stream.findings for name, own in findings.items()):
+    columns = {name: pl.Series(texts).extend_constant(None, longest - len(texts)) for name, texts in cells.items()}
+    reading.joined([Sheet(columns, np.arange(longest))], [str(paths[0])], options._replace(weight=None, by=None), whole)
+    if all(used.suits(whole.formats[name]) for formats in stream.reports for name, used in formats.items()):
         return stream
     del stream  # with its temporary file
     return loaded(cells)
 
 
-def _loaded(piece: pieces.Piece, options: Options, elsewhere: dict[str, list[str]]) -> Held:
+def _loaded(piece: pieces.Piece, options: Options, elsewhere: dict[str, list[str]]) -> Partition:
     survey = Survey(elsewhere)
-    return Held(pieces.load(piece, options, survey), survey.findings)
+    return Partition(pieces.load(piece, options, survey), survey.formats)

@@ -7,29 +7,29 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
-class Finding(NamedTuple):
+class ColumnFormat(NamedTuple):
     """How a column was read, and the few `cells` that decided it. `mark` is None if it made no difference."""
 
     cells: tuple[str, ...]
     mark: str | None
     is_text: bool
 
-    def suits(self, whole: Finding) -> bool:
+    def suits(self, whole: ColumnFormat) -> bool:
         return (self.is_text or not whole.is_text) and self.mark in (None, whole.mark)
 
 
 @dataclass
 class Survey:
-    """A piece is read as if it also held the cells from `elsewhere`, and leaves its `findings` here."""
+    """A piece is read as if it also held the cells from `elsewhere`, and leaves its `formats` here."""
 
     elsewhere: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    findings: dict[str, Finding] = field(default_factory=dict)
+    formats: dict[str, ColumnFormat] = field(default_factory=dict)
     is_whole: bool = False  # only then is it an error that a column reads both ways
 
 
-def telling_cells(pieces: Sequence[Mapping[str, Finding]]) -> dict[str, list[str]]:
+def telling_cells(pieces: Sequence[Mapping[str, ColumnFormat]]) -> dict[str, list[str]]:
     cells: dict[str, dict[str, None]] = {}
-    for findings in pieces:
-        for name, finding in findings.items():
-            cells.setdefault(name, {}).update(dict.fromkeys(finding.cells))
-    return {name: list(own) for name, own in cells.items()}
+    for formats in pieces:
+        for name, column in formats.items():
+            cells.setdefault(name, {}).update(dict.fromkeys(column.cells))
+    return {name: list(texts) for name, texts in cells.items()}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from traceback import clear_frames
@@ -26,7 +27,7 @@ def guarded(texts: pl.Expr) -> pl.Expr:
     return pl.when(is_number).then(texts).otherwise(texts.str.replace(_FORMULA, "'$1"))
 
 
-def unguarded(texts: pl.Expr) -> pl.Expr:
+def unguarded(texts: pl.Series) -> pl.Series:
     return texts.str.replace(f"^'{_FORMULA[1:]}", "$1")
 
 
@@ -66,17 +67,24 @@ def table_of(value: Any, names: Sequence[str] = ()) -> pl.DataFrame:
 
 def write(frames: Iterator[pl.DataFrame], path: Path, extension: str) -> None:
     """The frames go one after another, and only one is held at a time."""
+    names = (first := next(frames)).columns
+    parts = map(_numbered, chain([first], frames))
     try:
         if extension == ".xlsx":
-            _write_workbook(map(_with_no_blank_row, frames), path)
+            _write_workbook(names, map(_with_no_blank_row, parts), path)
         elif extension == ".parquet":
-            _write_parquet(frames, path)
+            _write_parquet(names, parts, path)
         else:
-            _write_text(map(_with_no_blank_row, frames), path, "\t" if extension == ".tsv" else ",")
+            _write_text(names, map(_with_no_blank_row, parts), path, "\t" if extension == ".tsv" else ",")
     except (pl.exceptions.PolarsError, XlsxFileError) as fault:  # how they report a full disk
         if fault.__context__:
             clear_frames(fault.__context__.__traceback__)  # closes XlsxWriter's archive while its buffer is still open
         raise OSError(str(fault).partition("\n")[0]) from None
+
+
+def _numbered(frame: pl.DataFrame) -> pl.DataFrame:
+    """With numbers for names, as Polars takes a name such as `*` or `^x$` for a pattern."""
+    return pl.DataFrame({str(at): column for at, column in enumerate(frame.get_columns())})
 
 
 def _with_no_blank_row(frame: pl.DataFrame) -> pl.DataFrame:
@@ -89,16 +97,16 @@ def _with_no_blank_row(frame: pl.DataFrame) -> pl.DataFrame:
     return frame.with_columns(first.set(is_blank, unused[0].upper() if unused else ""))
 
 
-def _write_text(frames: Iterator[pl.DataFrame], path: Path, separator: str) -> None:
+def _write_text(names: list[str], frames: Iterator[pl.DataFrame], path: Path, separator: str) -> None:
+    header = pl.DataFrame([names], schema=[str(at) for at in range(len(names))], orient="row")
     with path.open("wb") as file:
-        for at, frame in enumerate(frames):
+        for frame in chain([header], frames):
             frame = frame.with_columns(guarded(pl.col(pl.String)).name.keep())
-            frame.columns = pl.select(guarded(pl.lit(pl.Series(frame.columns)))).to_series().to_list()
             # Quoting all text keeps a spreadsheet that splits at other marks from finding a formula inside a cell.
-            frame.write_csv(file, include_header=not at, separator=separator, quote_style="non_numeric")
+            frame.write_csv(file, include_header=False, separator=separator, quote_style="non_numeric")
 
 
-def _write_parquet(frames: Iterator[pl.DataFrame], path: Path) -> None:
+def _write_parquet(names: list[str], frames: Iterator[pl.DataFrame], path: Path) -> None:
     """A column has one type, which shows only when all its parts have been seen."""
     with TemporaryDirectory() as folder:
         parts, kinds = list[Path](), dict[str, set[pl.DataType]]()
@@ -108,16 +116,17 @@ def _write_parquet(frames: Iterator[pl.DataFrame], path: Path) -> None:
             for column in frame.iter_columns():
                 kinds.setdefault(column.name, set()).update([column.dtype] * (column.null_count() < len(column)))
         widest = {
-            name: next((k for k in (pl.String, pl.Float64, pl.Int64) if k() in own), pl.String)
-            for name, own in kinds.items()
+            name: next((k for k in (pl.String, pl.Float64, pl.Int64) if k() in seen), pl.String)
+            for name, seen in kinds.items()
         }
         for part in parts:
             frame = pl.read_parquet(part.read_bytes())
-            pl.DataFrame([own.cast(widest[own.name]) for own in frame.iter_columns()]).write_parquet(part)
+            columns = (column.cast(widest[column.name]) for column in frame.iter_columns())
+            pl.DataFrame(dict(zip(names, columns, strict=True))).write_parquet(part)
         pl.scan_parquet(parts, glob=False).sink_parquet(path.absolute(), row_group_size=50_000)
 
 
-def _write_workbook(frames: Iterator[pl.DataFrame], path: Path) -> None:
+def _write_workbook(names: list[str], frames: Iterator[pl.DataFrame], path: Path) -> None:
     content = io.BytesIO()
     with (
         TemporaryDirectory() as folder,
@@ -129,7 +138,7 @@ def _write_workbook(frames: Iterator[pl.DataFrame], path: Path) -> None:
             is_long = any(length and length > _CELL_CHARACTERS for length in longest.flat)
             if max(row, 1) + frame.height > _SHEET_ROWS or frame.width > _SHEET_COLUMNS or is_long:
                 raise Error("this is past the limits of a worksheet", None, "write it as .csv or .parquet")
-            for cells in [*[frame.columns] * (not row), *frame.iter_rows()]:
+            for cells in [*[names] * (not row), *frame.iter_rows()]:
                 for column, cell in enumerate(cells):
                     if isinstance(cell, str | bool) or (cell is not None and abs(cell) == float("inf")):
                         sheet.write_string(row, column, str(cell))

@@ -34,7 +34,7 @@ class _Opaque:
         """Dask goes by this, to keep a task with its data and to spill to disk."""
         buffers: list[pickle.PickleBuffer] = []
         rest = pickle.dumps(self.value, 5, buffer_callback=buffers.append)
-        return len(rest) + sum(memoryview(own).nbytes for own in buffers)
+        return len(rest) + sum(memoryview(buffer).nbytes for buffer in buffers)
 
 
 def _run(work: _Opaque, *arguments: _Opaque) -> _Opaque | Error:
@@ -80,6 +80,9 @@ class Cluster(Executor):
                 place = stack.enter_context(_on_loopback(threads)) if address == "local" else address
                 self._client = distributed.Client(place, timeout=10, set_as_default=False)
             except (OSError, ValueError, RuntimeError) as fault:
+                if address == "local":
+                    hint = 'each worker imports the main script, so put its work under `if __name__ == "__main__":`'
+                    raise Error(f"cannot start the workers of a local cluster: {fault}", None, hint) from None
                 hint = "give the address that `dask scheduler` prints, or local"
                 raise Error(f"cannot reach the cluster {address}: {fault}", None, hint) from None
             stack.callback(self._client.close)
@@ -96,7 +99,7 @@ class Cluster(Executor):
 
         if self._client.status != "running":
             raise _gone()
-        wrapped = (own if isinstance(own, Future) else _Opaque(own) for own in (work, *arguments))
+        wrapped = (value if isinstance(value, Future) else _Opaque(value) for value in (work, *arguments))
         with warnings.catch_warnings(action="ignore"):  # that a task is large
             return self._client.submit(_run, *wrapped, pure=False, **placing)
 
@@ -107,8 +110,8 @@ class Cluster(Executor):
         if not items or not isinstance(items[0], Future):
             return [None] * len(items)
         with _asking():
-            found = self._client.who_has(list(items))
-        return [list(found.get(item.key, ())) or None for item in items]
+            holders = self._client.who_has(list(items))
+        return [list(holders.get(item.key, ())) or None for item in items]
 
     def _result(self, future: Any, home: list[str] | None, again: Callable[[], Any]) -> Any:
         """A task that is tied to a `home` whose workers have died is sent `again`, to any."""
@@ -117,7 +120,7 @@ class Cluster(Executor):
             if home and self._alive.keys().isdisjoint(home):
                 future, home = again(), None
             try:
-                found = future.result(timeout=0.5)
+                result = future.result(timeout=0.5)
                 break
             except TimeoutError:
                 last_seen = monotonic() if self._workers() else last_seen
@@ -128,9 +131,9 @@ class Cluster(Executor):
                 self._workers()  # in case it is the scheduler that has failed
                 hint = "each worker needs this version of pgmlang, the same files, and enough memory"
                 raise Error(f"a task failed on the cluster: {type(fault).__name__}: {fault}", None, hint) from fault
-        if isinstance(found, Error):
-            raise found
-        return found.value
+        if isinstance(result, Error):
+            raise result
+        return result.value
 
     def _workers(self) -> dict[str, int]:
         """With their threads."""

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import mmap
 import pickle
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -40,7 +40,7 @@ class Executor:
                 progress(f"piece {at + 1:,} of {len(items):,}")
                 yield work(item, *common)
 
-        return _Shelf(results())
+        return _SpillFile(results())
 
     def shared(self, value: Any) -> Any:
         """For what many tasks need, so that it travels once."""
@@ -53,29 +53,33 @@ class Executor:
 LOCAL = Executor()
 
 
-class _Shelf(Sequence[Any]):
+class _SpillFile(Sequence[Any]):
     """Values in a temporary file that has no name, so that nobody else can open it and a kill leaves nothing."""
 
     def __init__(self, values: Iterable[Any]) -> None:
         from tempfile import TemporaryFile
 
-        self._starts, self._lock = list[int](), threading.Lock()
+        self._bounds = [0]
         try:
             self._file = TemporaryFile(buffering=0)  # noqa: SIM115
             weakref.finalize(self, self._file.close)
             for value in values:
-                self._starts.append(self._file.tell())
                 left = memoryview(pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
                 while left:
                     left = left[self._file.write(left) :]
+                self._bounds.append(self._file.tell())
         except OSError as fault:
             hint = "set TMPDIR to a folder with room, or raise --memory"
             raise Error(f"cannot keep the data in a temporary file: {fault.strerror}", None, hint) from None
 
     def __len__(self) -> int:
-        return len(self._starts)
+        return len(self._bounds) - 1
 
     def __getitem__(self, at: Any) -> Any:
-        with self._lock:
-            self._file.seek(self._starts[at])
-            return pickle.load(self._file)
+        """Mapped, as the file's position is shared with other threads and with forked processes."""
+        at = range(len(self))[at]
+        start, end = self._bounds[at : at + 2]
+        offset = start - start % mmap.ALLOCATIONGRANULARITY
+        with mmap.mmap(self._file.fileno(), end - offset, access=mmap.ACCESS_READ, offset=offset) as mapped:
+            mapped.seek(start - offset)
+            return pickle.load(mapped)

@@ -28,12 +28,12 @@ def _pool(threads: int, process: int) -> "ThreadPoolExecutor":
 def share(work: Callable[[Piece], Outcome], pieces: Sequence[Piece], threads: int, each: int = 1) -> Iterator[Outcome]:
     """`work` on every piece, in order. A thread takes `each` at a time, so that Ctrl-C is soon heard."""
 
-    def stripe(own: Sequence[Piece]) -> list[Outcome]:
-        return [work(piece) for piece in own]
+    def stripe(some: Sequence[Piece]) -> list[Outcome]:
+        return [work(piece) for piece in some]
 
     for first in range(0, len(pieces), threads * each):
         batch = pieces[first : first + threads * each]
         stripes = [batch[at::threads] for at in range(min(threads, len(batch)))]
-        others = [_pool(threads - 1, os.getpid()).submit(copy_context().run, stripe, own) for own in stripes[1:]]
+        others = [_pool(threads - 1, os.getpid()).submit(copy_context().run, stripe, some) for some in stripes[1:]]
         outcomes = [stripe(stripes[0]), *(other.result() for other in others)]
         yield from (outcomes[at % threads][at // threads] for at in range(len(batch)))

@@ -20,6 +20,7 @@ from pgmlang.compiler.posterior import NoValues
 from pgmlang.compiler.values import UNKNOWN, Deferred, Longer, Value
 from pgmlang.compiler.variables import read_data
 from pgmlang.errors import Error, did_you_mean, listing
+from pgmlang.execution.paths import expand_home
 from pgmlang.infer.approximate.driver import Control
 from pgmlang.interpreter.methods import answered
 from pgmlang.interpreter.registry import BUILT_INS
@@ -220,7 +221,7 @@ class Call:
         return str(values.to_python(found))
 
     def path(self, node: tree.Expr) -> Path:
-        return node.span.source.folder / self.text(node, "a path")
+        return node.span.source.folder / expand_home(self.text(node, "a path"))
 
     def word(self, node: tree.Expr | None, choices: Collection[str]) -> str | None:
         """A word given to an option, which is never looked up as a name."""

@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from hashlib import sha256
 
-import numpy as np
-
 from pgmlang.compiler import values
 from pgmlang.compiler.values import Value
 from pgmlang.data.stream import Stream
@@ -59,5 +57,6 @@ def _data_digest(data: Data) -> str:
         return "".join(data.map(_data_digest))
     digest = sha256(repr((data.weight, data.by)).encode())
     for name, codes, levels, numbers, _ in data.columns:
-        digest.update(repr((name, levels)).encode() + np.asarray(numbers if codes is None else codes).tobytes())
+        digest.update(repr((name, levels)).encode() + numbers.tobytes())
+        digest.update(b"" if codes is None else codes.tobytes())
     return digest.hexdigest()

@@ -18,6 +18,8 @@ from pgmlang.data.resampling import Population
 from pgmlang.data.stream import Stream
 from pgmlang.errors import Error, Span, listing
 from pgmlang.execution.atomic import write_whole
+from pgmlang.execution.forking import require_polars
+from pgmlang.execution.paths import expand_home
 from pgmlang.formats.writers import WRITERS, written
 from pgmlang.interpreter.call import Call
 from pgmlang.interpreter.declared import Declared
@@ -53,6 +55,7 @@ def read(call: Call) -> Value:
     if call.runtime.is_check:
         return UNKNOWN
 
+    require_polars()
     from pgmlang.data import reading, streaming
 
     codes = [
@@ -114,6 +117,7 @@ def write(call: Call) -> None:
 
 
 def _write_table(value: Any, query: str | None, axes: tuple[str, ...], path: Path) -> None:
+    require_polars()
     from pgmlang.data import writing
 
     frames = value.map(frame_of, None, ()) if isinstance(value, Stream) else iter([frame_of(value, query, axes)])
@@ -157,7 +161,7 @@ def save_session(state: State, path: Path) -> None:
             and node.name.text == "read"
             and isinstance(file := node.arguments[0], tree.String)
         ):
-            moved = os.path.relpath(node.span.source.folder / file.text, path.parent)
+            moved = os.path.relpath(node.span.source.folder / expand_home(file.text), path.parent)
             return f"let {spelt_name(name)} = {node.span.text.replace(file.span.text, quoted(moved), 1)}"
         text = alongside(value) if isinstance(value, Data) else f"[{', '.join(map(alongside, value))}]"
         return f"let {spelt_name(name)} = {text}"

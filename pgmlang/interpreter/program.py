@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from pgmlang import limits
 from pgmlang.errors import Error, Source, Span
+from pgmlang.execution.paths import expand_home
 from pgmlang.formats.files import READERS, format_of, read_source
 from pgmlang.formats.imported import Imported
 from pgmlang.syntax import tree
@@ -39,7 +40,7 @@ class Program:
                 self.steps.append(Step(statement, is_quiet))
                 continue
             try:
-                self.add_file(source.folder / statement.path.text, statement.span)
+                self.add_file(source.folder / expand_home(statement.path.text), statement.span)
             except Error as error:
                 self.errors.append(error)
                 self.steps.append(Step(statement, is_quiet))

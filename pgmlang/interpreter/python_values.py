@@ -12,6 +12,7 @@ from pgmlang.compiler.draft import Draft
 from pgmlang.compiler.evaluator import Context, Evaluator
 from pgmlang.compiler.values import Array, Value
 from pgmlang.errors import Error, Source, Span
+from pgmlang.execution.forking import require_polars
 from pgmlang.ir.data import Data
 from pgmlang.syntax import tree
 from pgmlang.syntax.parser import parse
@@ -53,19 +54,14 @@ def setting_value(text: str) -> Value:
 
 
 def data_of(frame: Any, weight: str | None, by: str | None, missing: Sequence[str]) -> Data:
-    import polars as pl
-
-    from pgmlang.data import frames, reading
-
     if isinstance(frame, Data):
         return frame
-    if type(frame).__module__.startswith("pandas") and hasattr(frame, "columns"):
-        if not frame.columns.is_unique:
-            raise Error("two columns have the same name", None, "give each its own")
-        frame = frames.from_pandas(frame)
-    if not isinstance(frame, pl.DataFrame):
-        raise Error(f"cannot use a {type(frame).__name__} as data", None, "pass a pandas or Polars DataFrame")
-    codes = [str(code) for code in np.ravel(np.array(list(missing) if isinstance(missing, set) else missing, object))]
+    require_polars()
+    from pgmlang.data import reading
+
+    listed = np.ravel(np.array(list(missing) if isinstance(missing, set) else missing, object))
+    codes = [str(code).strip() for code in listed if code is not None]
+    weight, by = (None if name is None else str(name) for name in (weight, by))  # pandas may name a column by a number
     return reading.from_frame(frame, reading.Options(weight, by, codes, decimal="."))
 
 

@@ -20,6 +20,7 @@ from pgmlang.compiler.conflict import spelt
 from pgmlang.errors import Error, Source, Span, did_you_mean, listing, printable, raise_all
 from pgmlang.execution import interrupts
 from pgmlang.execution.executor import LOCAL, Executor
+from pgmlang.execution.paths import expand_home
 from pgmlang.execution.workers import available_threads
 from pgmlang.infer import jit
 from pgmlang.infer.exact import Planner
@@ -107,7 +108,7 @@ class Session:
 
     def load(self, path: str | PathLike[str]) -> Result | None:
         """Run a .pgm file, or read a model file, and give the last result."""
-        return _last(self.stream(Path(path)))
+        return _last(self.stream(Path(expand_home(path))))
 
     def query(self, *variables: str | Sequence[str], given: Mapping[str, Any] | None = None) -> Result:
         """`P(variables | given)` or, with no variables, `marginals(all | given)`."""

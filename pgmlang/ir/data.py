@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -16,6 +17,8 @@ from pgmlang.ir.arrays import NO_INTS, Floats, Ints
 from pgmlang.ir.domain import Domain, State
 
 MISSING_WORDS = frozenset({"na", "n/a", "nan", "null", "?"})
+PADDED_CODE = r"^(0\d+|\d{16,})$"  # such as 007, or too long for a float, and so better kept as text
+_is_padded = re.compile(PADDED_CODE).match
 Cell = State | float | None
 
 
@@ -49,7 +52,7 @@ class Column(NamedTuple):
             return False
         is_shown = np.array([not self.is_hole(level) for level in self.levels], bool)
         numbers = self.numbers[is_shown]
-        if self.are_states or np.isnan(numbers).any() or any(map(_is_padded, self.levels)):
+        if self.are_states or np.isnan(numbers).any() or any(map(_is_padded, map(str, self.levels))):
             return True
         spellings = (str(level).removesuffix(".0") for level in compress(self.levels, is_shown))
         return keeps_text and len(np.unique(numbers)) < len(set(spellings))
@@ -70,12 +73,6 @@ class Column(NamedTuple):
         return (
             self._replace(numbers=self.numbers[rows]) if self.codes is None else self._replace(codes=self.codes[rows])
         )
-
-
-def _is_padded(level: State) -> bool:
-    """Whether it is a code such as 007, or too long for a float, and so is better kept as text."""
-    text = str(level)
-    return text.isdigit() and (len(text) > 15 or (len(text) > 1 and text[0] == "0"))
 
 
 def _plain(numbers: Floats) -> list[Cell]:

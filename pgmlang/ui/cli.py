@@ -26,7 +26,15 @@ from pgmlang.ui.console import progress, report, show
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+class _FilePath(click.Path):
+    """A shell leaves the `~` of `--report=~/page.html`, or of a quoted path, as it is."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Path:
+        return Path(os.fsdecode(super().convert(os.path.expanduser(value), param, ctx)))
+
+
+_FILE, _NEW_FILE = _FilePath(exists=True, dir_okay=False), _FilePath(dir_okay=False)
 
 
 def _consts(_context: click.Context, _option: click.Parameter, settings: tuple[str, ...]) -> dict[str, Any]:
@@ -97,6 +105,8 @@ def _statuses() -> Iterator[None]:
 @click.pass_context
 def main(context: click.Context) -> None:
     """A language for probabilistic graphical models. With no command, it starts the REPL."""
+    if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():  # a piped program is read as a file is
+        sys.stdin.reconfigure(encoding="utf-8-sig", newline=None)
     for stream in (sys.stdin, sys.stdout):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
@@ -109,9 +119,7 @@ def main(context: click.Context) -> None:
 @click.argument("file", type=_FILE)
 @click.option("-e", "statements", multiple=True, metavar="STATEMENT", help="Run this after the file.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
-@click.option(
-    "--report", "page", type=click.Path(dir_okay=False, path_type=Path), metavar="OUT.html", help="Also write a page."
-)
+@click.option("--report", "page", type=_NEW_FILE, metavar="OUT.html", help="Also write a page.")
 @_session_options
 def run(file: Path, statements: tuple[str, ...], as_json: bool, page: Path | None, **options: Any) -> None:
     """Run FILE, a .pgm program or a model file, and print its results."""
@@ -174,7 +182,7 @@ def repl(file: Path | None, **options: Any) -> None:
 
 @main.command()
 @click.argument("source", type=_FILE)
-@click.argument("target", type=click.Path(dir_okay=False, path_type=Path))
+@click.argument("target", type=_NEW_FILE)
 @_set_option
 def convert(source: Path, target: Path, consts: dict[str, Any]) -> None:
     """Write the model of SOURCE in the format that the name TARGET ends in."""

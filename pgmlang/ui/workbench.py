@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -63,9 +64,9 @@ class Workbench:
         elif command == ":show":
             click.echo("\n".join(map(printable, self.session.program().splitlines()[1:])))
         elif command == ":load":
-            yield from self._stream(Path(argument).expanduser())
+            yield from self._stream(Path(os.path.expanduser(argument)))
         elif command == ":save":
-            self.session.save_program(Path(argument).expanduser())
+            self.session.save_program(Path(os.path.expanduser(argument)))
         elif command == ":undo":
             if not self._past:
                 raise Error("there is nothing to undo", None, "it takes back an input that changed something")
