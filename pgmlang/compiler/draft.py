@@ -14,6 +14,7 @@ from pgmlang import limits
 from pgmlang.compiler.values import Array, Namespace, Series, Step, Value
 from pgmlang.errors import Error, Span, listing
 from pgmlang.ir import expr as ex
+from pgmlang.ir.answer import Answer
 from pgmlang.ir.arrays import Ints
 from pgmlang.ir.model import Block, Edges, Formula, Model, Param, Plate, Prior, Variables
 from pgmlang.syntax import tree
@@ -26,6 +27,14 @@ class Definition(NamedTuple):
     span: Span
     turn: int
     statement: tree.Statement | None
+
+
+class Basis(NamedTuple):
+    """What a statement was built on, where that is inexact or fitted, and the places of the plates that it made."""
+
+    answer: Answer
+    turn: int
+    plates: range
 
 
 Made = tuple[str, int | str | None]  # ("table", a child), ("prior", its key) or ("name", a name)
@@ -60,6 +69,7 @@ class Draft:
     reals: set[int] = field(default_factory=set)
     has_time: bool = False
     made: dict[int, list[Made]] = field(default_factory=dict)  # by the id() of the statement
+    bases: dict[int, Basis] = field(default_factory=dict)  # likewise
     former_blocks: dict[str, Block] = field(default_factory=dict)  # whose ids a second reading reuses
     doubtful: set[str] = field(default_factory=set)  # names whose declarations a check could not read
     is_open: bool = False  # any name at all may be doubtful

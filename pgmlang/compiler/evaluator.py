@@ -12,23 +12,25 @@ from pgmlang import limits
 from pgmlang.compiler import functions, indexing, loops, operators, values
 from pgmlang.compiler.draft import Draft, template_key
 from pgmlang.compiler.library import library_names
-from pgmlang.compiler.names import Beside, Names
+from pgmlang.compiler.names import Beside, Names, Reading
 from pgmlang.compiler.scope import TOP, Scope
 from pgmlang.compiler.values import UNKNOWN, Array, Deferred, Namespace, Series, Split, Value, as_array, as_numbers
 from pgmlang.errors import Error, Span, did_you_mean
 from pgmlang.ir import expr as ex
+from pgmlang.ir.answer import Answer
 from pgmlang.ir.arrays import Floats, Ints
 from pgmlang.ir.domain import NAMED_DOMAINS, REAL, Domain, State, spell, state_named
 from pgmlang.syntax import tree
 
 
 class Context(NamedTuple):
-    """A declaration has only the first three. A command also has `ask`, which answers a call of one of `queries`;
+    """A declaration has only the first four. A command also has `ask`, which answers a call of one of `queries`;
     the number of `steps` that a bare series stands for; and `theta`, which gives the params' present values."""
 
     draft: Draft
-    lets: Mapping[str, Value]
+    lets: Mapping[str, Answer]
     queries: Collection[str]
+    readings: list[Reading]  # where evaluation records the answers that it draws on
     ask: Callable[[tree.Call, Evaluator], Value] | None = None
     steps: int | None = None
     theta: Callable[[], Floats] | None = None
@@ -38,7 +40,7 @@ class Context(NamedTuple):
 class Evaluator:
     def __init__(self, context: Context, scope: Scope = TOP) -> None:
         self.context, self.scope = context, scope
-        self.names = Names(context.draft, context.lets, scope)
+        self.names = Names(context.draft, context.lets, scope, context.readings)
 
     def within(self, scope: Scope) -> Evaluator:
         return Evaluator(self.context, scope)

@@ -8,9 +8,11 @@ from typing import NamedTuple
 from pgmlang.compiler import values
 from pgmlang.compiler.draft import Draft
 from pgmlang.compiler.scope import Scope
-from pgmlang.compiler.values import UNKNOWN, Array, Namespace, Value
+from pgmlang.compiler.values import UNKNOWN, Array, Namespace, Step, Value
 from pgmlang.errors import Error, Span, closest, listing
+from pgmlang.ir.answer import Answer
 from pgmlang.ir.domain import NAMED_DOMAINS, Domain, is_plain_name, spell, state_named
+from pgmlang.ir.model import Block, Param
 from pgmlang.syntax import tree
 
 _BUILT_IN: dict[str, Value] = {
@@ -34,9 +36,19 @@ class Beside(NamedTuple):
         return Error(f"{self.name} has no state {shown}{when}", span, hint)
 
 
+class Reading(NamedTuple):
+    """An answer that evaluation has drawn on: the node that gave it, in those `rounds` of the loops around it."""
+
+    node: tree.Argument | None
+    answer: Answer
+    rounds: tuple[int, ...] = ()
+
+
 class Names:
-    def __init__(self, draft: Draft, lets: Mapping[str, Value], scope: Scope) -> None:
-        self.draft, self.lets, self.scope = draft, lets, scope
+    """Each name that it resolves to a value that is not certain is added to `readings`."""
+
+    def __init__(self, draft: Draft, lets: Mapping[str, Answer], scope: Scope, readings: list[Reading]) -> None:
+        self.draft, self.lets, self.scope, self.readings = draft, lets, scope, readings
 
     def bound(self, name: str) -> tuple[Value, str] | None:
         """The name's value and what sort of name it is, if the program has defined it."""
@@ -45,7 +57,7 @@ class Names:
         for key in (self.scope.prefix + name, name):
             if key in self.draft.names:
                 return self.draft.value_of(key), "the variable" if key in self.draft.blocks else "the const"
-        return (self.lets[name], "the value") if name in self.lets else None
+        return (self.lets[name].value, "the value") if name in self.lets else None
 
     def may_exist(self, name: str) -> bool:
         return self.bound(name) is not None or self.draft.is_open or name in self.draft.doubtful
@@ -59,6 +71,11 @@ class Names:
                 raise Error(f"{node.text} could mean the state or {found[1]}", node.span, hint)
             return Array(values.number(beside.domain.positions[state]).expr, labels=beside.domain)
         if found is not None:
+            if found[1] == "the const":
+                key = self.scope.prefix + node.text
+                self._read_const(key if key in self.draft.names else node.text, node)
+            elif found[1] == "the value" and not self.lets[node.text].is_certain:
+                self.readings.append(Reading(node, self.lets[node.text].recalled()))
             return found[0]
         if node.text in _BUILT_IN:
             return _BUILT_IN[node.text]
@@ -70,12 +87,18 @@ class Names:
 
     def member(self, group: Namespace, node: tree.Name) -> Value:
         if group.prefix + node.text in self.draft.names:
+            self._read_const(group.prefix + node.text, node)
             return self.draft.value_of(group.prefix + node.text)
         if self.draft.is_open:
             return UNKNOWN
         members = [key.removeprefix(group.prefix) for key in self.draft.names if key.startswith(group.prefix)]
         hint = f"it has {listing(members)}" if members else "its template declares no names"
         raise Error(f"{group.prefix[:-1]} has no {node.text}", node.span, hint)
+
+    def _read_const(self, key: str, node: tree.Name) -> None:
+        value, _, _, statement = self.draft.names[key]
+        if (basis := self.draft.bases.get(id(statement))) and not isinstance(value, Block | Param | Namespace | Step):
+            self.readings.append(Reading(node, basis.answer))
 
     def _visible(self) -> list[str]:
         declared = [key for key in self.draft.names if not key.startswith("template `")]

@@ -1,4 +1,4 @@
-"""The calls that look at a model's numbers and at the posterior over them: `table`, `posterior` and `interval`."""
+"""The calls that look at a model's numbers and at the posterior over them: `table` and `posterior`."""
 
 from __future__ import annotations
 
@@ -6,44 +6,37 @@ from typing import Any
 
 import numpy as np
 
-from pgmlang.compiler import values
-from pgmlang.compiler.complete import all_plates, learned_params, learned_table, with_learned
+from pgmlang.compiler.complete import learned_params, with_learned
 from pgmlang.compiler.params import param_named
 from pgmlang.compiler.posterior import no_values
-from pgmlang.compiler.values import UNKNOWN, Deferred, Value
+from pgmlang.compiler.values import Deferred, Value
 from pgmlang.compiler.variables import tabled
-from pgmlang.errors import Error
+from pgmlang.errors import Error, Span
+from pgmlang.interpreter import bases
 from pgmlang.interpreter.call import Call
-from pgmlang.interpreter.declared import Declared
 from pgmlang.interpreter.queries import nested
 from pgmlang.interpreter.registry import built_in
+from pgmlang.ir.answer import Answer
 from pgmlang.ir.arrays import Floats
-from pgmlang.ir.learned import Learned, LearnedTable
 from pgmlang.ir.model import Kind, Param
 from pgmlang.learn.gaussians import NormalWishart
 
-_HINT = "fit with estimate = bayes, which needs free tables, `unit` or `simplex` probabilities, or linear means"
-_DRAWS = 2000
-
-
-def current_tables(declared: Declared) -> dict[int, LearnedTable]:
-    """What has been learned and still holds, by child."""
-    plates = all_plates(declared.model, declared.learned) if declared.learned.tables else []
-    found = (learned_table(plate, at, declared.learned) for plate in plates for at in range(len(plate.scopes)))
-    return {table.scope[-1]: table for table in found if table}
+BAYES_HINT = "fit with estimate = bayes, which needs free tables, `unit` or `simplex` probabilities, or linear means"
 
 
 @built_in("posterior(A)", is_query=False)
-def posterior(call: Call) -> Value:
+def posterior(call: Call) -> Answer:
     (node,), _ = call.arguments(1, 1)
     state = call.runtime.state
     param = param_named(call.evaluator, node)
     children = [] if param else tabled(call.evaluator, [node])[0].tolist()
     if state.is_vague or state.declared.draft.is_partial:
-        return UNKNOWN
+        raise Deferred
+    state.declared.require_current_fit()
+    inputs = [basis.without_fit() for basis in bases.of_numbers(state.declared)]
     if param:
-        return _of_param(call, param)
-    variables, tables = state.declared.model.variables, current_tables(state.declared)
+        return Answer(_of_param(call, param), is_inferred=False).built_on(inputs)
+    variables, tables = state.declared.model.variables, state.declared.learned_tables
     found = {}
     for table in [tables[child] for child in children if child in tables]:
         if table.posterior is not None:
@@ -55,20 +48,21 @@ def posterior(call: Call) -> Value:
             )
             found[variables.name(table.scope[-1])] = nested(leaves, keys[:-1] if d else keys)
     if not found:
-        raise Error(f"{node.span.brief} has no posterior", node.span, _HINT)
-    return found if len(found) > 1 else next(iter(found.values()))
+        raise Error(f"{node.span.brief} has no posterior", node.span, BAYES_HINT)
+    return Answer(found if len(found) > 1 else next(iter(found.values())), is_inferred=False).built_on(inputs)
 
 
 @built_in("table(A)", is_query=False)
-def table(call: Call) -> Value:
+def table(call: Call) -> Answer:
     """A series has one for x[t], and may have another for x[1]. Several variables name their factors."""
     node, *others = nodes = call.arguments(1, None)[0]
     state, children = call.runtime.state, tabled(call.evaluator, nodes)[0]
     if state.is_vague or state.declared.draft.is_partial:
-        return UNKNOWN
+        raise Deferred
+    state.declared.require_current_fit()
     if others:
         return _factor_on(call, children.tolist())
-    variables, found = state.declared.model.variables, {}
+    variables, found, spans = state.declared.model.variables, {}, set()
     for plate in with_learned(state.declared.model, state.declared.learned):
         for at in np.flatnonzero(np.isin(plate.scopes[:, -1], children)).tolist() if plate.kind.has_child else ():
             if plate.values is None:
@@ -79,16 +73,23 @@ def table(call: Call) -> Value:
             names, domains = list(map(variables.name, scope)), list(map(variables.domain, scope))
             cells, keys, d = plate.values[at % len(plate.values)], [own.keys for own in domains], domains[-1].dims
             leaves = _normals(cells, d, domains[-1].is_vector) if d else cells.ravel().tolist()
-            found[names[-1]], call.runtime.axes = nested(leaves, keys[:-1] if d else keys), tuple(names)
+            found[names[-1]] = nested(leaves, keys[:-1] if d else keys)
+            spans.add(plate.span)
     if not found:
         raise Error(f"{node.span.brief} has no table", node.span, f"ask P({node.span.brief})")
-    call.runtime.axes = call.runtime.axes if len(found) == 1 else ()
-    return found if len(found) > 1 else next(iter(found.values()))
+    return _listed(call, found, (), spans) if len(found) > 1 else _listed(call, found[names[-1]], tuple(names), spans)
 
 
-def _factor_on(call: Call, scope: list[int]) -> Value:
+def _listed(call: Call, cells: Value, axes: tuple[str, ...], spans: set[Span]) -> Answer:
+    """The answer for cells that come from the plates at those places."""
+    declared = call.runtime.state.declared
+    unused = {plate.span for plate in declared.model.plates} - spans
+    return Answer(cells, axes=axes, is_inferred=False).built_on(bases.of_numbers(declared, unused))
+
+
+def _factor_on(call: Call, scope: list[int]) -> Answer:
     """The product of the factors and energies on just these variables."""
-    model, weights = call.runtime.state.declared.model, []
+    model, weights, spans = call.runtime.state.declared.model, [], set()
     for plate in with_learned(model, call.runtime.state.declared.learned):
         is_candidate = not plate.kind.has_child and len(plate.shape) == len(scope)
         for at in np.flatnonzero((np.sort(plate.scopes) == sorted(scope)).all(axis=1)).tolist() if is_candidate else ():
@@ -97,11 +98,11 @@ def _factor_on(call: Call, scope: list[int]) -> Value:
             cells = plate.values[at % len(plate.values)].transpose([plate.scopes[at].tolist().index(v) for v in scope])
             with np.errstate(over="ignore"):
                 weights.append(np.exp(-cells) if plate.kind is Kind.ENERGY else cells)
+            spans.add(plate.span)
     if not weights:
         raise Error("no factor is on just these variables", call.node.span, "for a variable's table, name it alone")
-    call.runtime.axes = tuple(map(model.variables.name, scope))
-    found: Value = nested(np.prod(weights, axis=0).ravel().tolist(), [model.variables.domain(v).keys for v in scope])
-    return found
+    found = nested(np.prod(weights, axis=0).ravel().tolist(), [model.variables.domain(v).keys for v in scope])
+    return _listed(call, found, tuple(map(model.variables.name, scope)), spans)
 
 
 def _normals(cells: Floats, d: int, is_vector: bool) -> list[Any]:
@@ -130,76 +131,9 @@ def _of_param(call: Call, param: Param) -> Value:
             else counts
         )
     if not own or param.name not in learned.jointly_normal or learned.covariance is None:
-        raise Error(f"{param.name} has no posterior", call.node.span, _HINT)
+        raise Error(f"{param.name} has no posterior", call.node.span, BAYES_HINT)
     first = sum(
         learned.params[name].values.size for name in learned.jointly_normal[: learned.jointly_normal.index(param.name)]
     )
     sd = np.sqrt(np.diag(learned.covariance))[first : first + own.values.size]
     return {"mean": own.values.tolist(), "sd": sd.reshape(param.shape).tolist()}
-
-
-def _dirichlet(counts: Floats, random: np.random.Generator) -> Floats:
-    """Through logs of gammas, as a tiny count's gamma underflows."""
-    logs = np.log(random.gamma(counts + 1)) + np.log1p(-random.random(counts.shape)) / counts
-    weights = np.exp(logs - logs.max(axis=-1, keepdims=True))
-    return np.array(weights / weights.sum(axis=-1, keepdims=True))
-
-
-def _drawn(declared: Declared, tables: dict[int, LearnedTable], random: np.random.Generator) -> Learned:
-    learned, dims, drawn = declared.learned, declared.model.variables.dims, {}
-    for child, table in tables.items():
-        if table.posterior is not None and dims[child]:
-            own = NormalWishart.of(table.posterior.reshape(-1, table.posterior.shape[-1]), int(dims[child]))
-            table = table._replace(values=own.draw(random).reshape(table.values.shape))
-        elif table.posterior is not None:
-            table = table._replace(values=_dirichlet(table.posterior, random))
-        drawn[child] = table
-    params = dict(learned.params)
-    for name, param in params.items():
-        if param.posterior is not None:
-            chances = _dirichlet(param.posterior, random)
-            params[name] = param._replace(values=chances if chances.shape == param.values.shape else chances[..., 0])
-    if learned.covariance is not None:
-        noise = np.linalg.cholesky(learned.covariance) @ random.normal(size=len(learned.covariance))
-        for name in learned.jointly_normal:
-            mean = params[name].values
-            params[name], noise = (
-                params[name]._replace(values=mean + noise[: mean.size].reshape(mean.shape)),
-                noise[mean.size :],
-            )
-    return learned._replace(tables=drawn, params=params)
-
-
-@built_in("interval(query, 0.95)", is_query=False)
-def interval(call: Call) -> Value:
-    """The central interval, from draws of the numbers. Its ends' errors are the binomial spread of their ranks."""
-    (node, *rest), options = call.arguments(1, 2, ("draws", "seed"))
-    mass = call.number(rest[0], "the probability of an interval", 0, 1) if rest else 0.95
-    draws = call.count(options["draws"], "the number of draws", 20) if "draws" in options else _DRAWS
-    runtime, random = call.runtime, call.random(options)
-    found = values.as_numbers(call.evaluator.value(node), node.span)
-    if found.shape or not found.is_constant:
-        raise Error(
-            f"expected a number, but this is {values.describe(found)}", node.span, "write interval(P(A = a), 0.95)"
-        )
-    if runtime.is_check:
-        raise Deferred
-    state, tables = runtime.state, current_tables(runtime.state.declared)
-    params = learned_params(state.declared.model, state.declared.learned).values()
-    posteriors = [table.posterior for table in tables.values()] + [param.posterior for param in params]
-    if all(own is None for own in posteriors) and state.declared.learned.covariance is None:
-        raise Error("the model's numbers have no posterior", call.node.span, _HINT)
-    results = np.empty(draws)
-    for at in range(draws):
-        runtime.state = state._replace(declared=state.declared.with_learned(_drawn(state.declared, tables, random)))
-        results[at] = values.as_numbers(call.evaluator.value(node), node.span).values[0]
-        runtime.progress(f"interval: draw {at + 1:,} of {draws:,}")
-    runtime.state = state
-    tails = np.array([(1 - mass) / 2, (1 + mass) / 2])
-    spread = np.sqrt(tails * (1 - tails) / draws)
-    low, ends, high = np.quantile(
-        results, np.clip([tails - spread, tails, tails + spread], 0, 1), method="inverted_cdf"
-    )
-    runtime.rate("estimate", "monte_carlo")
-    runtime.std_error = [0.0 if a == b else (b - a) / 2 for a, b in zip(low.tolist(), high.tolist(), strict=True)]
-    return list(ends.tolist())

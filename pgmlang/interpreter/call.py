@@ -5,27 +5,28 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from pgmlang.compiler import values
 from pgmlang.compiler.arguments import refuse_query_parts, require_count, split_options
 from pgmlang.compiler.budget import INSISTED_OPERATIONS, Budget
-from pgmlang.compiler.evaluator import Evaluator
 from pgmlang.compiler.findings import Conditions, read_conditions
-from pgmlang.compiler.inquiry import Inquiry
+from pgmlang.compiler.inquiry import Inquiry, Task
 from pgmlang.compiler.lower import Network
 from pgmlang.compiler.posterior import NoValues
-from pgmlang.compiler.values import UNKNOWN, Deferred, Longer, Value
+from pgmlang.compiler.values import Deferred, Longer, Value
 from pgmlang.compiler.variables import read_data
 from pgmlang.errors import Error, did_you_mean, listing
 from pgmlang.execution.paths import expand_home
 from pgmlang.infer.approximate.driver import Control
+from pgmlang.interpreter import bases
 from pgmlang.interpreter.methods import answered
 from pgmlang.interpreter.registry import BUILT_INS
-from pgmlang.interpreter.state import Runtime
+from pgmlang.interpreter.tracing import Tracer
 from pgmlang.ir import evidence as ev
+from pgmlang.ir.answer import Answer, Given, collected
 from pgmlang.ir.arrays import NO_INTS, Ints
 from pgmlang.ir.data import Data
 from pgmlang.syntax import tree
@@ -34,25 +35,66 @@ T = TypeVar("T")
 Options = dict[str, tree.Expr]
 
 
+class Query(NamedTuple):
+    """An inquiry, and the variables of its value's nested keys."""
+
+    inquiry: Inquiry
+    axes: tuple[str, ...] = ()
+
+
+def ask(node: tree.Call, evaluator: Tracer) -> Answer:
+    return Call(node, evaluator).answer()
+
+
 class Call:
-    def __init__(self, node: tree.Call, evaluator: Evaluator, runtime: Runtime) -> None:
-        self.node, self.runtime = node, runtime
-        self.evaluator = evaluator.replacing(steps=runtime.state.steps)
+    def __init__(self, node: tree.Call, evaluator: Tracer) -> None:
+        self.node, self.runtime = node, evaluator.runtime
+        self.evaluator = evaluator.replacing(steps=self.runtime.state.steps)
         self.built_in = BUILT_INS[node.name.text]
         self.seed: tree.Expr | None = None  # given as the call's own option
+        self.fallbacks: list[Answer] = []  # the methods that have stood in for exact passes over data
+        self._first_reading = len(evaluator.context.readings)
+        self._given: Given | None = None
+        self._standing: Given | None = None
 
-    def value(self) -> Value:
+    def answer(self) -> Answer:
+        """The built-in's answer, which is no better than its arguments, its evidence and the model."""
         self.method  # noqa: B018  (checks it)
-        if not self.built_in.is_query:
+        reads, inquiry = self.built_in.reads, None
+        declared, is_vague = self.runtime.state.declared, self.runtime.state.is_vague
+        if reads == "numbers" and not is_vague:
+            declared.require_current_fit()
+        if self.built_in.is_query:
+            inquiry, axes = self.query()
+            answer = answered(self, inquiry)._replace(axes=axes)
+        else:
             given = () if self.built_in.takes_evidence else self.node.given
             refuse_query_parts(self.node._replace(using=None, given=given))
             found = self._at_full_length(lambda: self.built_in.run(self))
-            assert not isinstance(found, Inquiry)
-            return found
-        inquiry = self.inquiry()
-        self.runtime.has_asked = True
-        answer: Value = answered(self, inquiry)
-        return UNKNOWN if self.runtime.is_check else answer
+            assert found is None or isinstance(found, Answer)
+            answer = found or Answer(None, is_inferred=False)
+        inputs = self.take_arguments()
+        if answer.remark:
+            self.remark(answer.remark)
+        if self.fallbacks:
+            whole = collected(None, [answer, *self.fallbacks])
+            answer = answer._replace(method=whole.method, quality=whole.quality)
+        if self._standing:
+            answer = answer._replace(given=self._given, standing=self._standing)
+            known = self.runtime.state.evidence_bases
+            inputs += [known[finding.span] for finding in self._standing[0] if finding.span in known]
+        if reads == "numbers":
+            inputs += bases.of_query(declared, inquiry) if inquiry else bases.of_numbers(declared)
+        elif reads == "declarations":
+            inputs += bases.of_declarations(declared)
+        answer = answer.built_on(inputs)._replace(remark=None)
+        return answer.without_fit() if reads == "declarations" or (inquiry and inquiry.task is Task.DRAWS) else answer
+
+    def take_arguments(self) -> list[Answer]:
+        """The answers that the arguments have drawn on since this was last asked."""
+        readings = self.evaluator.context.readings
+        taken, readings[self._first_reading :] = readings[self._first_reading :], []
+        return [reading.answer for reading in taken]
 
     def _at_full_length(self, read: Callable[[], T]) -> T:
         """A time model is as long as the latest step named, which shows only as the call is read."""
@@ -62,18 +104,19 @@ class Call:
             except Longer as longer:
                 self.evaluator = self.evaluator.replacing(steps=longer.steps)
 
-    def inquiry(self) -> Inquiry:
-        """The query, checked as far as it can be without running."""
+    def query(self) -> Query:
+        """It is checked as far as it can be without running."""
         state = self.runtime.state
         try:
-            inquiry = self._at_full_length(lambda: self.built_in.run(self))
-            assert isinstance(inquiry, Inquiry)
-            inquiry.posterior.base  # noqa: B018
+            found = self._at_full_length(lambda: self.built_in.run(self))
+            query = Query(found) if isinstance(found, Inquiry) else found
+            assert isinstance(query, Query)
+            query.inquiry.posterior.base  # noqa: B018
         except NoValues:
             if state.is_vague or state.declared.draft.is_partial:
                 raise Deferred from None
             raise
-        return inquiry
+        return query
 
     @property
     def steps(self) -> int:
@@ -146,8 +189,8 @@ class Call:
         """The standing evidence as the nodes update it, and the variables that stand bare among them."""
         evidence, bare = self.read(nodes)
         joined = ev.updated(self._dense(self.runtime.state.evidence), evidence)
-        self.runtime.given = (joined, self.network.variables)
-        self.runtime.used_evidence = (joined[: len(joined) - len(evidence)], self.network.variables)
+        self._given = (joined, self.network.variables)
+        self._standing = (joined[: len(joined) - len(evidence)], self.network.variables)
         return Conditions(joined, self.discrete(self.distinct(bare)))
 
     def evidence(self, nodes: Sequence[tree.Argument] | None = None) -> ev.Evidence:

@@ -1,13 +1,11 @@
 """Runs the statements that are not declarations: a bare expression, `let` and `assert`."""
 
 import json
-from functools import partial
 from time import perf_counter
 
 from pgmlang.compiler import values
-from pgmlang.compiler.complete import present_theta
 from pgmlang.compiler.conflict import spelt
-from pgmlang.compiler.evaluator import Context, Evaluator
+from pgmlang.compiler.evaluator import Evaluator
 from pgmlang.compiler.values import UNKNOWN, Array, Deferred, Value
 from pgmlang.errors import Error, listing
 from pgmlang.interpreter import (  # noqa: F401  (they fill the registry)
@@ -21,16 +19,18 @@ from pgmlang.interpreter import (  # noqa: F401  (they fill the registry)
     predicting,
     queries,
     structure,
+    uncertainty,
     variational,
 )
-from pgmlang.interpreter.call import Call
+from pgmlang.interpreter.call import ask
 from pgmlang.interpreter.fitted import restore
-from pgmlang.interpreter.queries import standard_error
+from pgmlang.interpreter.marks import mark_on
 from pgmlang.interpreter.registry import BUILT_INS
 from pgmlang.interpreter.result import Result
 from pgmlang.interpreter.state import Runtime
+from pgmlang.interpreter.tracing import Origin, Tracer
 from pgmlang.ir import evidence as ev
-from pgmlang.ir.arrays import Floats
+from pgmlang.ir.answer import Answer
 from pgmlang.ir.data import Data
 from pgmlang.syntax import tree
 
@@ -40,11 +40,7 @@ _FINDINGS_SHOWN = 6
 def run_command(statement: tree.Command, runtime: Runtime) -> Result | None:
     state = runtime.state
     compared: list[tuple[tree.Expr, Value]] = []
-    ask = lambda node, evaluator: Call(node, evaluator, runtime).value()  # noqa: E731
-    theta = partial(_theta, runtime)
-    evaluator = Evaluator(Context(state.declared.draft, state.lets, BUILT_INS, ask, state.steps, theta, compared))
-    for name in state.qualities.keys() & tree.names_in(statement) if state.qualities else ():
-        runtime.rate(state.qualities[name])
+    evaluator = Tracer.of(runtime, ask).replacing(compared=compared)
     match statement:
         case tree.Let():
             _let(statement, evaluator, runtime)
@@ -52,43 +48,37 @@ def run_command(statement: tree.Command, runtime: Runtime) -> Result | None:
             _assert(statement, evaluator, compared, runtime.is_check)
         case tree.Fitted():
             try:
-                runtime.state = state._replace(declared=restore(statement, evaluator, state.declared))
+                runtime.state = state._replace(
+                    declared=restore(statement, Evaluator(evaluator.context), state.declared)
+                )
             except Deferred:
                 runtime.state = state._replace(is_vague=True)
         case tree.Show():
-            return _show(statement, evaluator, runtime)
+            result = _show(statement, evaluator, runtime)
+            for mark in mark_on(statement):  # a saved `observe`
+                runtime.rest_on(mark, [one for one in runtime.state.evidence if one not in state.evidence])
+            return result
     return None
 
 
-def _theta(runtime: Runtime) -> Floats:
-    if runtime.state.is_vague:
-        raise Deferred
-    return present_theta(runtime.state.declared.model, runtime.state.declared.learned)
-
-
-def _let(statement: tree.Let, evaluator: Evaluator, runtime: Runtime) -> None:
-    name = statement.name.text
-    if (earlier := runtime.state.declared.draft.names.get(name)) is not None:
+def _let(statement: tree.Let, evaluator: Tracer, runtime: Runtime) -> None:
+    name, before = statement.name.text, runtime.state
+    if (earlier := before.declared.draft.names.get(name)) is not None:
         error = Error(f"{name} is already defined", statement.name.span, "`let` needs a name of its own")
         raise error.note("it is defined here", earlier.span)
-    found: Value = UNKNOWN
+    kept = Answer(UNKNOWN)
     try:
-        found = values.kept(evaluator.value(statement.value), statement.span)
-        if found is None and isinstance(statement.value, tree.Call):
+        answer = evaluator.answer(statement.value).built_on(mark_on(statement))
+        if values.kept(answer.value, statement.span) is None and isinstance(statement.value, tree.Call):
             raise Error(
                 f"{statement.value.name.text} gives no value to keep",
                 statement.value.span,
                 "leave out the `let`",
             )
+        kept = answer._replace(origin=Origin(statement.value, before) if answer.is_fitted else None)
     finally:  # so that a check does not go on to call the name undefined
-        qualities = {key: quality for key, quality in runtime.state.qualities.items() if key != name}
-        qualities |= {} if runtime.quality == "exact" else {name: runtime.quality}
         texts = {key: text for key, text in runtime.state.texts.items() if key != name} | {name: statement}
-        runtime.state = runtime.state._replace(texts=texts)
-        errors = {**runtime.state.errors, name: standard_error(statement.value, runtime)}
-        runtime.state = runtime.state._replace(
-            lets={**runtime.state.lets, name: found}, qualities=qualities, errors=errors
-        )
+        runtime.state = runtime.state._replace(lets={**runtime.state.lets, name: kept}, texts=texts)
 
 
 def _assert(
@@ -119,9 +109,10 @@ def _brief(value: Value) -> str:
     return text if len(text) <= 200 else text[:197] + "..."
 
 
-def _show(statement: tree.Show, evaluator: Evaluator, runtime: Runtime) -> Result | None:
+def _show(statement: tree.Show, evaluator: Tracer, runtime: Runtime) -> Result | None:
     start, node = perf_counter(), statement.value
-    value = evaluator.value(node)
+    answer = evaluator.answer(node)
+    value = answer.value
     query = node.name.text if isinstance(node, tree.Call) and node.name.text in BUILT_INS else None
     if value is UNKNOWN or (value is None and isinstance(node, tree.Call | tree.Comprehension)):
         return None
@@ -133,30 +124,29 @@ def _show(statement: tree.Show, evaluator: Evaluator, runtime: Runtime) -> Resul
     if runtime.is_check:
         return None
     plain = value if query and not isinstance(value, Data | list) else values.to_python(value)
-    is_derived = not query and not isinstance(node, tree.Name | tree.Field)  # arithmetic on a bound need not be one
     return Result(
         plain,
         statement.span.text,
         statement.span.line,
         perf_counter() - start,
-        runtime.method,
-        "approximate" if is_derived and runtime.quality in ("lower_bound", "bounds") else runtime.quality,
-        standard_error(node, runtime),
-        runtime.why,
-        runtime.diagnostics if query else None,
-        runtime.has_asked,
+        answer.method,
+        answer.quality,
+        values.to_python(answer.std_error),  # a copy, as the session may hold it too
+        answer.why,
+        dict(answer.diagnostics) or None,
+        answer.is_inferred or not answer.is_exact,
         data=value if isinstance(value, Data) else None,
         query=query,
-        axes=runtime.axes if query in ("P", "logP", "table") else (),
-        evidence=_standing(runtime),
-        given=runtime.given,
+        axes=answer.axes,
+        evidence=_standing(answer),
+        given=answer.given,
     )
 
 
-def _standing(runtime: Runtime) -> str:
-    if not runtime.used_evidence or not runtime.used_evidence[0]:
+def _standing(answer: Answer) -> str:
+    if not answer.standing or not answer.standing[0]:
         return ""
-    evidence, variables = runtime.used_evidence
+    evidence, variables = answer.standing
     words = [word for finding in evidence[:_FINDINGS_SHOWN] for word in spelt(finding, variables, _FINDINGS_SHOWN)]
     more = sum(len(f.variables) if isinstance(f, ev.Assignment) else 1 for f in evidence) - _FINDINGS_SHOWN
     return listing([*words[:_FINDINGS_SHOWN], *([f"{more:,} more"] if more > 0 else [])])

@@ -11,18 +11,22 @@ from typing import NamedTuple
 import numpy as np
 
 from pgmlang.compiler.acyclic import require_acyclic
-from pgmlang.compiler.complete import all_plates
+from pgmlang.compiler.complete import all_plates, learned_params
 from pgmlang.compiler.declare import Declarer
-from pgmlang.compiler.draft import Draft, Replacing, template_key
+from pgmlang.compiler.draft import Basis, Draft, Replacing, template_key
 from pgmlang.compiler.evaluator import Context
+from pgmlang.compiler.layout import has_params
 from pgmlang.compiler.lower import Network, lower
 from pgmlang.compiler.series import Steps, Unrolling
 from pgmlang.compiler.values import Deferred, Value, to_python
 from pgmlang.errors import Error, Source, Span
+from pgmlang.interpreter.marks import mark_on
 from pgmlang.interpreter.program import Step
 from pgmlang.interpreter.registry import BUILT_INS
+from pgmlang.interpreter.staleness import change_since_fit, tables_in_force
+from pgmlang.ir.answer import Answer, collected
 from pgmlang.ir.arrays import NO_INTS, Ints
-from pgmlang.ir.learned import Learned, LearnedEdges
+from pgmlang.ir.learned import Learned, LearnedEdges, LearnedTable
 from pgmlang.ir.model import Edges, Model, Plate
 from pgmlang.syntax import tree
 
@@ -32,7 +36,7 @@ class Entry(NamedTuple):
 
     step: Step
     turn: int
-    lets: Mapping[str, Value]
+    lets: Mapping[str, Answer]
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,8 @@ class Declared:
     learned: Learned = field(default_factory=Learned)
     is_invalid: bool = False  # a check has found a fault of the whole, and goes on
     edges: LearnedEdges | None = None
+    fitted_to: Model | None = None  # the model as it stood when `learned` was found
+    fit_method: str = "counts"
 
     @cached_property
     def model(self) -> Model:
@@ -102,6 +108,46 @@ class Declared:
             {name: vars(self)[name] for name in ("model", "_plates_by_child", "free_scopes") if name in vars(self)}
         )
         return twin
+
+    def with_draw(self, drawn: Learned) -> Declared:
+        """With other values for the same fitted numbers."""
+        twin = self.with_learned(drawn)
+        vars(twin).update(is_fitted=self.is_fitted, _change=self._change)
+        return twin
+
+    def with_fit(self, learned: Learned, method: str) -> Declared:
+        """With numbers that were fitted to the model as it stands."""
+        twin = self.with_learned(learned)
+        vars(twin).update(fitted_to=self.model, fit_method=method)
+        return twin
+
+    @cached_property
+    def learned_tables(self) -> dict[int, LearnedTable]:
+        return tables_in_force(self.model, self.learned)
+
+    @cached_property
+    def is_fitted(self) -> bool:
+        """Whether any table, factor or energy has fitted numbers."""
+        return bool(
+            self.learned_tables
+            or (self.learned.factors and self.free_scopes.intersection(self.learned.factors))
+            or (learned_params(self.model, self.learned) and any(map(has_params, self.model.plates)))
+        )
+
+    @cached_property
+    def _change(self) -> tuple[str, Span] | None:
+        """What has changed, of all that the fit rested on, and where."""
+        if self.fitted_to is None or self.fitted_to is self.model or self.draft.is_partial:
+            return None
+        return change_since_fit(self.fitted_to, self.model, self.learned, self.fit_method)
+
+    def require_current_fit(self, of_params: bool = False) -> None:
+        if self._change and (of_params or self.is_fitted):
+            error = Error(f"{self._change[0]} has changed since the fit", None, "`fit` the model again")
+            raise error.note("it is this one", self._change[1])
+
+    def without_stale_fit(self) -> Declared:
+        return self.with_fit(Learned(), "counts") if self._change else self
 
     def with_const(self, name: str, value: Value) -> Declared:
         """Every declaration read again, with another value for a const."""
@@ -171,7 +217,7 @@ class Declared:
                 _doubt(draft, statement)
             for text, span in entry.step.model.remarks if entry.step.model else ():
                 remark(text, span)
-        declared = Declared(consts, draft, tuple(history), self.learned, edges=self.edges)
+        declared = replace(self, consts=consts, draft=draft, history=tuple(history), is_invalid=False)
         if self.edges and entries and not declared._is_valid() and (bare := declared.with_edges(None))._is_valid():
             remark("the learned edges would make a cycle with this, and are forgotten", entries[-1].step.statement.span)
             declared = bare
@@ -197,8 +243,14 @@ def _declare(draft: Draft, entry: Entry, consts: Mapping[str, Value], remark: Ca
     statement, _, imported = entry.step
     assert not isinstance(statement, tree.Command)
     draft.turn, draft.statement = entry.turn, statement
-    declarer = Declarer(Context(draft, entry.lets, BUILT_INS), consts, remark)
+    context, first = Context(draft, entry.lets, BUILT_INS, []), len(draft.plates)
+    declarer = Declarer(context, consts, remark)
     declarer.include(imported.model, statement.span) if imported else declarer.declare(statement)
+    inputs = [reading.answer for reading in context.readings]
+    inputs += mark_on(statement) if isinstance(statement, tree.Const) and statement.name.text not in consts else []
+    if inputs:
+        answer = collected(None, inputs).fixed(statement.span)
+        draft.bases[id(statement)] = Basis(answer, entry.turn, range(first, len(draft.plates)))
 
 
 def _defined_by(statement: tree.Statement) -> str | None:

@@ -9,11 +9,12 @@ import numpy as np
 from pgmlang.compiler import diagnosis, questions, values
 from pgmlang.compiler.conflict import spelt
 from pgmlang.compiler.reals import discretised
-from pgmlang.compiler.values import Deferred, Value
+from pgmlang.compiler.values import Deferred
 from pgmlang.errors import Error, did_you_mean
 from pgmlang.interpreter.call import Call
 from pgmlang.interpreter.registry import built_in
 from pgmlang.ir import evidence as ev
+from pgmlang.ir.answer import Answer
 from pgmlang.ir.arrays import NO_INTS
 from pgmlang.syntax import tree
 
@@ -21,7 +22,6 @@ from pgmlang.syntax import tree
 def _begin(call: Call) -> None:
     if call.runtime.is_check:
         raise Deferred
-    call.runtime.has_asked = True
 
 
 def _event(call: Call) -> ev.Evidence:
@@ -39,8 +39,8 @@ def _chance(call: Call, evidence: ev.Evidence, event: ev.Evidence) -> float:
     return float(inquiry.answer(call.runtime.engine.planner, call.budget))
 
 
-@built_in("next_test(D | evidence)", is_query=False, takes_evidence=True)
-def next_test(call: Call) -> Value:
+@built_in("next_test(D | evidence)", is_query=False, takes_evidence=True, reads="numbers")
+def next_test(call: Call) -> Answer:
     """By default among all that could be seen: neither latent, nor already known."""
     (node,), options = call.arguments(1, 1, ("among", "cost"))
     evidence = call.evidence()
@@ -68,11 +68,11 @@ def next_test(call: Call) -> Value:
         *discretised(call.network, evidence)[:2], int(target[0]), tests, call.runtime.engine.planner, call.budget
     )
     found = {name: gain / prices.get(name, 1) for name, gain in zip(names, gains.tolist(), strict=True)}
-    return dict(sorted(found.items(), key=lambda pair: -round(pair[1], 14)))
+    return Answer(dict(sorted(found.items(), key=lambda pair: -round(pair[1], 14))))
 
 
-@built_in("influence(D = d | evidence)", is_query=False, takes_evidence=True)
-def influence(call: Call) -> Value:
+@built_in("influence(D = d | evidence)", is_query=False, takes_evidence=True, reads="numbers")
+def influence(call: Call) -> Answer:
     evidence, event = call.evidence(), _event(call)
     _begin(call)
     whole, found = _chance(call, evidence, event), {}
@@ -85,14 +85,13 @@ def influence(call: Call) -> Value:
                     replace(finding, variables=np.delete(finding.variables, at), states=np.delete(finding.states, at)),
                 )
             found[name] = whole - _chance(call, others + rest, event)
-    return dict(sorted(found.items(), key=lambda pair: -round(abs(pair[1]), 14)))
+    return Answer(dict(sorted(found.items(), key=lambda pair: -round(abs(pair[1]), 14))))
 
 
-@built_in("sensitivity(D = d | evidence)", is_query=False, takes_evidence=True)
-def sensitivity(call: Call) -> Value:
+@built_in("sensitivity(D = d | evidence)", is_query=False, takes_evidence=True, reads="numbers")
+def sensitivity(call: Call) -> Answer:
     evidence, event = call.evidence(), _event(call)
     _begin(call)
     _chance(call, evidence, event)  # for the error, if the evidence is impossible
     inquiry = diagnosis.sensitivities(*discretised(call.network, evidence, event)[:3])
-    found: Value = inquiry.answer(call.runtime.engine.planner, call.budget)
-    return found
+    return Answer(inquiry.answer(call.runtime.engine.planner, call.budget))

@@ -19,8 +19,8 @@ from pgmlang.interpreter.call import Call
 from pgmlang.interpreter.declared import Declared
 from pgmlang.interpreter.files import target_of
 from pgmlang.interpreter.registry import built_in
-from pgmlang.interpreter.state import Given
 from pgmlang.ir import evidence as ev
+from pgmlang.ir.answer import Answer, Given
 from pgmlang.ir.arrays import Floats
 from pgmlang.ir.data import Data
 from pgmlang.ir.model import Block, Kind
@@ -41,7 +41,8 @@ class Subject(NamedTuple):
 @built_in('draw(value, "file.svg")', is_query=False)
 def draw(call: Call) -> None:
     (*given, target), options = call.arguments(1, 2, ("shape",))
-    runtime, value = call.runtime, call.evaluator.value(given[0]) if given else None
+    answer = call.evaluator.answer(given[0]) if given else Answer(None)
+    runtime, value = call.runtime, answer.value
     shape = values.to_python(call.evaluator.constant(options["shape"], "a shape")) if options else None
     if options and not (isinstance(shape, list) and len(shape) == 2 and all(type(n) is int and n > 0 for n in shape)):
         raise Error("a shape is a number of rows and of columns", options["shape"].span, "write shape = [28, 28]")
@@ -50,7 +51,7 @@ def draw(call: Call) -> None:
     if not given:
         picture = graph_of(Subject(declared, (runtime.state.evidence, declared.model.variables)))
     else:
-        picture = picture_of(Subject(declared, runtime.given, runtime.axes, shape), plain)
+        picture = picture_of(Subject(declared, answer.given, answer.axes, shape), plain)
     if picture is None:
         hint = "draw marginals, a table of numbers, a fit, edges, an array, or data with a real variable or a grid"
         raise Error(f"{given[0].span.brief} has no picture", given[0].span, hint)
@@ -216,7 +217,7 @@ def _of_data(subject: Subject, data: Data) -> Picture | None:
 def _gaussians(declared: Declared, child: int, points: Floats) -> list[tuple[str, float, Floats, Floats]]:
     """Their shares are those that best explain the points, so a mixture and a series are drawn alike."""
     variables, shown = declared.model.variables, points.shape[1]
-    for plate in with_learned(declared.model, declared.learned):
+    for plate in with_learned(declared.model, declared.without_stale_fit().learned):
         if plate.kind is Kind.NORMAL and isinstance(plate.values, np.ndarray) and child in plate.scopes[:, -1]:
             at, d = int((plate.scopes[:, -1] == child).argmax()), int(variables.dims[child])
             rows = plate.values[at % len(plate.values)].reshape(-1, d + d * d)

@@ -11,6 +11,7 @@ from pgmlang.compiler.evaluator import Evaluator
 from pgmlang.compiler.names import Beside
 from pgmlang.errors import Error
 from pgmlang.interpreter.declared import Declared
+from pgmlang.interpreter.marks import mark_on
 from pgmlang.ir.domain import Domain
 from pgmlang.ir.learned import Learned, LearnedEdges, LearnedParam, LearnedTable
 from pgmlang.ir.model import Kind
@@ -21,12 +22,21 @@ _USAGE = "write fitted P(A | B) = ..., fitted posterior(A | B) = ... or fitted W
 
 
 def restore(statement: tree.Fitted, evaluator: Evaluator, declared: Declared) -> Declared:
+    declared = declared.without_stale_fit()
     if not isinstance(statement.target, tree.Edges):
-        return declared.with_learned(_numbers(statement, evaluator, declared))
+        learned = _numbers(statement, evaluator, declared)
+        return declared.with_fit(learned, _method(statement, declared))
     pairs = read_edges(evaluator.replacing(ask=None, steps=None, theta=None), statement.target).pairs
     restored = declared.with_edges(LearnedEdges(np.concatenate([declared.learned_pairs, pairs]), statement.span))
     restored.require_valid()
     return restored
+
+
+def _method(statement: tree.Fitted, declared: Declared) -> str:
+    """The fit's, as `save` notes it, or else the usual one for such a model."""
+    if mark := mark_on(statement):
+        return mark[0].method
+    return "vb" if any(block.latent for block in declared.draft.blocks.values()) else declared.fit_method
 
 
 def _numbers(statement: tree.Fitted, evaluator: Evaluator, declared: Declared) -> Learned:

@@ -9,11 +9,12 @@ import numpy as np
 
 from pgmlang.compiler.complete import all_plates
 from pgmlang.compiler.series import Unrolling
-from pgmlang.compiler.values import STEP_SHIFT, Array, Deferred, Longer, Value
+from pgmlang.compiler.values import STEP_SHIFT, Array, Deferred, Longer
 from pgmlang.errors import Error, listing
 from pgmlang.interpreter.call import Call
 from pgmlang.interpreter.registry import built_in
 from pgmlang.ir import evidence as ev
+from pgmlang.ir.answer import Answer
 from pgmlang.ir.model import Model, Variables
 from pgmlang.syntax import tree
 
@@ -22,7 +23,6 @@ def _model(call: Call) -> Model:
     """A check stops here."""
     if call.runtime.is_check:
         raise Deferred
-    call.runtime.has_asked = True
     return call.runtime.state.declared.model
 
 
@@ -55,7 +55,7 @@ def _is_bare(call: Call, node: tree.Argument) -> bool:
 
 
 @built_in("independent(A, B | C)", is_query=False, takes_evidence=True)
-def independent(call: Call) -> Value:
+def independent(call: Call) -> Answer:
     """Evidence counts too: a state as given, a `do` as cutting its variable's edges, and anything else as a factor."""
     nodes = call.arguments(2, 2)[0]
     bare = [node for node in call.node.given if _is_bare(call, node)]
@@ -72,13 +72,12 @@ def independent(call: Call) -> Value:
         own - other if isinstance(node, tree.All) else own
         for node, own, other in zip(nodes, (first, second), (second, first), strict=True)
     )
-    return bool(
-        _structure(variables, (own for own in families if own[-1] not in cut), factors).separates(first, second, shown)
-    )
+    structure = _structure(variables, (own for own in families if own[-1] not in cut), factors)
+    return Answer(bool(structure.separates(first, second, shown)))
 
 
 @built_in("blanket(A)", is_query=False)
-def blanket(call: Call) -> Value:
+def blanket(call: Call) -> Answer:
     """In time, it reaches the step after."""
     nodes = call.arguments(1, None)[0]
     ids = call.evaluator.ids(call.evaluator.replacing(steps=1).variables(nodes))[0]
@@ -87,21 +86,20 @@ def blanket(call: Call) -> Value:
     own = call.network.dense(ids)
     variables, families, factors = _scopes(call, call.steps)
     inside = set(variables.heads(own).tolist())
-    return sorted(
-        map(variables.name, {v for scope in families + factors if inside.intersection(scope) for v in scope} - inside)
-    )
+    near = {v for scope in families + factors if inside.intersection(scope) for v in scope}
+    return Answer(sorted(map(variables.name, near - inside)))
 
 
 @built_in("edges()", is_query=False)
-def edges(call: Call) -> Value:
+def edges(call: Call) -> Answer:
     from pgmlang.compiler.structure.nodes import arcs_of, edge_names, links_of
 
     call.arguments(0, 0)
-    return edge_names(model := _model(call), arcs_of(model), links_of(model))
+    return Answer(edge_names(model := _model(call), arcs_of(model), links_of(model)))
 
 
 @built_in("imap(undirected)", is_query=False)
-def imap(call: Call) -> Value:
+def imap(call: Call) -> Answer:
     from pgmlang.compiler.structure.nodes import edge_names
 
     kind = call.word(call.arguments(1, 1)[0][0], ("directed", "undirected"))
@@ -110,11 +108,11 @@ def imap(call: Call) -> Value:
     pairs, lost = structure.directed() if kind == "directed" else structure.undirected()
     names = edge_names(Model(variables), *([pairs] if kind == "directed" else [(), pairs]))
     texts = (" | ".join(filter(None, [f"{name(a)}, {name(b)}", ", ".join(map(name, given))])) for a, b, given in lost)
-    return {"edges": names, "perfect": not lost, "lost": [f"independent({text})" for text in texts]}
+    return Answer({"edges": names, "perfect": not lost, "lost": [f"independent({text})" for text in texts]})
 
 
 @built_in('compare("truth.bif")', is_query=False)
-def compare(call: Call) -> Value:
+def compare(call: Call) -> Answer:
     """Between equivalence classes. A graph with undirected edges is taken to be its own class."""
     from pgmlang.compiler.structure.nodes import arcs_of, class_of, edge_names, links_of
     from pgmlang.interpreter.session import declared_in
@@ -141,4 +139,4 @@ def compare(call: Call) -> Value:
         "extra": sorted(found[pair] for pair in found.keys() - truth.keys()),
         "reversed": sorted(found[pair] for pair in found.keys() & truth.keys() if found[pair] != truth[pair]),
     }
-    return {"shd": sum(map(len, lists.values())), **lists}
+    return Answer({"shd": sum(map(len, lists.values())), **lists})

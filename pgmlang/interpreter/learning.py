@@ -19,15 +19,14 @@ from pgmlang.compiler.variables import tabled
 from pgmlang.data.resampling import Population
 from pgmlang.errors import Error, did_you_mean
 from pgmlang.execution.journal import Journal
-from pgmlang.interpreter.bayesian import current_tables
 from pgmlang.interpreter.call import Call, Options
 from pgmlang.interpreter.checkpoints import journal_of
 from pgmlang.interpreter.declared import Declared
 from pgmlang.interpreter.methods import options_of
 from pgmlang.interpreter.predicting import bench_of, targets_of
 from pgmlang.interpreter.registry import built_in
-from pgmlang.interpreter.state import QUALITIES
 from pgmlang.interpreter.structure import SEARCH_OPTIONS, SEARCHES, search_of
+from pgmlang.ir.answer import QUALITIES, Answer, collected
 from pgmlang.ir.data import Data
 from pgmlang.ir.learned import Learned
 from pgmlang.learn.climb import Settings
@@ -83,12 +82,12 @@ def _recipe(call: Call, options: Options, declared: Declared, also_freed: Collec
 
 def _fit(
     call: Call, declared: Declared, data: Data, options: Options, journal: Journal, diagnoses: bool = True
-) -> tuple[dict[str, Any], Declared]:
+) -> tuple[Answer, Declared]:
     bench, recipe = bench_of(call, declared)._replace(journal=journal), _recipe(call, options, declared)
     found = training.train(bench, code_in_parts(declared.model, data), recipe, call.runtime.progress, diagnoses)
-    call.runtime.rate(found.quality, found.method)
-    call.runtime.why = found.why
-    return found.report, declared.with_learned(found.learned)
+    return Answer(found.report, found.method, found.quality, why=found.why), declared.with_fit(
+        found.learned, found.method
+    )
 
 
 def explained_fit(call: Call) -> dict[str, Any]:
@@ -108,8 +107,8 @@ def _begin(call: Call, node: tree.Expr, options: Options) -> Data:
     return call.data(node, data)
 
 
-@built_in("fit(data)", is_query=False, methods=_METHODS)
-def fit(call: Call) -> Value:
+@built_in("fit(data)", is_query=False, methods=_METHODS, reads="declarations")
+def fit(call: Call) -> Answer:
     (node,), options = call.arguments(1, 1, _OPTIONS)
     data = _begin(call, node, options)
     with journal_of(call, options, declared := call.runtime.state.declared, data) as journal:
@@ -118,8 +117,8 @@ def fit(call: Call) -> Value:
     return report
 
 
-@built_in("select(data, K = 1..6)", is_query=False, methods=_METHODS)
-def select(call: Call) -> Value:
+@built_in("select(data, K = 1..6)", is_query=False, methods=_METHODS, reads="declarations")
+def select(call: Call) -> Answer:
     runtime = call.runtime
     runtime.state = runtime.state._replace(is_unknowable=runtime.is_check)
     draft = runtime.state.declared.draft
@@ -137,14 +136,16 @@ def select(call: Call) -> Value:
     if not candidates.shape or not candidates.shape[0]:
         raise Error(f"expected some values for {name}", options[name].span, "write a range or a list, such as 1..6")
     options |= {"estimate": tree.Name(node.span, "bayes")} if by == "log_marginal" and "estimate" not in options else {}
-    data, table, best = _begin(call, node, options), [], None
+    data, table, answers, best = _begin(call, node, options), [], [], None
 
-    def fits() -> Iterator[tuple[Value, dict[str, Any], Declared]]:
+    def fits() -> Iterator[tuple[Value, Answer, Declared]]:
         with journal_of(call, options, runtime.state.declared, data) as journal:
             for value in (candidates.pick(places[None]) for places in candidates.places()[0]):
                 yield value, *_fit(call, runtime.state.declared.with_const(name, value), data, options, journal, False)
 
-    for value, report, declared in fits():
+    for value, answer, declared in fits():
+        answers.append(answer)
+        report = answer.value
         if by not in report:
             raise Error("log_marginal needs estimate = bayes", call.node.span, "leave out `estimate`")
         if report[by] is None:
@@ -164,11 +165,11 @@ def select(call: Call) -> Value:
         call.remark("a fit whose Gaussian has collapsed onto a few values scores too well, and wins only if all have")
     else:
         table = [{field: row[field] for field in row if field != "collapsed"} for row in table]
-    return {"best": best[1], "table": table}
+    return collected({"best": best[1], "table": table}, answers)
 
 
-@built_in("crossval(data, folds = 10, target = A)", is_query=False, methods=_METHODS | SEARCHES)
-def crossval(call: Call) -> Value:
+@built_in("crossval(data, folds = 10, target = A)", is_query=False, methods=_METHODS | SEARCHES, reads="declarations")
+def crossval(call: Call) -> Answer:
     (node,), options = call.arguments(1, 1, ("folds", "target", "estimate", "free", *SEARCH_OPTIONS))
     folds = call.count(options["folds"], "the number of folds", 2) if "folds" in options else 10
     declared, random = call.runtime.state.declared, call.random(options)
@@ -176,7 +177,7 @@ def crossval(call: Call) -> Value:
     if len(target) > 1 or any(variable in declared.draft.reals for variable in target):
         raise Error("the target must be one discrete variable", options["target"].span, "name one")
     # What an earlier fit put in written tables may have seen the held-out rows, so each fold learns those afresh.
-    refitted = {child for child, table in current_tables(declared).items() if table.replaces}
+    refitted = {child for child, table in declared.learned_tables.items() if table.replaces}
     declared, search = declared.with_learned(Learned()), None
     if call.method[0] in SEARCHES or options.keys() & {"by", "max_parents"}:
         search = search_of(call, options)
@@ -201,9 +202,9 @@ def crossval(call: Call) -> Value:
     bench = bench_of(call, declared.with_edges(None) if search else declared)
     for fold in training.Validation(bench, population, recipe, search, next(iter(target), None)).folds(parts):
         done.append(fold)
-        call.runtime.rate(max(fold.quality, "estimate", key=QUALITIES.index), fold.method)
         call.runtime.progress(f"crossval: fold {len(done):,} of {folds:,}")
     for text in [text for fold in done for text in fold.remarks][:1]:
         call.remark(text)
     total, rows, judged, right = np.sum([fold[:4] for fold in done], axis=0).tolist()
-    return {"per_row": total / rows, "accuracy": right / judged if judged else None}
+    fits = [Answer(None, fold.method, max(fold.quality, "estimate", key=QUALITIES.index)) for fold in done]
+    return collected({"per_row": total / rows, "accuracy": right / judged if judged else None}, fits)

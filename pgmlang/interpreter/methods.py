@@ -8,12 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 from pgmlang.compiler.budget import TooCostly, format_bytes
 from pgmlang.compiler.inquiry import Inquiry, Planned
+from pgmlang.compiler.values import UNKNOWN
 from pgmlang.errors import listing
 from pgmlang.infer.approximate.driver import NoWeight
 from pgmlang.infer.slicing import Sliced
+from pgmlang.ir.answer import Answer
 
 if TYPE_CHECKING:
-    from pgmlang.compiler.approximate.core import Answer, Asking
+    from pgmlang.compiler.approximate import core
+    from pgmlang.compiler.approximate.core import Asking
     from pgmlang.interpreter.call import Call
 
 _SAMPLERS = {"importance": ("max_cells", "samples", "seed"), "ais": ("chains", "temperatures", "seed")}
@@ -63,14 +66,14 @@ def asking_of(call: Call, inquiry: Inquiry, is_own: bool = False) -> Asking:
     return Asking(inquiry, call.control(is_own), call.budget)
 
 
-def answered(call: Call, inquiry: Inquiry) -> Any:
+def answered(call: Call, inquiry: Inquiry) -> Answer:
     """Past the budget, a query with no `using` moves to a method that can state its error."""
     method, options, runtime, why = call.method[0], options_of(call), call.runtime, ""
     if runtime.is_check:
-        return None
+        return Answer(UNKNOWN)
     if method in (None, "exact"):
         try:
-            return inquiry.answer(runtime.engine.planner, call.budget, runtime.progress)
+            return Answer(inquiry.answer(runtime.engine.planner, call.budget, runtime.progress))
         except TooCostly as refusal:
             if method or not _may_move(call, inquiry):
                 raise
@@ -79,17 +82,11 @@ def answered(call: Call, inquiry: Inquiry) -> Any:
 
     from pgmlang.compiler.approximate.choosing import answer
 
-    return told(call, answer(asking_of(call, inquiry), method, options, why))
+    return as_answer(answer(asking_of(call, inquiry), method, options, why))
 
 
-def told(call: Call, found: Answer) -> Any:
-    """The value, with the rest noted for the result."""
-    runtime = call.runtime
-    runtime.rate(found.quality, found.method if found.method != "exact" else None)
-    runtime.std_error, runtime.why, runtime.diagnostics = found.std_error, found.why, found.diagnostics or None
-    if found.remark:
-        call.remark(found.remark)
-    return found.value
+def as_answer(found: core.Answer) -> Answer:
+    return Answer(**found._asdict())
 
 
 def _may_move(call: Call, inquiry: Inquiry) -> bool:

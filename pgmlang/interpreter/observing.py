@@ -12,6 +12,7 @@ from pgmlang.interpreter.call import Call
 from pgmlang.interpreter.registry import built_in
 from pgmlang.ir import evidence as ev
 from pgmlang.ir import expr as ex
+from pgmlang.ir.answer import collected
 from pgmlang.ir.arrays import NO_INTS
 from pgmlang.syntax import tree
 
@@ -33,6 +34,7 @@ def observe(call: Call) -> None:
     if (latest := _latest_step(new)) > call.steps:
         raise Longer(latest)
     runtime.state = runtime.state._replace(evidence=ev.updated(runtime.state.evidence, new), steps=call.steps)
+    runtime.rest_on(collected(None, call.take_arguments()), new)
 
 
 def _latest_step(evidence: ev.Evidence) -> int:

@@ -13,15 +13,15 @@ from numpy.typing import NDArray
 from pgmlang.compiler import questions, values
 from pgmlang.compiler.inquiry import Inquiry
 from pgmlang.compiler.reals import discretised
-from pgmlang.compiler.values import UNKNOWN, Longer, Value
+from pgmlang.compiler.values import UNKNOWN, Longer
 from pgmlang.errors import Error, count
 from pgmlang.infer.exact import Weights
-from pgmlang.interpreter.call import Call
+from pgmlang.interpreter.call import Call, Query
 from pgmlang.interpreter.methods import FOR_BEST, FOR_DRAWS, FOR_MEANS, FOR_TOTALS, explained
 from pgmlang.interpreter.registry import BUILT_INS, built_in
-from pgmlang.interpreter.state import Runtime
 from pgmlang.ir import evidence as ev
 from pgmlang.ir import expr as ex
+from pgmlang.ir.answer import Answer
 from pgmlang.ir.arrays import NO_INTS, Floats, Ints
 from pgmlang.ir.data import Column, Data
 from pgmlang.ir.model import Block, Variables
@@ -29,7 +29,7 @@ from pgmlang.syntax import tree
 
 
 @built_in("P(A, B = b | evidence)", methods=FOR_MEANS)
-def probability(call: Call) -> Inquiry:
+def probability(call: Call) -> Query:
     turns = itertools.count()  # a sampler finishes many versions of its answer, of which the first counts
 
     def plain(ratio: Weights) -> Floats:
@@ -43,11 +43,11 @@ def probability(call: Call) -> Inquiry:
 
 
 @built_in("logP(A = a | evidence)", methods=FOR_MEANS)
-def log_probability(call: Call) -> Inquiry:
+def log_probability(call: Call) -> Query:
     return _probability(call, Weights.log_probabilities)
 
 
-def _probability(call: Call, numbers: Callable[[Weights], Floats]) -> Inquiry:
+def _probability(call: Call, numbers: Callable[[Weights], Floats]) -> Query:
     node = call.node
     if not node.arguments:
         raise Error(
@@ -72,9 +72,9 @@ def _probability(call: Call, numbers: Callable[[Weights], Floats]) -> Inquiry:
     if len(call.distinct(keep)) < len(keep):
         raise Error(f"{variables.name(int(np.bincount(keep).argmax()))} is listed twice", node.span, "remove one")
 
+    names, domains = variables.describe(keep.tolist())
+
     def finish(ratio: Weights) -> Any:
-        names, domains = variables.describe(keep.tolist())
-        call.runtime.axes = tuple(names)
         table = numbers(ratio)
         impossible = np.isnan(table.reshape(*table.shape[: len(given)], -1)[..., 0]).ravel()
         rows = nested(table.ravel().tolist(), [domain.keys for domain in domains[len(given) :]], is_whole=False)
@@ -84,7 +84,7 @@ def _probability(call: Call, numbers: Callable[[Weights], Floats]) -> Inquiry:
         )
 
     network, evidence, event, _, _ = discretised(call.network, evidence, event)
-    return questions.probability(network, evidence, event, targets, given, finish)
+    return Query(questions.probability(network, evidence, event, targets, given, finish), tuple(names))
 
 
 def nested(leaves: list[Any], keys: Sequence[tuple[str, ...]], is_whole: bool = True) -> Any:
@@ -212,40 +212,19 @@ def _spanned(block: Block) -> list[str]:
     return [block.columns[0], *block.names()[1:-1], block.columns[1]]
 
 
-def standard_error(node: tree.Expr, runtime: Runtime) -> Any:
-    """Of a call that has just run, of a `let` that keeps one, or of a field of either."""
-    if isinstance(node, tree.Field):
-        return errors.get(node.name.text) if isinstance(errors := standard_error(node.base, runtime), dict) else None
-    if isinstance(node, tree.Name):
-        return runtime.state.errors.get(node.text)
-    return runtime.std_error if isinstance(node, tree.Call) and node.name.text in BUILT_INS else None
-
-
-@built_in("std_error(estimate)", is_query=False)
-def std_error(call: Call) -> Value:
-    (node,), _ = call.arguments(1, 1)
-    if call.evaluator.value(node) is UNKNOWN:
-        return UNKNOWN
-    found: Value = standard_error(node, call.runtime)
-    call.runtime.std_error = None
-    if found is None and call.runtime.quality != "exact":
-        raise Error(f"{node.span.brief} has no standard error", node.span, "a sampler's own result has one")
-    return 0 if found is None else found
-
-
 @built_in("explain(query)", is_query=False)
-def explain(call: Call) -> Value:
+def explain(call: Call) -> Answer:
     (node,), _ = call.arguments(1, 1)
     if isinstance(node, tree.Call) and node.name.text == "fit":
         from pgmlang.interpreter.learning import explained_fit
 
-        return explained_fit(Call(node, call.evaluator, call.runtime))
+        return Answer(explained_fit(Call(node, call.evaluator)), is_inferred=False)
     if not (isinstance(node, tree.Call) and node.name.text in BUILT_INS and BUILT_INS[node.name.text].is_query):
         call.evaluator.value(node) if isinstance(node, tree.Call) and node.name.text not in BUILT_INS else None
         raise Error("explain needs a query", node.span, "write explain(P(A | B = b))")
     runtime = call.runtime
-    query, before = Call(node, call.evaluator, runtime), runtime.state
-    inquiry = query.inquiry()
+    query, before = Call(node, call.evaluator), runtime.state
+    inquiry = query.query().inquiry
     plan = UNKNOWN if runtime.is_check else explained(query, inquiry)
-    runtime.state, runtime.has_asked = before, False  # a plan draws no random numbers
-    return plan
+    runtime.state = before  # a plan draws no random numbers
+    return Answer(plan, is_inferred=False)

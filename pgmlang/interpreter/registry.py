@@ -3,35 +3,41 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeVar
 
 if TYPE_CHECKING:
     from pgmlang.compiler.inquiry import Inquiry
-    from pgmlang.compiler.values import Value
-    from pgmlang.interpreter.call import Call
+    from pgmlang.interpreter.call import Call, Query
+    from pgmlang.ir.answer import Answer
 
-Function = TypeVar("Function", bound="Callable[[Call], Inquiry | Value]")
+Function = TypeVar("Function", bound="Callable[[Call], Inquiry | Query | Answer | None]")
+Reads = Literal["nothing", "declarations", "numbers"]
 
 
 class BuiltIn(NamedTuple):
-    """A query gives an inquiry, which may be answered or explained. A command acts at once."""
+    """A query gives an inquiry, which may be answered or explained. A command acts at once, and gives any answer."""
 
     usage: str
-    run: Callable[[Call], Inquiry | Value]
+    run: Callable[[Call], Inquiry | Query | Answer | None]
     is_query: bool
     methods: Mapping[str, Sequence[str]]  # what may follow `using`, each with its options
     takes_evidence: bool
+    reads: Reads  # what of the model its answer rests on: the written numbers, or the fitted ones too
 
 
 BUILT_INS: dict[str, BuiltIn] = {}
 
 
 def built_in(
-    usage: str, is_query: bool = True, methods: Mapping[str, Sequence[str]] | None = None, takes_evidence: bool = False
+    usage: str,
+    is_query: bool = True,
+    methods: Mapping[str, Sequence[str]] | None = None,
+    takes_evidence: bool = False,
+    reads: Reads = "nothing",
 ) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         BUILT_INS[usage.partition("(")[0]] = BuiltIn(
-            usage, function, is_query, methods or {}, is_query or takes_evidence
+            usage, function, is_query, methods or {}, is_query or takes_evidence, "numbers" if is_query else reads
         )
         return function
 

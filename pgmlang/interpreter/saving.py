@@ -14,31 +14,33 @@ from pgmlang.compiler import values
 from pgmlang.compiler.complete import learned_params
 from pgmlang.compiler.values import Value
 from pgmlang.errors import Error
-from pgmlang.interpreter.bayesian import current_tables
 from pgmlang.interpreter.declared import Declared, Entry, key_defined_by
+from pgmlang.interpreter.marks import HEADING, marked
 from pgmlang.interpreter.state import State
 from pgmlang.ir import evidence as ev
+from pgmlang.ir.answer import Answer
 from pgmlang.ir.arrays import Floats
 from pgmlang.ir.data import Data
 from pgmlang.ir.domain import Domain, is_plain_name, spell
 from pgmlang.ir.model import Block, Kind, Model, Variables
 from pgmlang.syntax import tree
 
-HEADING = "# A pgmlang model, format 1."
 _MOST_NAMED_ROWS = 2000
 
 
 def program_text(declared: Declared) -> str:
     lines = [HEADING]
-    lets: dict[str, Value] = {}
+    lets: dict[str, Answer] = {}
     for entry in declared.history:
         own = list(_declaration(declared, entry))
         for name in sorted(_lets_needed(declared, entry)) if own else ():
             if lets.get(name) is not entry.lets[name]:
                 lets[name] = entry.lets[name]
-                lines.append(f"let {spelt_name(name)} = {_value(entry.lets[name], entry)}")
+                lines.append(marked(f"let {spelt_name(name)} = {_value(lets[name].value, entry)}", lets[name]))
         lines += own
-    fitted = list(_fitted(declared))
+    fitted = list(_fitted(declared := declared.without_stale_fit()))
+    if fitted:
+        fitted[-1] += f"  # by {declared.fit_method}"
     return "\n".join([*lines, *[""] * bool(fitted), *fitted, ""])
 
 
@@ -46,14 +48,15 @@ def session_text(state: State, keep: Callable[[str, Data | list[Data]], str]) ->
     """With its values and its evidence. `keep` gives the statement that gets some data back."""
     declared, lines = state.declared, []
     for name, statement in state.texts.items():
-        value, text = state.lets.get(name), statement.span.text
+        if (let := state.lets.get(name)) is None:
+            continue
+        value, text = let.value, statement.span.text
         if isinstance(value, Data) or (isinstance(value, list) and value and all(isinstance(v, Data) for v in value)):
-            lines.append(keep(name, value))
-        elif name in state.lets:
+            lines.append(marked(keep(name, value), let.without_fit()))
+        else:
             plain = _literal(values.to_python(value)) if values.is_plain(value) else None
-            lines.append(
-                text if plain is None or re.search(r"\bnull\b|\{\}", plain) else f"let {spelt_name(name)} = {plain}"
-            )
+            is_written = plain is not None and not re.search(r"\bnull\b|\{\}", plain)
+            lines.append(marked(f"let {spelt_name(name)} = {plain}", let) if is_written else text)
     variables = declared.model.variables
     for finding in state.evidence:
         words = finding.span.text if finding.span else ""
@@ -63,9 +66,8 @@ def session_text(state: State, keep: Callable[[str, Data | list[Data]], str]) ->
                 f"{_reference(declared, variables, v)} = {_key(declared, variables.domain(v).states[s])}"
                 for v, s in pairs
             )
-        lines.append(
-            f"observe(do({words}))" if ev.is_imposed(finding) and not words.startswith("do(") else f"observe({words})"
-        )
+        words = f"do({words})" if ev.is_imposed(finding) and not words.startswith("do(") else words
+        lines.append(marked(f"observe({words})", state.evidence_bases.get(finding.span)))
     return program_text(declared) + "".join(f"{line}\n" for line in lines)
 
 
@@ -79,7 +81,7 @@ def _lets_needed(declared: Declared, entry: Entry) -> set[str]:
     return {
         name
         for name in names & entry.lets.keys()
-        if not isinstance(entry.lets[name], Data) or f"{name}." in statement.span.text
+        if not isinstance(entry.lets[name].value, Data) or f"{name}." in statement.span.text
     }
 
 
@@ -153,7 +155,9 @@ def _declaration(declared: Declared, entry: Entry) -> Iterator[str]:
         yield from (_variable(block, time) for block in blocks)
     elif isinstance(statement, tree.Const) and name and values.is_plain(value := draft.value_of(name)):
         is_own = name not in declared.consts and not tree.names_in(statement) & entry.lets.keys()
-        yield statement.span.text if is_own else f"const {spelt_name(name)} = {_value(value, entry)}"
+        basis = draft.bases.get(id(statement))
+        text = statement.span.text if is_own else f"const {spelt_name(name)} = {_value(value, entry)}"
+        yield marked(text, basis.answer if basis else None)
     elif isinstance(statement, tree.Variable | tree.Param) and name:
         head = spelt_name(name) + (
             f"[{', '.join(length.span.text for length in statement.shape)}]" if statement.shape else ""
@@ -254,7 +258,7 @@ def _gaussian(row: Floats, domain: Domain) -> str:
 
 
 def _fitted(declared: Declared) -> Iterator[str]:
-    variables, learned, tables = declared.model.variables, declared.learned, current_tables(declared)
+    variables, learned, tables = declared.model.variables, declared.learned, declared.learned_tables
     if (
         (tables or learned.factors or declared.edges)
         and variables.has_time

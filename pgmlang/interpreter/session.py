@@ -34,6 +34,7 @@ from pgmlang.interpreter.python_values import const_value, data_of, query_text
 from pgmlang.interpreter.result import Result
 from pgmlang.interpreter.saving import session_text
 from pgmlang.interpreter.state import Engine, Runtime, State
+from pgmlang.ir.answer import Answer
 from pgmlang.ir.domain import is_plain_name, spell
 from pgmlang.syntax import tree
 
@@ -128,7 +129,7 @@ class Session:
         if not isinstance(name, str) or name in self._state.declared.draft.names:
             raise Error(f"{name!r} cannot name data", None, "choose a name that the model does not use")
         data = data_of(frame, weight, by, missing)
-        self._state = self._state._replace(lets={**self._state.lets, name: data})
+        self._state = self._state._replace(lets={**self._state.lets, name: Answer(data, is_inferred=False)})
 
     def copy(self) -> Session:
         """A session that goes its own way from here."""

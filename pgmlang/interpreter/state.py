@@ -6,35 +6,33 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from pgmlang.compiler.budget import Budget
-from pgmlang.compiler.values import STEP_SHIFT, Value, is_plain
+from pgmlang.compiler.values import STEP_SHIFT, is_plain
 from pgmlang.errors import Span, listing
 from pgmlang.execution.executor import Executor
 from pgmlang.infer.exact import Planner
 from pgmlang.interpreter.declared import Declared
 from pgmlang.ir import evidence as ev
+from pgmlang.ir.answer import Answer
 from pgmlang.ir.evidence import Evidence
-from pgmlang.ir.model import Variables
+from pgmlang.ir.learned import Learned
 from pgmlang.syntax import tree
-
-Given = tuple[Evidence, Variables]
 
 
 class State(NamedTuple):
     """Never edited: a statement that ends well gives the next one."""
 
     declared: Declared
-    lets: Mapping[str, Value]
+    lets: Mapping[str, Answer]
     files: dict[str, int]
     evidence: Evidence = ()
+    evidence_bases: Mapping[Span | None, Answer] = {}  # by its span, what a finding was built on if not certain
     steps: int = 1  # the latest that the evidence names
     data_files: frozenset[str] = frozenset()
-    qualities: Mapping[str, str] = {}  # of the `let`s that are not exact
-    errors: Mapping[str, Any] = {}  # the standard errors of the `let`s that are estimates
     texts: Mapping[str, tree.Let] = {}  # the `let` statements that still hold, in order
     is_vague: bool = False  # a check does not know all the evidence, or what has been fitted
     is_unknowable: bool = False  # nor even the variables' states
@@ -49,32 +47,30 @@ class Engine(NamedTuple):
     executor: Executor
 
 
-QUALITIES = ("exact", "bounds", "lower_bound", "estimate", "approximate")
+class Draw(NamedTuple):
+    """Numbers `drawn` from the posterior of those `fitted`, and the `let`s computed with them so far."""
+
+    fitted: Learned
+    drawn: Learned
+    lets: dict[int, Answer]
 
 
 @dataclass
 class Runtime:
-    """One statement's run or, if `is_check`, its rehearsal without the numbers. It gathers what the result will say."""
+    """One statement's run or, if `is_check`, its rehearsal without the numbers."""
 
     state: State
     engine: Engine
     remark: Callable[[str, Span], None]
     progress: Callable[[str], None]
     is_check: bool
-    has_asked: bool = False
-    method: str = "exact"
-    quality: str = "exact"
-    std_error: Any = None
-    why: str | None = None
-    diagnostics: dict[str, Any] | None = None
-    axes: tuple[str, ...] = ()  # what the nested keys of the latest answer are states of
-    given: Given | None = None  # all the evidence of the latest answer
-    used_evidence: Given | None = None  # the standing findings that answers rested on
+    draw: Draw | None = None
 
-    def rate(self, quality: str, method: str | None = None) -> None:
-        """A result is as good as the worst of its parts."""
-        self.has_asked, self.method = True, method or self.method
-        self.quality = max(self.quality, quality, key=QUALITIES.index)
+    def rest_on(self, basis: Answer, findings: Iterable[ev.Finding]) -> None:
+        """Record what some standing findings were built on."""
+        bases = dict(self.state.evidence_bases)
+        bases.update((one.span, basis.fixed(one.span)) for one in findings if one.span and not basis.is_certain)
+        self.state = self.state._replace(evidence_bases=bases)
 
     def note_read(self, paths: Iterable[Path]) -> None:
         self.state = self.state._replace(data_files=self.state.data_files.union(map(os.path.realpath, paths)))
@@ -88,7 +84,7 @@ class Runtime:
             return
         mentioned = ev.mentioned(state.evidence)
         dead = mentioned[np.isin(mentioned % (1 << STEP_SHIFT), np.concatenate([block.ids for block in gone]))]
-        lost = [name for name, value in state.lets.items() if not is_plain(value)]
+        lost = [name for name, let in state.lets.items() if not is_plain(let.value)]
         if len(dead):
             self.remark(f"the evidence on {listing(block.name for block in gone)} is forgotten", span)
         if lost:

@@ -15,7 +15,7 @@ _LINES = {
     "entropy": "The joint entropy, in nats",
     "information": "The mutual information, in nats",
     "sample": "Draws of every variable, as data",
-    "std_error": "The standard error of a sampler's result",
+    "std_error": "A sampler's standard error, or the posterior sd of a fitted number",
     "explain": "The method and the cost of a query or a fit, which is not run",
     "elbo": "The variational bound of a product distribution, and its gap",
     "observe": "Sets evidence for all later queries",

@@ -10,20 +10,21 @@ import numpy as np
 from pgmlang.compiler import questions, values
 from pgmlang.compiler.reals import discretised
 from pgmlang.compiler.tabulate import ROW_TOLERANCE
-from pgmlang.compiler.values import UNKNOWN, Deferred, Longer, Value
+from pgmlang.compiler.values import UNKNOWN, Deferred, Longer
 from pgmlang.errors import Error, Span, did_you_mean, listing
 from pgmlang.interpreter.call import Call
 from pgmlang.interpreter.methods import asking_of
 from pgmlang.interpreter.registry import built_in
 from pgmlang.ir import evidence as ev
+from pgmlang.ir.answer import Answer
 from pgmlang.ir.arrays import Floats
 from pgmlang.ir.domain import Domain
 
 _USAGE = "write {A: [0.3, 0.7], B: {yes: 0.6, no: 0.4}}, or pass the value of marginals"
 
 
-@built_in("elbo(q | evidence)", is_query=False, takes_evidence=True)
-def elbo(call: Call) -> Value:
+@built_in("elbo(q | evidence)", is_query=False, takes_evidence=True, reads="numbers")
+def elbo(call: Call) -> Answer:
     (node,), _ = call.arguments(1, 1)
     evidence, given = call.evidence(), call.evaluator.value(node)
     if given is UNKNOWN or call.runtime.is_check:
@@ -38,11 +39,10 @@ def elbo(call: Call) -> Value:
 
     inquiry = questions.log_partition(*discretised(call.network, evidence)[:2], np.array(list(q), np.int64))
     normaliser = questions.log_partition(*discretised(call.network, tuple(filter(ev.is_imposed, evidence)))[:2])
-    call.runtime.has_asked = True
     found = terms(asking_of(call, inquiry, is_own=True), normaliser, q)
     if found["elbo"] is None:
         call.remark("the null terms are past the budget; `logZ(...) using mean_field` gives a bound that needs no Z")
-    return found
+    return Answer(found)
 
 
 def _product(call: Call, given: dict[str, Any], span: Span) -> dict[int, Floats]:

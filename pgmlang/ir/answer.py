@@ -1,0 +1,88 @@
+"""An answer: a value with its quality, its error and what it rests on."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from pgmlang.errors import Span
+from pgmlang.ir.evidence import Evidence
+from pgmlang.ir.model import Variables
+
+Given = tuple[Evidence, Variables]
+QUALITIES = ("exact", "bounds", "lower_bound", "estimate", "approximate")  # best first
+
+
+class Answer(NamedTuple):
+    """What a built-in gives, what an expression comes to, and what `let` keeps."""
+
+    value: Any
+    method: str = "exact"  # several are joined by " + "
+    quality: str = "exact"
+    diagnostics: Mapping[str, Any] = {}
+    std_error: Any = None  # shaped like the value, with None for a part that has none
+    why: str | None = None  # the method was chosen
+    remark: str | None = None  # a note for the user
+    axes: tuple[str, ...] = ()  # the variables of the value's nested keys
+    given: Given | None = None  # all its evidence
+    standing: Given | None = None  # the part of that which `observe` set
+    is_inferred: bool = True  # as against looked up, or plain arithmetic
+    is_fitted: bool = False  # a function of fitted numbers, so it varies over their posterior
+    fixed_at: Span | None = None  # a statement that holds such a function's value as a constant
+    origin: Any = None  # how to compute it again, for a `let` that is fitted
+
+    @property
+    def is_exact(self) -> bool:
+        return self.quality == "exact"
+
+    @property
+    def is_certain(self) -> bool:
+        """Whether it is as good as a number written out."""
+        return self.is_exact and not self.is_fitted
+
+    def recalled(self) -> Answer:
+        """As its name gives it later, without the account of how it was found."""
+        return self._replace(diagnostics={}, why=None, axes=(), given=None, standing=None, is_inferred=False)
+
+    def fixed(self, span: Span) -> Answer:
+        """As a declaration or `observe` holds it: a constant, with no error and no guarantee of a bound."""
+        quality, fixed_at = "exact" if self.is_exact else "approximate", span if self.is_fitted else None
+        return Answer(None, self.method, quality, is_inferred=False, is_fitted=self.is_fitted, fixed_at=fixed_at)
+
+    def without_fit(self) -> Answer:
+        """As a number that stays the same over the posterior, such as data or a summary of the posterior."""
+        return self._replace(is_fitted=False, fixed_at=None)
+
+    def built_on(self, inputs: Sequence[Answer]) -> Answer:
+        """A method's error and bounds take its inputs to be exact, and lapse if one is not."""
+        if not (inputs := [one for one in inputs if not one.is_certain]):
+            return self
+        whole = collected(None, [self, *inputs])
+        answer = self._replace(method=whole.method, is_fitted=whole.is_fitted, fixed_at=whole.fixed_at)
+        is_sound = all(one.is_exact for one in inputs)
+        return answer if is_sound else answer._replace(quality="approximate", std_error=None)
+
+
+def collected(value: Any, parts: Sequence[Answer], std_error: Any = None) -> Answer:
+    """A value that holds the parts as they are, or a piece of them. Unlike guarantees add up to none."""
+    methods = dict.fromkeys(name for part in parts for name in part.method.split(" + ") if name != "exact")
+    quality, *others = {part.quality for part in parts} - {"exact"} or {"exact"}
+    asked = next((part for part in reversed(parts) if part.given), Answer(None))
+    return Answer(
+        value,
+        " + ".join(methods) or "exact",
+        "approximate" if others else quality,
+        std_error=std_error,
+        why="; ".join(dict.fromkeys(part.why for part in parts if part.why)) or None,
+        given=asked.given,
+        standing=asked.standing,
+        is_inferred=any(part.is_inferred for part in parts),
+        is_fitted=any(part.is_fitted for part in parts),
+        fixed_at=next((part.fixed_at for part in parts if part.fixed_at), None),
+    )
+
+
+def computed(value: Any, operands: Sequence[Answer]) -> Answer:
+    """Arithmetic on answers. Of bounds it need not be a bound; of estimates it has no error, as they may covary."""
+    answer = collected(value, operands)
+    return answer._replace(quality="approximate") if answer.quality in ("bounds", "lower_bound") else answer
