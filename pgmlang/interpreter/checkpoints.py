@@ -29,7 +29,9 @@ def journal_of(call: Call, options: Options, declared: Declared, data: Data) -> 
     (method, own), lets = call.method, call.runtime.state.lets
     given = {name: node for name, node in (options | own).items() if name != "checkpoint"}
     texts = sorted((name, "".join(node.span.text.split())) for name, node in given.items())
-    named = [lets.get(name) for node in given.values() for name in sorted(tree.names_in(node))]
+    named = [
+        lets[name].value if name in lets else None for node in given.values() for name in sorted(tree.names_in(node))
+    ]
     plain = _plain(named)
     # What an earlier fit found matters only if this one starts from it, or keeps it in a written table.
     is_afresh = "resume" not in options and not any(table.replaces for table in declared.learned.tables.values())

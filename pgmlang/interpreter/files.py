@@ -13,7 +13,7 @@ from typing import Any
 
 from pgmlang.compiler import values
 from pgmlang.compiler.exporting import flat
-from pgmlang.compiler.values import UNKNOWN, Deferred, Value
+from pgmlang.compiler.values import Deferred
 from pgmlang.data.resampling import Population
 from pgmlang.data.stream import Stream
 from pgmlang.errors import Error, Span, listing
@@ -27,12 +27,13 @@ from pgmlang.interpreter.registry import built_in
 from pgmlang.interpreter.result import frame_of
 from pgmlang.interpreter.saving import program_text, session_text, spelt_name
 from pgmlang.interpreter.state import State
+from pgmlang.ir.answer import Answer
 from pgmlang.ir.data import Data
 from pgmlang.syntax import tree
 
 
 @built_in('read("file.csv")', is_query=False)
-def read(call: Call) -> Value:
+def read(call: Call) -> Answer:
     (node,), named = call.arguments(
         1, 1, ("weight", "by", "missing", "header", "separator", "decimal", "encoding", "sheet")
     )
@@ -53,7 +54,7 @@ def read(call: Call) -> Value:
     if texts.get("decimal", ".") not in (".", ","):
         raise Error("this cannot be the decimal mark", named["decimal"].span, 'write "." or ","')
     if call.runtime.is_check:
-        return UNKNOWN
+        raise Deferred
 
     require_polars()
     from pgmlang.data import reading, streaming
@@ -65,11 +66,11 @@ def read(call: Call) -> Value:
     options, executor = reading.Options(missing=codes, header=has_header, **texts), call.runtime.engine.executor
     data = streaming.read(paths, options, executor, call.budget.memory_bytes, call.remark, call.runtime.progress)
     call.runtime.note_read(paths)
-    return data
+    return Answer(data, is_inferred=False)
 
 
 @built_in("split(data, 0.8)", is_query=False)
-def split(call: Call) -> Value:
+def split(call: Call) -> Answer:
     (node, share), options = call.arguments(2, 2, ("seed",))
     fraction, random = call.number(share, "a share", 0, 1), call.random(options)
     population = Population(call.data(node), call.runtime.state.declared.draft.has_time)
@@ -77,7 +78,8 @@ def split(call: Call) -> Value:
         hint = "a series is never cut; `by` in `read` tells several apart"
         raise Error("there must be at least two rows, or two series, to split", node.span, hint)
     first = round(fraction * population.total)
-    return [population.part(counts, random) for counts in population.deal([first, population.total - first], random)]
+    parts = population.deal([first, population.total - first], random)
+    return Answer([population.part(counts, random) for counts in parts], is_inferred=False)
 
 
 def refuse_to_replace(path: Path, state: State, span: Span | None) -> None:
@@ -106,14 +108,14 @@ def write(call: Call) -> None:
     (node, target), _ = call.arguments(2, 2)
     if isinstance(node, tree.String) and not isinstance(target, tree.String):
         raise Error("the file's name comes second", node.span, f"write({target.span.brief}, {node.span.brief})")
-    call.runtime.axes = ()
-    value, path = call.evaluator.value(node), target_of(call, target, (".csv", ".tsv", ".parquet", ".xlsx"))
+    answer = call.evaluator.answer(node)
+    value, path = answer.value, target_of(call, target, (".csv", ".tsv", ".parquet", ".xlsx"))
     if value is None or not values.is_plain(value):
         raise Error(
             f"this is {values.describe(value)}, which cannot be written", node.span, "write data, or a query's result"
         )
     query = node.name.text if isinstance(node, tree.Call) else None
-    _write_table(value if isinstance(value, Data) else values.to_python(value), query, call.runtime.axes, path)
+    _write_table(value if isinstance(value, Data) else values.to_python(value), query, answer.axes, path)
 
 
 def _write_table(value: Any, query: str | None, axes: tuple[str, ...], path: Path) -> None:
@@ -131,6 +133,7 @@ def save(call: Call) -> None:
 
 
 def save_model(declared: Declared, path: Path) -> None:
+    declared.require_current_fit()
     if (extension := path.suffix.lower()) == ".pgm":
         content = program_text(declared).encode()
     elif extension in WRITERS:

@@ -13,13 +13,13 @@ from pgmlang.compiler.fitting import whole
 from pgmlang.compiler.series import Steps
 from pgmlang.compiler.streaming import code_in_parts, piecewise
 from pgmlang.compiler.using import Bench
-from pgmlang.compiler.values import Value
 from pgmlang.compiler.variables import tabled
 from pgmlang.errors import Error, listing
 from pgmlang.interpreter.call import Call
 from pgmlang.interpreter.declared import Declared
-from pgmlang.interpreter.methods import options_of, told
+from pgmlang.interpreter.methods import as_answer, options_of
 from pgmlang.interpreter.registry import built_in
+from pgmlang.ir.answer import Answer
 from pgmlang.ir.data import Data
 from pgmlang.syntax import tree
 
@@ -29,7 +29,7 @@ _AIS = ("chains", "temperatures", "seed")
 def bench_of(call: Call, declared: Declared, patience: float = np.inf, quality: str = "approximate") -> Bench:
     """`quality` is that of the answer if mean field stands in."""
     runtime, patience = call.runtime, {"mean_field": 0, "exact": np.inf}.get(call.method[0] or "", patience)
-    on_variational = partial(runtime.rate, quality, "mean_field")
+    on_variational = partial(call.fallbacks.append, Answer(None, "mean_field", quality))
     return Bench(
         declared.model,
         declared.learned,
@@ -56,12 +56,11 @@ def _data(call: Call, node: tree.Expr, asked: Sequence[int] = ()) -> tuple[Bench
     lacking = code(declared.model, data.head).absent
     if absent := list(dict.fromkeys(column for variable, column in lacking if variable not in asked)):
         call.remark(f"the data has no column for {listing(absent)}, which is taken as unobserved")
-    call.runtime.has_asked = True
     return bench_of(call, declared), data, absent
 
 
-@built_in("loglik(data)", is_query=False, methods={"exact": (), "mean_field": (), "ais": _AIS})
-def loglik(call: Call) -> Value:
+@built_in("loglik(data)", is_query=False, reads="numbers", methods={"exact": (), "mean_field": (), "ais": _AIS})
+def loglik(call: Call) -> Answer:
     options_of(call)
     _, data, absent = _data(call, call.arguments(1, 1)[0][0])
     bench = bench_of(call, call.runtime.state.declared, call.budget.operations, "lower_bound")
@@ -70,23 +69,22 @@ def loglik(call: Call) -> Value:
         raise Error("the data's weights are all 0", call.node.span, "check the `weight` column")
     found = training.loglik(bench, coded, call.method[0], call.control(is_own=True), options_of(call))
     errors = None if found.std_error is None else {"total": found.std_error, "per_row": found.std_error / rows}
-    total = told(call, found._replace(std_error=errors))
-    return {"total": total, "per_row": total / rows, "rows": whole(rows)} | ({"unobserved": absent} if absent else {})
+    value = {"total": found.value, "per_row": found.value / rows, "rows": whole(rows)}
+    return as_answer(found)._replace(value=value | ({"unobserved": absent} if absent else {}), std_error=errors)
 
 
-@built_in("gradient(data)", is_query=False, methods={"exact": (), "ais": _AIS, "cd": ("k", "seed")})
-def gradient(call: Call) -> Value:
+@built_in("gradient(data)", is_query=False, reads="numbers", methods={"exact": (), "ais": _AIS, "cd": ("k", "seed")})
+def gradient(call: Call) -> Answer:
     from pgmlang.compiler.energy import scoring
 
     options = options_of(call)
     bench, data, _ = _data(call, call.arguments(1, 1)[0][0])
     coded = code(bench.model, data)
-    found: Value = told(call, scoring.gradient(bench, coded, call.method[0], call.control(is_own=True), options))
-    return found
+    return as_answer(scoring.gradient(bench, coded, call.method[0], call.control(is_own=True), options))
 
 
-@built_in("predict(data, A)", is_query=False, methods={"exact": (), "mean_field": ()})
-def predict(call: Call) -> Value:
+@built_in("predict(data, A)", is_query=False, reads="numbers", methods={"exact": (), "mean_field": ()})
+def predict(call: Call) -> Answer:
     (node, *asked), options = call.arguments(2, None, ("filter", "path"))
     targets, draft = targets_of(call, asked), call.runtime.state.declared.draft
     chosen = [
@@ -101,12 +99,12 @@ def predict(call: Call) -> Value:
 
     bench, data, _ = _data(call, node, targets)
     work = partial(on_rows, may_move=call.method[0] != "exact", targets=targets, given=(chosen or ["all"])[0])
-    return piecewise(bench, data, work, call.runtime.progress)
+    return Answer(piecewise(bench, data, work, call.runtime.progress))
 
 
-@built_in("impute(data)", is_query=False, methods={"exact": ()})
-def impute(call: Call) -> Value:
+@built_in("impute(data)", is_query=False, reads="numbers", methods={"exact": ()})
+def impute(call: Call) -> Answer:
     from pgmlang.compiler.energy.predicting import impute as on_rows
 
     bench, data, _ = _data(call, call.arguments(1, 1)[0][0])
-    return piecewise(bench, data, partial(on_rows, may_move=call.method[0] != "exact"), call.runtime.progress)
+    return Answer(piecewise(bench, data, partial(on_rows, may_move=call.method[0] != "exact"), call.runtime.progress))

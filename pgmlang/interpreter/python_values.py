@@ -46,7 +46,7 @@ def setting_value(text: str) -> Value:
         if errors:
             raise errors[0]
         if len(statements) == 1 and isinstance(statements[0], tree.Show):
-            return Evaluator(Context(Draft(), {}, ())).value(statements[0].value)
+            return Evaluator(Context(Draft(), {}, (), [])).value(statements[0].value)
     except Error:
         if is_bracketed:
             raise

@@ -8,14 +8,14 @@ import numpy as np
 
 from pgmlang.compiler.coding import Coded, code
 from pgmlang.compiler.streaming import code_in_parts
-from pgmlang.compiler.values import Value
 from pgmlang.execution.journal import NO_JOURNAL, Journal
 from pgmlang.interpreter.call import Call, Options
 from pgmlang.interpreter.checkpoints import journal_of
 from pgmlang.interpreter.declared import Declared
-from pgmlang.interpreter.methods import options_of, told
+from pgmlang.interpreter.methods import as_answer, options_of
 from pgmlang.interpreter.predicting import bench_of
 from pgmlang.interpreter.registry import built_in
+from pgmlang.ir.answer import Answer
 from pgmlang.ir.learned import LearnedEdges
 
 if TYPE_CHECKING:
@@ -44,19 +44,19 @@ def _learner(call: Call, declared: Declared, coded: Coded, journal: Journal = NO
     return Learner(bench_of(call, declared)._replace(patience=np.inf, journal=journal), coded, call.runtime.progress)
 
 
-@built_in("score(data)", is_query=False)
-def score(call: Call) -> Value:
+@built_in("score(data)", is_query=False, reads="declarations")
+def score(call: Call) -> Answer:
     from pgmlang.compiler.structure.nodes import arcs_of
 
     data = call.data(call.arguments(1, 1)[0][0])
     declared = call.runtime.state.declared
     learner = _learner(call, declared, code_in_parts(declared.model, data))
-    call.runtime.rate("exact" if learner.is_exact else "approximate")
-    return learner.score(arcs_of(declared.model), call.fixed_seed())
+    scores = learner.score(arcs_of(declared.model), call.fixed_seed())
+    return Answer(scores, quality="exact" if learner.is_exact else "approximate")
 
 
-@built_in("learn_edges(data, by = bic, max_parents = 3)", is_query=False, methods=SEARCHES)
-def learn_edges(call: Call) -> Value:
+@built_in("learn_edges(data, by = bic, max_parents = 3)", is_query=False, reads="declarations", methods=SEARCHES)
+def learn_edges(call: Call) -> Answer:
     (node,), options = call.arguments(1, 1, (*SEARCH_OPTIONS, "checkpoint"))
     runtime, search = call.runtime, search_of(call, options)
     runtime.state = runtime.state._replace(is_vague=runtime.is_check)
@@ -65,12 +65,11 @@ def learn_edges(call: Call) -> Value:
         answer, added = _learner(call, declared, code(declared.model, data), journal).learn(search)
     edges = LearnedEdges(np.array(sorted(added), np.int64).reshape(-1, 2), call.node.span, search)
     runtime.state = runtime.state._replace(declared=declared.with_edges(edges))
-    found: Value = told(call, answer)
-    return found
+    return as_answer(answer)
 
 
-@built_in("bootstrap(data, 100)", is_query=False, methods=SEARCHES)
-def bootstrap(call: Call) -> Value:
+@built_in("bootstrap(data, 100)", is_query=False, reads="declarations", methods=SEARCHES)
+def bootstrap(call: Call) -> Answer:
     (node, *rest), options = call.arguments(1, 2, SEARCH_OPTIONS)
     search, count = (
         search_of(call, options),
@@ -78,15 +77,15 @@ def bootstrap(call: Call) -> Value:
     )
     data, declared = call.data(node), call.runtime.state.declared.with_edges(None)
     learner = _learner(call, declared, code(declared.model, data))
-    found: Value = told(call, learner.bootstrap(search, count, call.random(options)))
-    return found
+    return as_answer(learner.bootstrap(search, count, call.random(options)))
 
 
-@built_in("graph_posterior(data)", is_query=False, methods={"exact": (), "mcmc": ("steps", "seed")})
-def graph_posterior(call: Call) -> Value:
+@built_in(
+    "graph_posterior(data)", is_query=False, reads="declarations", methods={"exact": (), "mcmc": ("steps", "seed")}
+)
+def graph_posterior(call: Call) -> Answer:
     (node,), options = call.arguments(1, 1, ("max_parents", "seed"))
     search, data = search_of(call, options), call.data(node)
     steps, search = search.options, search._replace(options={})
     learner = _learner(call, declared := call.runtime.state.declared, code(declared.model, data))
-    found: Value = told(call, learner.posterior(search, call.method[0], steps.get("steps")))
-    return found
+    return as_answer(learner.posterior(search, call.method[0], steps.get("steps")))
