@@ -9,6 +9,7 @@ from oracle import session_with
 from scipy import stats
 
 import pgmlang
+from pgmlang.ui.render import render
 
 COUNTS = {"A": [0, 0, 1, 1], "B": [0, 1, 0, 1], "n": [20, 5, 4, 11]}
 BAYES = "var A, B : bit; A -> B; const a = 1; prior all ~ dirichlet(a); let r = fit(d)"
@@ -213,3 +214,10 @@ def test_other_changes_leave_a_fit_as_it_is(fitted):
     session.bind("d", fitted.run("d").to_polars(), weight="n")
     before = session.run("let r = fit(d); p").value
     assert session.run("const k = 2; p").value == before
+
+
+def test_a_list_shows_each_error():
+    session = session_with(GRID + "let a = P(s[1, 1] = 1) using gibbs; let b = P(s[1, 2]) using gibbs")
+    for text, count in {"[a, b]": 3, "[b, b]": 4, "[[b, a], [a, a + 1]]": 4, "{x: [b, a]}": 3}.items():
+        result = session.run(text)
+        assert render(result, False).count("+-") == result._repr_html_().count("&plusmn;") == count

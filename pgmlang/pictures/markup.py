@@ -28,6 +28,8 @@ def _rows(rows: Iterable[str], count: int) -> str:
 
 
 def table(value: Any, error: Any = None) -> str:
+    if isinstance(value, list) and isinstance(error, list):
+        return _rows((f"<td>{table(*pair)}</td>" for pair in zip(value, error, strict=True)), len(value))
     cell: Callable[[str, Any], str] = lambda tag, own: f"<{tag}>{table(own)}</{tag}>"  # noqa: E731
     if isinstance(value, dict):
         errors = error if isinstance(error, dict) else {}

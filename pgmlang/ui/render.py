@@ -45,6 +45,8 @@ def _footnotes(result: Result) -> list[str]:
 def _with_error(value: Any, error: Any) -> str:
     if isinstance(value, list) and error is not None:
         return f"[{', '.join(map(_with_error, value, error))}]"
+    if isinstance(value, dict) and error is not None:
+        return "{" + ", ".join(f"{printable(k)}: {_with_error(v, error.get(k))}" for k, v in value.items()) + "}"
     return _text(value) if error is None else f"{_text(value)} +- {_text(error, figures=2)}"
 
 
@@ -67,7 +69,7 @@ def _records(records: list[dict[str, Any]]) -> list[str]:
 
 def _lines(result: Result, is_terminal: bool) -> list[str] | None:
     """The lines under the heading, or None for a value that goes beside it."""
-    value = result.value
+    value, errors = result.value, result.std_error
     if result.data is not None:
         columns = value["columns"]
         columns = (
@@ -77,17 +79,17 @@ def _lines(result: Result, is_terminal: bool) -> list[str] | None:
         size = f"{count(value['rows'], 'row')}, {count(len(value['columns']), 'column')}"
         return [*_aligned([list(map(printable, columns)), *rows]), size]
     if isinstance(value, list) and value and all(isinstance(row, list) for row in value):
-        errors = result.std_error or [[None] * len(row) for row in value]
+        errors = errors or [[None] * len(row) for row in value]
         return _aligned([list(map(_with_error, *pair)) for pair in zip(value, errors, strict=True)])
-    if isinstance(value, list) and value and all(_is_record(item, value[0]) for item in value):
+    if isinstance(value, list) and value and not errors and all(_is_record(item, value[0]) for item in value):
         return _records(value)
     if isinstance(value, list) and any(isinstance(item, dict) for item in value):
-        value = dict(enumerate(value, 1))
+        value, errors = ({str(at): item for at, item in enumerate(own, 1)} for own in (value, errors or ()))
     if not isinstance(value, dict) or not value:
         return None
     if result.query == "argmax":
         rows = [[printable(name), f"= {_text(state)}"] for name, state in value["assignment"].items()]
-        errors = result.std_error or {}
+        errors = errors or {}
         return [
             *_aligned(rows),
             *(f"{name} = {_with_error(value[name], errors.get(name))}" for name in list(value)[1:]),
@@ -111,7 +113,7 @@ def _lines(result: Result, is_terminal: bool) -> list[str] | None:
             for at, key in enumerate(keys)
         ]
         shown += [""] * (len(result.axes) - len(keys))
-        error = reduce(lambda errors, key: (errors or {}).get(key), keys, result.std_error)
+        error = reduce(lambda inner, key: (inner or {}).get(key), keys, errors)
         text = "impossible" if leaf is None and result.axes else _with_error(leaf, error)
         rows.append(
             [*shown, text, *([_bar(leaf)] if has_bars and leaf is not None and _is_chance(value, keys) else [])]
