@@ -61,7 +61,8 @@ def test_three_estimates(prior, on_a, on_b):
 def test_an_unseen_setting_gets_its_prior_and_is_listed():
     session = session_with(AB + "prior B ~ dirichlet([1, 3])", d={"A": [0, 0], "B": ["u", "v"]})
     assert session.run("fit(d, estimate = mle)").value["unseen"] == ["P(B | A = 1)"]
-    assert session.run("P(B = v | do(A = 1))").value == 0.5
+    with pytest.raises(pgmlang.Error, match="no data"):  # mle leaves the prior out
+        session.run("P(B = v | do(A = 1))")
     assert session.run("fit(d); P(B = v | do(A = 1))").value == 0.75
 
 

@@ -116,7 +116,7 @@ class TestAgainstUnrolling:
     def test_smoothing_and_filtering(self, every_row_engine, seed, is_filter):
         case = Case(seed)
         name = case.random.choice(case.series if is_filter else ["g", *case.series])
-        call = f"predict(d, {name}{', filter = true' * is_filter})"
+        call = f"predict(d, {name}, own = true{', filter = true' * is_filter})"
         if (
             every_row_engine == "grounded"
             and name != "g"

@@ -109,6 +109,19 @@ def learned_table(plate: Plate, member: int, learned: Learned) -> LearnedTable |
     return found if found and holds and found.replaces == (None if plate.values is None else plate.span) else None
 
 
+def current_tables(model: Model, learned: Learned) -> dict[int, LearnedTable]:
+    """What has been learned and still holds, by child."""
+    plates = all_plates(model, learned) if learned.tables else []
+    found = (learned_table(plate, at, learned) for plate in plates for at in range(len(plate.scopes)))
+    return {table.scope[-1]: table for table in found if table}
+
+
+def placeholders_of(model: Model, learned: Learned) -> dict[int, LearnedTable]:
+    """Those of the current tables that have placeholders."""
+    marked = {child: table for child, table in learned.tables.items() if table.placeholders is not None}
+    return current_tables(model, learned._replace(tables=marked))
+
+
 def learned_params(model: Model, learned: Learned) -> dict[str, LearnedParam]:
     found = ((param, learned.params.get(param.name)) for param in model.params)
     return {p.name: own for p, own in found if own and own.span == p.span and own.values.shape == p.shape}

@@ -63,7 +63,7 @@ def sensitivities(network: Network, evidence: ev.Evidence, event: ev.Evidence) -
         p._replace(values=np.maximum(p.values, _TINY)) if own and isinstance(p.values, np.ndarray) else p
         for p, own in zip(network.plates, is_own, strict=True)
     ]
-    posterior = Posterior(replace(network, plates=plates), evidence, wanted := ev.mentioned(event))
+    posterior = Posterior(replace(network, plates=plates), evidence, wanted := ev.mentioned(event), event=event)
     whole, owned = posterior.base, np.flatnonzero(np.repeat(is_own, [len(plate.scopes) for plate in plates]))
     goal = Goal(beliefs=np.intersect1d(whole.needed(wanted), owned))
 

@@ -8,9 +8,10 @@ import numpy as np
 
 from pgmlang import limits
 from pgmlang.compiler import tabulate
-from pgmlang.compiler.complete import with_learned
+from pgmlang.compiler.complete import placeholders_of, with_learned
 from pgmlang.compiler.draft import members_of
 from pgmlang.compiler.lower import flatten, ones
+from pgmlang.compiler.placeholders import listed
 from pgmlang.compiler.posterior import no_values
 from pgmlang.errors import Error
 from pgmlang.formats.writers import Flat, Table
@@ -54,6 +55,12 @@ def flat(model: Model, learned: Learned, extension: str) -> Flat:
     names, domains = variables.describe(variables.declared.tolist())
     tables = [Table(tuple(number[member.scopes[0]].tolist()), _cells(member, variables)) for member in members]
     return Flat(names, [domain.keys for domain in domains], tables, is_directed)
+
+
+def unmarked(model: Model, learned: Learned, extension: str) -> str | None:
+    """A note on the placeholders that such a file passes off as numbers. No format lets a row be left out."""
+    names = listed(model.variables, placeholders_of(model, learned).values()) if extension != ".pgm" else ""
+    return f"the fit had no data for {names}; a {extension} file shows that only as uniform rows" if names else None
 
 
 def _cells(plate: Plate, variables: Variables) -> Floats:

@@ -11,8 +11,10 @@ import numpy as np
 
 from pgmlang.compiler.coding import Coded
 from pgmlang.compiler.layout import Layout, Member, Wish
+from pgmlang.compiler.placeholders import row_name
 from pgmlang.compiler.using import Bench, log_normaliser, without_helpers_if_variational
 from pgmlang.errors import Error, count, did_you_mean, listing
+from pgmlang.ir.arrays import Bools
 from pgmlang.ir.learned import Learned, LearnedParam, LearnedTable
 from pgmlang.learn import fit as learner
 from pgmlang.learn.climb import Settings
@@ -187,7 +189,7 @@ class _Fitter:
         if diagnoses:
             self._diagnose(report, updater, found)
         method = "counts" if found.search is None else "vb" if estimate == BAYES else "em"
-        return Fitted(report, self._learned(found), method)
+        return Fitted(report, self._learned(found, estimate), method)
 
     def _progress(self, found: learner.Fit, normaliser: float) -> dict[str, Any]:
         if found.search is None:
@@ -222,28 +224,34 @@ class _Fitter:
             if rank is not None and rank < dimension:
                 remark(f"data can identify only {rank:,} of the {dimension:,} parameters: other values fit as well")
 
+    def _is_unseen(self, found: learner.Fit, table: Table) -> Bools:
+        """For each of its parent settings."""
+        if table.columns:
+            at = [gaussian.offset for gaussian in self.problem.gaussians].index(table.offset)
+            return found.statistics.moments[at].weight < 1e-280
+        return np.array(table.of(found.statistics.counts).sum(axis=1) < 1e-280)
+
     def _unseen(self, found: learner.Fit) -> list[str]:
-        weights = dict(zip((table.offset for table in self.problem.gaussians), found.statistics.moments, strict=True))
         names: list[str] = []
         total = 0
         for member, table in self.free:
-            own = weights[table.offset].weight if table.columns else table.of(found.statistics.counts).sum(axis=1)
-            *parents, child = member.plate.scopes[0].tolist()
-            total += len(empty := np.flatnonzero(own < 1e-280))
+            total += len(empty := np.flatnonzero(self._is_unseen(found, table)))
             for row in empty[: _MOST_UNSEEN - len(names)].tolist():
-                setting = self.variables.setting(parents, map(int, np.unravel_index(row, member.plate.shape[:-1])))
-                names.append(f"P({' | '.join(filter(None, [self.variables.name(child), ', '.join(setting)]))})")
+                names.append(row_name(self.variables, member.plate.scopes[0].tolist(), row))
         return names + [f"and {total - len(names):,} more"] * (total > len(names))
 
-    def _learned(self, found: learner.Fit) -> Learned:
+    def _learned(self, found: learner.Fit, target: str) -> Learned:
         estimate, tables = found.estimate, dict(self.bench.learned.tables)
 
         def learned_table(member: Member, table: Table) -> LearnedTable:
             plate, posterior = member.plate, estimate.posteriors.get(table.offset)
             posterior = None if posterior is None else posterior.reshape(*plate.shape[:-1], -1)
             values = estimate.cells[table.cells].reshape(plate.shape)
+            has_prior = target == BAYES or (target == MAP and table.prior is not None)
+            is_unseen = self._is_unseen(found, table).reshape(plate.shape[:-1])
+            placeholders = is_unseen if is_unseen.any() and not has_prior and table.width > 1 else None
             return LearnedTable(
-                tuple(plate.scopes[0].tolist()), values, posterior, member.written and member.written.span
+                tuple(plate.scopes[0].tolist()), values, posterior, member.written and member.written.span, placeholders
             )
 
         tables |= {int(member.plate.scopes[0, -1]): learned_table(member, table) for member, table in self.free}

@@ -8,12 +8,12 @@ from functools import cached_property
 
 import numpy as np
 
-from pgmlang.compiler.complete import touched, with_learned
+from pgmlang.compiler.complete import placeholders_of, touched, with_learned
 from pgmlang.compiler.series import Unrolling, parts_of
 from pgmlang.errors import Source, Span
 from pgmlang.infer.graph import NO_VALUES, FactorGraph
 from pgmlang.ir.arrays import NO_INTS, Bools, Ints, starts_of
-from pgmlang.ir.learned import Learned
+from pgmlang.ir.learned import Learned, LearnedTable
 from pgmlang.ir.model import Kind, Model, Plate, Variables
 
 
@@ -62,6 +62,7 @@ class Network:
     """A model with its present numbers and a definite length. What is free or waiting is a valueless factor.
 
     `dense` turns the ids in a query's text into those of `variables`. `most_cells` bounds a query's helper tables.
+    `placeholders` repeats each table that has some, with their mask over its parents as the values.
     """
 
     variables: Variables
@@ -70,6 +71,7 @@ class Network:
     is_touched: Bools
     dense: Callable[[Ints], Ints]
     most_cells: float
+    placeholders: list[Plate]
 
     @cached_property
     def graph(self) -> FactorGraph:
@@ -78,9 +80,10 @@ class Network:
 
 def lower(model: Model, learned: Learned, steps: int, memory_bytes: float) -> Network:
     plates, variables, is_touched, dense = with_learned(model, learned), model.variables, touched(model), np.asarray
+    masks = _masks(plates, placeholders_of(model, learned))
     if variables.has_time:
         unrolling = Unrolling(variables, steps)
-        plates = list(unrolling.plates(plates))
+        plates, masks = list(unrolling.plates(plates)), list(unrolling.plates(masks))
         variables, is_touched, dense = unrolling.variables(), unrolling.marks(is_touched), unrolling.of_query  # type: ignore[assignment]
         # A step that no factor reaches, such as a lone first one, still has its states.
         for block in variables.blocks:
@@ -88,7 +91,14 @@ def lower(model: Model, learned: Learned, steps: int, memory_bytes: float) -> Ne
                 plates.append(ones(ids[:, None], variables.cards))
     normals = [plate for plate in plates if plate.kind is Kind.NORMAL]
     discrete = opened(plate for plate in plates if plate.kind is not Kind.NORMAL)
-    return Network(variables, discrete, normals, is_touched, dense, memory_bytes / 32)
+    masks = [plate for plate in masks if plate.values is not None]
+    return Network(variables, discrete, normals, is_touched, dense, memory_bytes / 32, masks)
+
+
+def _masks(plates: list[Plate], marked: dict[int, LearnedTable]) -> list[Plate]:
+    """The other tables come too, with no values, as they decide which steps each one holds at."""
+    tables = ((plate, marked.get(int(plate.scopes[0, -1]))) for plate in plates if marked and plate.kind.has_child)
+    return [plate._replace(values=np.array([table.placeholders], float) if table else None) for plate, table in tables]
 
 
 NOWHERE = Span(Source("", ""), 0, 0)

@@ -116,7 +116,8 @@ def _padded(array: NDArray[Any], length: int, filler: int) -> NDArray[Any]:
 class Posterior:
     """Weights are right up to a common constant or, if `is_absolute`, exactly.
 
-    `given` are those of the `targets` that the answer is conditional on.
+    `given` are those of the `targets` that the answer is conditional on. The question may also be about an `event`,
+    and about some `reals` whose parents are among the targets.
     """
 
     def __init__(
@@ -126,9 +127,12 @@ class Posterior:
         targets: Ints,
         given: Ints = NO_INTS,
         is_absolute: bool = False,
+        event: ev.Evidence = (),
+        reals: Ints = NO_INTS,
     ) -> None:
         self.network, self.evidence = network, evidence
         self.targets, self.given, self.is_absolute = targets, given, is_absolute
+        self.event, self.reals = event, reals
 
     @cached_property
     def base(self) -> Slice:

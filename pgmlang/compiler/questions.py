@@ -55,8 +55,14 @@ def probability(
     finish: Callable[[Weights], Any],
 ) -> Inquiry:
     """P(targets, event | given, evidence), as (*given, *targets) weights: NaN where `given` is impossible."""
+    wanted = np.concatenate([given, targets, ev.mentioned(event)])
+    return ratio_of(Posterior(network, evidence, wanted, given, event=event), event, targets, finish)
+
+
+def ratio_of(posterior: Posterior, event: ev.Evidence, targets: Ints, finish: Callable[[Weights], Any]) -> Inquiry:
+    """The same, of any event and targets among those that the posterior needs."""
+    network, given = posterior.network, posterior.given
     keep = np.concatenate([given, targets])
-    posterior = Posterior(network, evidence, np.concatenate([keep, ev.mentioned(event)]), given)
     shape = tuple(network.graph.cards[keep].tolist())
     if _cells(network, keep) < 2**40:
         limits.require(len(keep), 2 * limits.AXES, "axes", None, "ask for marginals")
@@ -96,7 +102,7 @@ def marginals(network: Network, evidence: ev.Evidence, targets: Ints, measured: 
     is_real = network.variables.dims[targets] > 0
     discrete, families = targets[~is_real], measured.families(targets[is_real])
     parents = np.concatenate([NO_INTS, *(scopes[:, :-1].ravel() for scopes, _, _ in families)])
-    posterior = Posterior(network, evidence, np.concatenate([discrete, parents]))
+    posterior = Posterior(network, evidence, np.concatenate([discrete, parents]), reals=targets[is_real])
 
     def read(outcome: Outcome) -> dict[str, dict[str, float]]:
         numbers = iter(outcome.beliefs().tolist())
@@ -255,7 +261,7 @@ def samples(
     variables = network.variables
     is_real = variables.dims[variables.declared] != 0
     discrete, families = variables.declared[~is_real], measured.families(np.flatnonzero(variables.dims > 0))
-    posterior = Posterior(network, evidence, discrete)
+    posterior = Posterior(network, evidence, discrete, reals=variables.declared[is_real])
     code = np.min_scalar_type(-int(variables.cards.max(initial=1)))
 
     def runs(budget: Budget) -> list[Run]:

@@ -70,14 +70,17 @@ def piecewise(bench: Bench, data: Data, work: Callable[[Bench, Coded], Data], pr
         data.executor,
         data.memory_bytes,
     )
-    for text in [text for remarks, _ in stream.reports for text in remarks][:1]:
+    for text in [text for remarks, *_ in stream.reports for text in remarks][:1]:
         bench.remark(text)
-    if any(is_variational for _, is_variational in stream.reports):
+    if any(is_variational for _, is_variational, _ in stream.reports):
         bench.on_variational()
+    if resting := sum(rows for *_, rows in stream.reports):
+        bench.on_placeholders(resting)
     return stream
 
 
 def _worked(data: Data, bench: Bench, work: Callable[[Bench, Coded], Data]) -> Partition:
-    remarks, variational = list[str](), list[bool]()
+    remarks, variational, resting = list[str](), list[bool](), list[float]()
     bench = bench._replace(remark=remarks.append, on_variational=lambda: variational.append(True))
-    return Partition(work(bench, code(bench.model, data)), (remarks[:1], bool(variational)))
+    done = work(bench._replace(on_placeholders=resting.append), code(bench.model, data))
+    return Partition(done, (remarks[:1], bool(variational), sum(resting)))

@@ -12,8 +12,11 @@ import numpy as np
 from pgmlang.compiler import fitting, using
 from pgmlang.compiler.coding import Coded, code
 from pgmlang.compiler.complete import all_plates
+from pgmlang.compiler.labels import targets_in
 from pgmlang.compiler.layout import BYTES_PER_CELL, Layout
 from pgmlang.compiler.lower import NOWHERE
+from pgmlang.compiler.perturbing import differ
+from pgmlang.compiler.placeholders import resting
 from pgmlang.compiler.using import Bench
 from pgmlang.data.resampling import Population
 from pgmlang.errors import Error
@@ -100,6 +103,14 @@ def explained(bench: Bench, coded: Coded, recipe: Recipe) -> dict[str, Any]:
 
 
 def loglik(bench: Bench, coded: Coded, method: str | None, control: Control, options: dict[str, Any]) -> Answer:
+    found, other = _loglik(bench, coded, method, control, options), bench.perturbed()
+    if other and (found.quality != "exact" or differ(found.value, using.loglik(other, coded))):
+        remark = resting(f"the likelihood {'rests' if found.quality == 'exact' else 'may rest'}")
+        return found._replace(quality="approximate", remark=remark)
+    return found
+
+
+def _loglik(bench: Bench, coded: Coded, method: str | None, control: Control, options: dict[str, Any]) -> Answer:
     from pgmlang.compiler.approximate.core import Answer
 
     if method != "ais" and all(plate.kind.has_child for plate in all_plates(bench.model, bench.learned)):
@@ -110,12 +121,14 @@ def loglik(bench: Bench, coded: Coded, method: str | None, control: Control, opt
 
 
 class Fold(NamedTuple):
-    """Weights of the held-out rows: of all, of those that show the target, and of those predicted right."""
+    """Weights of the held-out rows: of all, of those that show the target, of those predicted right, and of those
+    that rest on placeholders."""
 
     loglik: float
     rows: float
     judged: float
     right: float
+    resting: float
     remarks: list[str]
     method: str
     quality: str
@@ -151,12 +164,14 @@ def _fold(held: Ints, validation: Validation) -> Fold:
     bench = bench._replace(
         learned=fitted.learned, patience=bench.budget.operations, on_variational=lambda: variational.append(True)
     )
-    total, weights = loglik(bench, coded, None, _control(bench, recipe, quiet), {}).value, coded.rows.weights
-    judged = right = 0.0
+    total, weights = _loglik(bench, coded, None, _control(bench, recipe, quiet), {}).value, coded.rows.weights
+    judged, right, is_resting = 0.0, 0.0, using.rests_on_placeholders(bench, coded)
     if target is not None:
         if coded.source[target] < 0:
             raise Error("the target has no column to be judged against", None, "name an observed variable")
-        truth, best = coded.rows.codes[coded.column_of[target]], using.predictions(bench, coded, target)[1]
+        (label,) = targets_in(bench.model, coded, [target])
+        truth, (answers, best) = coded.rows.codes[coded.column_of[target]], using.predictions(bench, coded, label)
+        is_resting |= (truth >= 0) & using.answers_rest_on_placeholders(bench, coded, label, answers)
         judged, right = weights[truth >= 0].sum(), weights[(truth >= 0) & (best == truth)].sum()
     quality = "approximate" if variational else fitted.quality
-    return Fold(total, weights.sum(), judged, right, remarks, fitted.method, quality)
+    return Fold(total, weights.sum(), judged, right, weights[is_resting].sum(), remarks, fitted.method, quality)

@@ -11,13 +11,15 @@ from numpy.typing import NDArray
 
 from pgmlang.compiler.budget import Budget
 from pgmlang.compiler.coding import Coded
+from pgmlang.compiler.labels import Target, targets_in, without
 from pgmlang.compiler.layout import Layout
+from pgmlang.compiler.perturbing import differ, mixed, perturbed
 from pgmlang.errors import Error
 from pgmlang.execution.executor import LOCAL, Executor, quiet
 from pgmlang.execution.journal import NO_JOURNAL, Journal
 from pgmlang.infer.rows.engine import Engine, TooWide
 from pgmlang.infer.rows.model import Asked
-from pgmlang.ir.arrays import Floats
+from pgmlang.ir.arrays import Bools, Floats
 from pgmlang.ir.data import Column, Data
 from pgmlang.ir.learned import Learned
 from pgmlang.ir.model import Circuit, Model, Plate
@@ -40,11 +42,24 @@ class Bench(NamedTuple):
     on_variational: Callable[[], None] = quiet
     executor: Executor = LOCAL
     journal: Journal = NO_JOURNAL
+    on_placeholders: Callable[[float], None] = quiet  # is told how many rows rest on them, if any do
 
     def portable(self) -> Bench:
         """For a task, which may run elsewhere, and then beside others."""
         threads = 1 if self.executor.is_remote else self.threads
-        return self._replace(threads=threads, remark=quiet, on_variational=quiet, executor=LOCAL, journal=NO_JOURNAL)
+        return self._replace(
+            threads=threads,
+            remark=quiet,
+            on_variational=quiet,
+            on_placeholders=quiet,
+            executor=LOCAL,
+            journal=NO_JOURNAL,
+        )
+
+    def perturbed(self) -> Bench | None:
+        """With other numbers in the model's placeholders, if it has any."""
+        learned = perturbed(self.model, self.learned)
+        return learned and self._replace(learned=learned, remark=quiet)
 
     def engine(self, layout: Layout, rows: Rows, asked: Asked = Asked()) -> Engine:  # noqa: B008
         patient = self.budget._replace(operations=self.patience)
@@ -114,28 +129,59 @@ def loglik(bench: Bench, coded: Coded) -> float:
     return tally.loglik - normaliser
 
 
-def _of_whole_series(coded: Coded, cells: NDArray[Any]) -> NDArray[Any]:
+@without_helpers_if_variational
+def rests_on_placeholders(bench: Bench, coded: Coded) -> Bools:
+    """For each coded row, whether its likelihood does."""
+    if (other := bench.perturbed()) is None or not coded.rows.size:
+        return np.zeros(coded.rows.size, bool)
+    layout, *_ = layouts = [Layout(own.model, own.learned, coded, own.budget) for own in (bench, other)]
+    layout.row_model, numbers = mixed(layout.row_model, *(own.problem.numbers(own.problem.cells) for own in layouts))
+    rows, coin = without(bench.model.variables, coded, ()), Asked(len(layout.row_model.cards) - 1)
+    return differ(*bench.engine(layout, rows, coin).run(numbers, counts=False)[1])
+
+
+def _of_whole_series(rows: Rows, cells: NDArray[Any]) -> NDArray[Any]:
     """A variable outside time is answered at its series' first step."""
-    return cells[..., np.flatnonzero(coded.rows.is_first)[coded.rows.series_of()]]
+    return cells[..., np.flatnonzero(rows.is_first)[rows.series_of()]]
 
 
 @without_helpers_if_variational
-def predictions(bench: Bench, coded: Coded, target: int, given: str = "all") -> tuple[Floats, NDArray[Any] | None]:
+def predictions(bench: Bench, coded: Coded, target: Target, given: str = "all") -> tuple[Floats, NDArray[Any] | None]:
     """For each coded row, (states or components, n) answers from the other cells, NaN where impossible; and for a
     discrete target, its best state or -1. `given` is "all", "past", or "path" to take that from the best path."""
-    block, dims = bench.model.variables.block_of(target), int(bench.model.variables.dims[target])
+    (variable, hidden), variables = target, bench.model.variables
+    block, dims, column = variables.block_of(variable), int(variables.dims[variable]), int(coded.column_of[variable])
     assert block is not None
     if not coded.rows.size:
         return (np.zeros((dims, 0)), None) if dims else (np.zeros((len(block.domain), 0)), np.zeros(0, np.int64))
-    layout = Layout(bench.model, bench.learned, coded, bench.budget, seeds=[target])
-    numbers, column = layout.problem.numbers(layout.problem.cells), int(coded.column_of[target])
-    rows = whole = coded.rows._replace(weights=np.ones(coded.rows.size))
-    if not block.is_series and column >= 0:
-        rows = rows._replace(reals=rows.reals.copy()) if dims else rows._replace(codes=rows.codes.copy())
-        (rows.reals if dims else rows.codes)[column : column + max(dims, 1)] = np.nan if dims else -1
-    asked = Asked(-1 if dims else target, tuple(range(column, column + dims)), only_past=given == "past")
+    layout = Layout(bench.model, bench.learned, coded, bench.budget, seeds=[variable])
+    numbers, columns = layout.problem.numbers(layout.problem.cells), tuple(range(column, column + dims))
+    asked = Asked(-1 if dims else variable, columns, only_past=given == "past")
+    is_shown = ~np.isnan(coded.rows.reals[list(columns)]) if dims else coded.rows.codes[column : column + 1] >= 0
+    is_filled: Bools = np.array(is_shown.any(axis=0))  # a column of -1 gives no cells
+
+    def run(hidden: frozenset[int], is_wanted: Bools) -> tuple[Floats, NDArray[Any]]:
+        """Answers and best states, for the series that hold a wanted row."""
+        hidden |= set() if block.is_series else {variable}  # the engine leaves out only a step's own cell
+        rows, series = without(variables, coded, hidden), coded.rows.series_of()
+        is_run = is_wanted if is_wanted.all() else np.isin(series, series[is_wanted])
+        rows = rows if is_run.all() else rows.take(is_run)
+        engine = bench.engine(layout, rows, asked)
+        answers = engine.run(numbers, counts=False)[1]
+        answers = answers if block.is_series or given == "past" else _of_whole_series(rows, answers)
+        best = np.where(np.isnan(answers).any(axis=0), -1, answers.argmax(axis=0))
+        if given == "path":  # a path goes through every cell that it sees
+            is_seen = is_filled[is_run] & (variable not in hidden)
+            best = best if is_seen.all() else np.where(is_seen, best, engine.path(numbers, variable))
+        return (answers, best) if is_wanted.all() else (answers[:, is_wanted[is_run]], best[is_wanted[is_run]])
+
     try:
-        answers = bench.engine(layout, rows, asked).run(numbers, counts=False)[1]
+        if not hidden or is_filled.all() or not is_filled.any():
+            answers, best = run(hidden if is_filled.all() else frozenset(), np.ones_like(is_filled))
+        else:
+            answers, best = np.empty((dims or len(block.domain), len(is_filled))), np.empty(len(is_filled), np.int64)
+            answers[:, is_filled], best[is_filled] = run(hidden, is_filled)
+            answers[:, ~is_filled], best[~is_filled] = run(frozenset(), ~is_filled)
     except TooWide:
         if not bench.patience:
             raise Error(
@@ -143,20 +189,31 @@ def predictions(bench: Bench, coded: Coded, target: int, given: str = "all") -> 
             ) from None
         hint = "it needs a scan, whose state may have 256 settings; leave the target's column out, or ask with P(...)"
         raise Error("this model's hidden state is too large to predict from in this way", None, hint) from None
-    answers = answers if block.is_series or given == "past" else _of_whole_series(coded, answers)
-    is_null = np.isnan(answers).any(axis=0)
-    if is_null.any():
+    if (is_null := np.isnan(answers).any(axis=0)).any():
         bench.remark(f"the model makes {coded.place(np.array(is_null))} impossible; {PRIOR_HINT}")
-    if dims:
-        return answers, None
-    if given == "path":
-        return answers, bench.engine(layout, whole, asked).path(numbers, target)
-    return answers, np.where(is_null, -1, answers.argmax(axis=0))
+    return answers, None if dims else best
 
 
-def predict(bench: Bench, coded: Coded, targets: list[int], given: str) -> Data:
-    found = (predicted(bench, coded, target, *predictions(bench, coded, target, given)) for target in targets)
-    return coded.data.with_columns([column for columns in found for column in columns])
+def predict(bench: Bench, coded: Coded, targets: list[int], given: str, sees_other_steps: bool) -> Data:
+    columns, is_resting = [], np.zeros(coded.rows.size, bool)
+    for target in targets_in(bench.model, coded, targets, sees_other_steps):
+        answers, best = predictions(bench, coded, target, given)
+        columns += predicted(bench, coded, target.variable, answers, best)
+        is_resting |= answers_rest_on_placeholders(bench, coded, target, answers, given)
+    if is_resting.any():
+        bench.on_placeholders(int(is_resting.sum()))
+    return coded.data.with_columns(columns)
+
+
+def answers_rest_on_placeholders(
+    bench: Bench, coded: Coded, target: Target, answers: Floats, given: str = "all"
+) -> Bools:
+    """For each coded row, whether its prediction does."""
+    if (other := bench.perturbed()) is None:
+        return np.zeros(coded.rows.size, bool)
+    return np.array(
+        differ(answers, predictions(other, coded, target, "past" if given == "past" else "all")[0]).any(axis=0)
+    )
 
 
 def predicted(bench: Bench, coded: Coded, target: int, answers: Floats, best: NDArray[Any] | None) -> list[Column]:
@@ -179,7 +236,7 @@ def impute(bench: Bench, coded: Coded) -> Data:
     rows = bench.engine(layout, rows).completed(numbers)
     is_static = layout.steps.copy < 0
     for variable in [v for v in present if is_static[v] and not coded.is_real[v]]:
-        rows.codes[coded.column_of[variable]] = _of_whole_series(coded, rows.codes[coded.column_of[variable]])
+        rows.codes[coded.column_of[variable]] = _of_whole_series(rows, rows.codes[coded.column_of[variable]])
     if np.isnan(rows.reals).any():
         filled = bench.engine(layout, rows, Asked(fills=True)).run(numbers, counts=False)[1]
         rows = rows._replace(reals=np.where(np.isnan(rows.reals), filled, rows.reals))
@@ -188,7 +245,7 @@ def impute(bench: Bench, coded: Coded) -> Data:
     for variable in present:
         name, at = coded.column_name(variable), coded.column_of[variable]
         if coded.is_real[variable]:
-            cells = _of_whole_series(coded, rows.reals[at]) if is_static[variable] else rows.reals[at]
+            cells = _of_whole_series(rows, rows.reals[at]) if is_static[variable] else rows.reals[at]
             columns.append(Column.of_numbers(name, coded.in_file_order(cells)))
             is_left |= np.isnan(cells)
         else:
@@ -197,4 +254,9 @@ def impute(bench: Bench, coded: Coded) -> Data:
     if is_left.any():
         place = coded.place(is_left)
         bench.remark(f"the model makes {place} impossible, so its holes stay; {PRIOR_HINT}")
+    if bench.perturbed():  # the states that were chosen may pass through one, or those that they beat
+        is_resting = rests_on_placeholders(bench, coded) | rests_on_placeholders(bench, coded._replace(rows=rows))
+        is_filled = (rows.codes != coded.rows.codes).any(axis=0) | np.isnan(coded.rows.reals).any(axis=0)
+        if count := int((is_resting & is_filled).sum()):
+            bench.on_placeholders(count)
     return coded.data.with_columns(columns)

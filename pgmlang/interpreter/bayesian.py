@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from pgmlang.compiler import complete, placeholders
 from pgmlang.compiler.complete import learned_params, with_learned
 from pgmlang.compiler.params import param_named
 from pgmlang.compiler.posterior import no_values
@@ -63,6 +64,7 @@ def table(call: Call) -> Answer:
     if others:
         return _factor_on(call, children.tolist())
     variables, found, spans = state.declared.model.variables, {}, set()
+    marked = complete.placeholders_of(state.declared.model, state.declared.learned)
     for plate in with_learned(state.declared.model, state.declared.learned):
         for at in np.flatnonzero(np.isin(plate.scopes[:, -1], children)).tolist() if plate.kind.has_child else ():
             if plate.values is None:
@@ -72,8 +74,11 @@ def table(call: Call) -> Answer:
             scope = plate.scopes[at].tolist()
             names, domains = list(map(variables.name, scope)), list(map(variables.domain, scope))
             cells, keys, d = plate.values[at % len(plate.values)], [own.keys for own in domains], domains[-1].dims
-            leaves = _normals(cells, d, domains[-1].is_vector) if d else cells.ravel().tolist()
-            found[names[-1]] = nested(leaves, keys[:-1] if d else keys)
+            rows = _normals(cells, d, domains[-1].is_vector) if d else nested(cells.ravel().tolist(), keys[-1:], False)
+            if (own := marked.get(scope[-1])) and own.placeholders is not None:
+                rows = [None if is_null else row for row, is_null in zip(rows, own.placeholders.flat, strict=True)]
+                call.remark(f"the fit had no data for {placeholders.listed(variables, [own])}")
+            found[names[-1]] = nested(rows, keys[:-1])
             spans.add(plate.span)
     if not found:
         raise Error(f"{node.span.brief} has no table", node.span, f"ask P({node.span.brief})")

@@ -9,13 +9,13 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from pgmlang.compiler import values
+from pgmlang.compiler import placeholders, values
 from pgmlang.compiler.arguments import refuse_query_parts, require_count, split_options
 from pgmlang.compiler.budget import INSISTED_OPERATIONS, Budget
 from pgmlang.compiler.findings import Conditions, read_conditions
 from pgmlang.compiler.inquiry import Inquiry, Task
 from pgmlang.compiler.lower import Network
-from pgmlang.compiler.posterior import NoValues
+from pgmlang.compiler.posterior import NoValues, Posterior
 from pgmlang.compiler.values import Deferred, Longer, Value
 from pgmlang.compiler.variables import read_data
 from pgmlang.errors import Error, did_you_mean, listing
@@ -67,6 +67,7 @@ class Call:
         if self.built_in.is_query:
             inquiry, axes = self.query()
             answer = answered(self, inquiry)._replace(axes=axes)
+            self.vet(inquiry.posterior)
         else:
             given = () if self.built_in.takes_evidence else self.node.given
             refuse_query_parts(self.node._replace(using=None, given=given))
@@ -95,6 +96,14 @@ class Call:
         readings = self.evaluator.context.readings
         taken, readings[self._first_reading :] = readings[self._first_reading :], []
         return [reading.answer for reading in taken]
+
+    def vet(self, posterior: Posterior, evidence: ev.Evidence | None = None) -> None:
+        """An answer that passes through placeholders is refused, or is approximate."""
+        if posterior.network.placeholders and not self.runtime.is_check:
+            evidence = (self._given[0] if self._given else ()) if evidence is None else evidence
+            if note := placeholders.vet(posterior, evidence, self.method[0], self.control(is_own=True), self.budget):
+                self.fallbacks.append(Answer(None, quality="approximate"))
+                self.remark(note)
 
     def _at_full_length(self, read: Callable[[], T]) -> T:
         """A time model is as long as the latest step named, which shows only as the call is read."""

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pgmlang.compiler.acyclic import require_acyclic
-from pgmlang.compiler.complete import all_plates, learned_params
+from pgmlang.compiler.complete import all_plates, current_tables, learned_params
 from pgmlang.compiler.declare import Declarer
 from pgmlang.compiler.draft import Basis, Draft, Replacing, template_key
 from pgmlang.compiler.evaluator import Context
@@ -23,7 +23,7 @@ from pgmlang.errors import Error, Source, Span
 from pgmlang.interpreter.marks import mark_on
 from pgmlang.interpreter.program import Step
 from pgmlang.interpreter.registry import BUILT_INS
-from pgmlang.interpreter.staleness import change_since_fit, tables_in_force
+from pgmlang.interpreter.staleness import change_since_fit
 from pgmlang.ir.answer import Answer, collected
 from pgmlang.ir.arrays import NO_INTS, Ints
 from pgmlang.ir.learned import Learned, LearnedEdges, LearnedTable
@@ -123,7 +123,7 @@ class Declared:
 
     @cached_property
     def learned_tables(self) -> dict[int, LearnedTable]:
-        return tables_in_force(self.model, self.learned)
+        return current_tables(self.model, self.learned)
 
     @cached_property
     def is_fitted(self) -> bool:

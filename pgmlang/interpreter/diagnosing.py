@@ -8,6 +8,7 @@ import numpy as np
 
 from pgmlang.compiler import diagnosis, questions, values
 from pgmlang.compiler.conflict import spelt
+from pgmlang.compiler.posterior import Posterior
 from pgmlang.compiler.reals import discretised
 from pgmlang.compiler.values import Deferred
 from pgmlang.errors import Error, did_you_mean
@@ -36,7 +37,9 @@ def _chance(call: Call, evidence: ev.Evidence, event: ev.Evidence) -> float:
     inquiry = questions.probability(
         *discretised(call.network, evidence, event)[:3], NO_INTS, NO_INTS, lambda w: w.probabilities()
     )
-    return float(inquiry.answer(call.runtime.engine.planner, call.budget))
+    chance = float(inquiry.answer(call.runtime.engine.planner, call.budget))
+    call.vet(inquiry.posterior, evidence)
+    return chance
 
 
 @built_in("next_test(D | evidence)", is_query=False, takes_evidence=True, reads="numbers")
@@ -67,6 +70,7 @@ def next_test(call: Call) -> Answer:
     gains = diagnosis.informations(
         *discretised(call.network, evidence)[:2], int(target[0]), tests, call.runtime.engine.planner, call.budget
     )
+    call.vet(Posterior(*discretised(call.network, evidence)[:2], np.append(tests, target)))
     found = {name: gain / prices.get(name, 1) for name, gain in zip(names, gains.tolist(), strict=True)}
     return Answer(dict(sorted(found.items(), key=lambda pair: -round(pair[1], 14))))
 
@@ -94,4 +98,6 @@ def sensitivity(call: Call) -> Answer:
     _begin(call)
     _chance(call, evidence, event)  # for the error, if the evidence is impossible
     inquiry = diagnosis.sensitivities(*discretised(call.network, evidence, event)[:3])
-    return Answer(inquiry.answer(call.runtime.engine.planner, call.budget))
+    slopes = inquiry.answer(call.runtime.engine.planner, call.budget)
+    call.vet(inquiry.posterior)  # raising a cell from 0 may lead to a placeholder
+    return Answer(slopes)

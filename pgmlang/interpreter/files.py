@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from pgmlang.compiler import values
-from pgmlang.compiler.exporting import flat
+from pgmlang.compiler.exporting import flat, unmarked
 from pgmlang.compiler.values import Deferred
 from pgmlang.data.resampling import Population
 from pgmlang.data.stream import Stream
@@ -129,7 +129,10 @@ def _write_table(value: Any, query: str | None, axes: tuple[str, ...], path: Pat
 @built_in('save("file.pgm")', is_query=False)
 def save(call: Call) -> None:
     (node,), _ = call.arguments(1, 1)
-    save_model(call.runtime.state.declared, target_of(call, node, (".pgm", *WRITERS)))
+    declared, path = call.runtime.state.declared, target_of(call, node, (".pgm", *WRITERS))
+    save_model(declared, path)
+    if note := unmarked(declared.model, declared.learned, path.suffix.lower()):
+        call.remark(note)
 
 
 def save_model(declared: Declared, path: Path) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from pgmlang.compiler import params, values, weights
+from pgmlang.compiler import params, placeholders, values, weights
 from pgmlang.compiler.complete import learned_params, learned_table
 from pgmlang.compiler.declare import read_edges
 from pgmlang.compiler.evaluator import Evaluator
@@ -60,7 +60,7 @@ def _numbers(statement: tree.Fitted, evaluator: Evaluator, declared: Declared) -
     if call is None and (param := params.param_named(evaluator, target)):
         own = LearnedParam(params.read_values(evaluator, param, statement.value), None, param.span)
         return learned._replace(params={**learned.params, param.name: own})
-    if not isinstance(target, tree.Call) or call not in ("P", "posterior") or not target.arguments:
+    if not isinstance(target, tree.Call) or call not in ("P", "posterior", "unseen") or not target.arguments:
         raise Error("this is not something that a fit finds", target.span, _USAGE)
     if call == "posterior" and params.param_named(evaluator, target.arguments[0]):
         return _param_posterior(evaluator, declared, target, statement.value)
@@ -78,7 +78,9 @@ def _numbers(statement: tree.Fitted, evaluator: Evaluator, declared: Declared) -
             raise Error("a fitted table is written out in numbers", node.value.span, _USAGE)
         table = LearnedTable(scope, cells[0], None, None if plate.values is None else plate.span)
     elif (known := learned_table(plate, member, learned)) is None:
-        raise Error("a posterior follows its fitted table", target.span, "put fitted P(...) = ... before it")
+        raise Error("this follows its fitted table", target.span, "put fitted P(...) = ... before it")
+    elif call == "unseen":
+        table = placeholders.read_mask(evaluator, node.value, known)
     else:
         axes = params.table_axes(declared.model.variables, list(scope), "normal_wishart")
         table = known._replace(posterior=params.read_posterior(evaluator, node.value, axes))

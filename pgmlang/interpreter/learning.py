@@ -205,6 +205,8 @@ def crossval(call: Call) -> Answer:
         call.runtime.progress(f"crossval: fold {len(done):,} of {folds:,}")
     for text in [text for fold in done for text in fold.remarks][:1]:
         call.remark(text)
-    total, rows, judged, right = np.sum([fold[:4] for fold in done], axis=0).tolist()
+    total, rows, judged, right, resting = np.sum([fold[:5] for fold in done], axis=0).tolist()
+    if resting:
+        bench.on_placeholders(resting)
     fits = [Answer(None, fold.method, max(fold.quality, "estimate", key=QUALITIES.index)) for fold in done]
     return collected({"per_row": total / rows, "accuracy": right / judged if judged else None}, fits)

@@ -10,6 +10,7 @@ import numpy as np
 from pgmlang.compiler import training
 from pgmlang.compiler.coding import code
 from pgmlang.compiler.fitting import whole
+from pgmlang.compiler.placeholders import resting
 from pgmlang.compiler.series import Steps
 from pgmlang.compiler.streaming import code_in_parts, piecewise
 from pgmlang.compiler.using import Bench
@@ -39,7 +40,13 @@ def bench_of(call: Call, declared: Declared, patience: float = np.inf, quality: 
         patience,
         on_variational,
         runtime.engine.executor,
+        on_placeholders=partial(note_placeholders, call),
     )
+
+
+def note_placeholders(call: Call, rows: float) -> None:
+    call.fallbacks.append(Answer(None, quality="approximate"))
+    call.remark(resting("1 row rests" if rows == 1 else f"{whole(rows):,} rows rest"))
 
 
 def targets_of(call: Call, nodes: Sequence[tree.Expr]) -> list[int]:
@@ -85,7 +92,7 @@ def gradient(call: Call) -> Answer:
 
 @built_in("predict(data, A)", is_query=False, reads="numbers", methods={"exact": (), "mean_field": ()})
 def predict(call: Call) -> Answer:
-    (node, *asked), options = call.arguments(2, None, ("filter", "path"))
+    (node, *asked), options = call.arguments(2, None, ("filter", "path", "own"))
     targets, draft = targets_of(call, asked), call.runtime.state.declared.draft
     chosen = [
         given for given, option in (("past", "filter"), ("path", "path")) if call.flag(options.get(option), False)
@@ -97,8 +104,11 @@ def predict(call: Call) -> Answer:
         raise Error("a real variable has no most probable path", call.node.span, "leave out `path`")
     from pgmlang.compiler.energy.predicting import predict as on_rows
 
+    sees_other_steps, given = call.flag(options.get("own"), False), (chosen or ["all"])[0]
     bench, data, _ = _data(call, node, targets)
-    work = partial(on_rows, may_move=call.method[0] != "exact", targets=targets, given=(chosen or ["all"])[0])
+    work = partial(
+        on_rows, may_move=call.method[0] != "exact", targets=targets, given=given, sees_other_steps=sees_other_steps
+    )
     return Answer(piecewise(bench, data, work, call.runtime.progress))
 
 

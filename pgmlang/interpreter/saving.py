@@ -271,11 +271,13 @@ def _fitted(declared: Declared) -> Iterator[str]:
     yield from (
         f"fitted {', '.join(own)} -> {_reference(declared, variables, child)}" for child, own in parents.items()
     )
-    for scope, cells, posterior, _ in tables.values():
+    for scope, cells, posterior, _, placeholders in tables.values():
         head = _head(declared, variables, scope)
         yield f"fitted P({head}) = {_table(declared, variables, scope, cells)}"
         if posterior is not None:
             yield f"fitted posterior({head}) = {_table(declared, variables, scope, posterior)}"
+        if placeholders is not None:
+            yield f"fitted unseen({head}) = {_literal(placeholders.astype(int).tolist())}"
     for scope, cells in learned.factors.items():
         if scope in declared.free_scopes:
             names = ", ".join(_reference(declared, variables, variable) for variable in scope)

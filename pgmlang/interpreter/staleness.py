@@ -8,19 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from pgmlang.compiler.complete import all_plates, learned_params, learned_table
+from pgmlang.compiler.complete import current_tables, learned_params
 from pgmlang.compiler.layout import has_params
 from pgmlang.compiler.params import ALL_DISCRETE, ALL_REAL
 from pgmlang.errors import Span
-from pgmlang.ir.learned import Learned, LearnedTable
+from pgmlang.ir.learned import Learned
 from pgmlang.ir.model import Circuit, Model, Plate, Prior
-
-
-def tables_in_force(model: Model, learned: Learned) -> dict[int, LearnedTable]:
-    """The learned tables that still have their place in the model, by child."""
-    plates = all_plates(model, learned) if learned.tables else []
-    found = (learned_table(plate, at, learned) for plate in plates for at in range(len(plate.scopes)))
-    return {table.scope[-1]: table for table in found if table}
 
 
 def change_since_fit(old: Model, new: Model, learned: Learned, method: str) -> tuple[str, Span] | None:
@@ -33,7 +26,7 @@ def change_since_fit(old: Model, new: Model, learned: Learned, method: str) -> t
 
 def _changes(old: Model, new: Model, learned: Learned, is_counted: bool) -> Iterator[tuple[str, Span]]:
     """Counts of complete data rest on no other table. Any other fit rests on the whole model."""
-    tables, params, name = tables_in_force(new, learned), learned_params(new, learned), old.variables.name
+    tables, params, name = current_tables(new, learned), learned_params(new, learned), old.variables.name
     keys: list[int | str] = [*tables, *params]
     for key in keys:
         before, now = _prior(old, key), _prior(new, key)
@@ -54,7 +47,7 @@ def _changes(old: Model, new: Model, learned: Learned, is_counted: bool) -> Iter
             )
 
     written = {child for plate in new.plates if plate.kind.has_child for child in plate.scopes[:, -1].tolist()}
-    for child in () if is_counted else sorted(tables_in_force(old, learned).keys() - tables.keys() - written):
+    for child in () if is_counted else sorted(current_tables(old, learned).keys() - tables.keys() - written):
         if block := old.variables.block_of(child):
             yield f"the shape of the table of {name(child)}", block.span
 

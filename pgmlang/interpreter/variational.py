@@ -40,6 +40,7 @@ def elbo(call: Call) -> Answer:
     inquiry = questions.log_partition(*discretised(call.network, evidence)[:2], np.array(list(q), np.int64))
     normaliser = questions.log_partition(*discretised(call.network, tuple(filter(ev.is_imposed, evidence)))[:2])
     found = terms(asking_of(call, inquiry, is_own=True), normaliser, q)
+    call.vet(inquiry.posterior)
     if found["elbo"] is None:
         call.remark("the null terms are past the budget; `logZ(...) using mean_field` gives a bound that needs no Z")
     return Answer(found)

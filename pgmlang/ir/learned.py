@@ -4,19 +4,21 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from pgmlang.errors import Span
-from pgmlang.ir.arrays import Floats, Ints
+from pgmlang.ir.arrays import Bools, Floats, Ints
 
 
 class LearnedTable(NamedTuple):
     """It holds while its variable keeps these parents, and the written table at `replaces` or else none.
 
-    `posterior` is laid out as a prior's numbers are.
+    `posterior` is laid out as a prior's numbers are. `placeholders`, with an axis for each parent, marks the settings
+    that had no data and no prior; it is None if there are none.
     """
 
     scope: tuple[int, ...]
     values: Floats
     posterior: Floats | None
     replaces: Span | None
+    placeholders: Bools | None = None
 
 
 class LearnedParam(NamedTuple):

@@ -23,8 +23,8 @@ from pgmlang.learn.energy.layered import LayeredTarget
 _MOST_ROUNDS = 20
 
 
-def predict(bench: Bench, coded: Coded, may_move: bool, targets: list[int], given: str) -> Data:
-    on_tables = partial(using.predict, bench, coded, targets, given)
+def predict(bench: Bench, coded: Coded, may_move: bool, targets: list[int], given: str, sees_other_steps: bool) -> Data:
+    on_tables = partial(using.predict, bench, coded, targets, given, sees_other_steps)
     return _on_tables_or_machine(bench, coded, may_move, on_tables, lambda machine: machine.predict(targets))
 
 
