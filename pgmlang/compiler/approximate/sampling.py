@@ -12,13 +12,12 @@ from pgmlang.compiler.approximate.core import Answer, Asking, Core, Summary
 from pgmlang.compiler.approximate.tallies import Averager, Reader, Reservoir, Tallies
 from pgmlang.compiler.budget import TooCostly
 from pgmlang.compiler.inquiry import Run, Task
-from pgmlang.infer.approximate import mean_field
 from pgmlang.infer.approximate.annealing import ais
 from pgmlang.infer.approximate.driver import Diagnostics, NoWeight, Trial, Unreliable
 from pgmlang.infer.approximate.gibbs import gibbs
 from pgmlang.infer.approximate.importance import importance
 from pgmlang.infer.approximate.loops import LANES
-from pgmlang.infer.approximate.search import QUICK, best_state, solved
+from pgmlang.infer.approximate.search import solved
 from pgmlang.infer.approximate.sinks import Weighing, leaving_out, spread
 from pgmlang.infer.exact import Goal, Weights
 from pgmlang.infer.layers import annealing
@@ -61,21 +60,8 @@ class Sampling:
     def _run(self, core: Core, new_sink: Callable[[], Weighing], size: float = _WANTED_SIZE) -> Trial:
         field, control = core.compact.field, self.asking.control
         if self.method == "ais" and (found := layered(field)):
-            trial = annealing.ais(found.layers, found.transform @ field.logs, control, new_sink, size, **self.options)
-        else:
-            trial = SAMPLERS[self.method](field, control, new_sink, size, **self.options)
-        if (
-            self.method != "gibbs"
-            and len(field.cards)
-            and (state := best_state(field, control, effort=QUICK)[0]) is not None
-        ):
-            # Weights can look alike and yet all miss one narrow mode, which a search is likelier to find.
-            mean_field.ascend(field, control, q := field.point_mass(state), 20, 1e-3)
-            logs, least = trial.sink.log_means(), mean_field.bound(field, q)
-            if logs[0] + 4 * spread(logs) + 0.01 + 1e-12 * abs(least) < least:
-                reason = f"its samples miss a mode: their logZ is {least - logs[0]:.3g} below a certain lower bound"
-                raise Unreliable(reason, "try `using bounds`, or another sampler")
-        return trial
+            return annealing.ais(found.layers, found.transform @ field.logs, control, new_sink, size, **self.options)
+        return SAMPLERS[self.method](field, control, new_sink, size, **self.options)
 
     def log_totals(self, core: Core) -> tuple[Floats, Diagnostics]:
         trial = self._run(core, Weighing, 0 if self.method == "ais" else _WANTED_SIZE)

@@ -1,15 +1,17 @@
-"""Annealed importance sampling: from independent variables to the whole field, by slowly raising its factors."""
+"""Annealed importance sampling: from independent variables to the whole model, and then back as a check."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Protocol
 
 import numpy as np
 
 from pgmlang.infer.approximate.chains import Chains, softened
-from pgmlang.infer.approximate.driver import Control, Sink, Trial, Unreliable, effective_size, lengthen
+from pgmlang.infer.approximate.driver import Control, Sink, Trial, Unreliable, effective_size, lengthen, missed_mode
 from pgmlang.infer.approximate.field import Field
 from pgmlang.infer.approximate.loops import LANES
+from pgmlang.infer.approximate.search import peaks
 from pgmlang.ir.arrays import Floats
 
 _WANTED_ERROR = 0.01  # of log Z
@@ -30,21 +32,68 @@ class Schedule:
         return np.array(np.interp(np.linspace(0, self._lengths[-1], steps + 1), self._lengths, self._betas))
 
     def learn(self, betas: Floats, spreads: Floats) -> None:
-        """`spreads` are the standard deviations of the log weight, across chains, at all but the last of the betas."""
-        gains = np.diff(betas) * spreads
-        self._betas, self._lengths = betas, np.append(0, np.cumsum(gains + 0.1 * gains.mean() + 1e-300))
+        """`spreads` are the standard deviations, across chains, of what each step added to the log weight."""
+        self._betas, self._lengths = betas, np.append(0, np.cumsum(spreads + 0.1 * spreads.mean() + 1e-300))
 
 
-def chain_count(chains: int | None, is_watched: bool) -> int:
-    return LANES * -(-(chains or (256 if is_watched else 64)) // LANES)
+class Path(Protocol):
+    """Chains on distributions f(beta), from independent variables at 0 to the model at 1."""
+
+    schedule: Schedule
+    log_base: float  # log Z(0)
+    price: float  # of a step
+    lengths: range  # of a run, in steps
+
+    def start(self, length: int) -> tuple[int, int]:
+        """Draws from f(0). Gives the numbers of steps and of chains, between which it may share the length out."""
+
+    def start_at_peaks(self) -> bool:
+        """Leaves LANES chains at states of high weight, if there are any."""
+
+    def move(self, betas: Floats) -> Iterator[Floats]:
+        """Each step sweeps at the next beta. Gives (steps, chains) pieces of log f(next) - log f(last), before it."""
+
+    def stay(self, sweeps: int, sink: Sink, log_weights: Floats) -> None:
+        """Sweeps at the model itself, into the sink. A chain that has ended on a zero loses its weight, in place."""
 
 
-def stay_for(steps: int, wanted: float) -> int:
-    """The sweeps to take at the end, which average out the noise within a mode."""
-    return max(min(steps // 4, 2000), int(min(wanted, 4 * steps)))
+def anneal(
+    path: Path, control: Control, new_sink: Callable[[], Sink], wanted_size: float, temperatures: int | None
+) -> Trial:
+    """log w = log Z(0) + the sum over steps of log f(next beta) - log f(last beta).
+
+    The chains then go on at the model, keeping their weights, if the `wanted_size` is not 0. At a first-order
+    transition they all stay in one phase, with weights that look alike; so others take the same path from its far end.
+    """
+
+    def attempt(length: int) -> Trial:
+        steps, count = path.start(length)
+        sink, betas, spreads, log_weights = new_sink(), path.schedule.betas(steps), [], np.full(count, path.log_base)
+        for gains in path.move(betas):
+            log_weights += gains.sum(axis=0)
+            spreads.append(gains.std(axis=1))
+        path.schedule.learn(betas, np.concatenate(spreads))
+        stay = max(min(steps // 4, 2000), int(min(wanted_size / count, 4 * steps)), 1)
+        path.stay(stay if wanted_size else 1, sink, log_weights)
+
+        def in_reverse() -> Unreliable | None:
+            if not path.start_at_peaks():
+                return None
+            back = np.append(np.ones(max(steps // 4, 50)), betas[::-1])
+            return missed_mode(log_weights, path.log_base - np.concatenate([*path.move(back)]).sum(axis=0))
+
+        return _judged(sink, log_weights, steps, wanted_size > 0)._replace(cross_check=in_reverse)
+
+    if temperatures or path.lengths.start > 100:
+        attempt(min(temperatures or 100, 100))  # to learn the schedule
+    return lengthen(control, attempt, temperatures, path.lengths, path.price)
 
 
-def judged(sink: Sink, log_weights: Floats, temperatures: int, is_watched: bool) -> Trial:
+def chain_count(chains: int | None, wanted_size: float) -> int:
+    return LANES * -(-(chains or (256 if wanted_size else 64)) // LANES)
+
+
+def _judged(sink: Sink, log_weights: Floats, temperatures: int, is_watched: bool) -> Trial:
     """A run is sound only while its weights are alike, as a few large ones can hide larger ones still."""
     size, kept, count = effective_size(log_weights), log_weights[log_weights > -np.inf], len(log_weights)
     variance = max(float(kept.var()), float(np.log(count / size))) if size else np.inf
@@ -58,6 +107,44 @@ def judged(sink: Sink, log_weights: Floats, temperatures: int, is_watched: bool)
     return Trial(sink, diagnostics, shortfall, None if is_sound else fault, variance > _GOOD_VARIANCE)
 
 
+class _FieldPath:
+    """f(beta) raises the factors of several variables to beta. Zeros are finite costs on the way."""
+
+    lengths = range(100, 1 << 20)
+
+    def __init__(self, field: Field, control: Control, count: int) -> None:
+        self.field, self.logs, single = field, softened(field), slice(field.state_count)
+        self.logs[single] = field.logs[single]
+        self.forward = self.chains = Chains(field, control, count // LANES)
+        self.log_base = float(np.logaddexp.reduceat(self.logs[single], field.offsets[: len(field.cards)]).sum())
+        self.schedule, self.price = Schedule(-self.logs[single.stop :].min(initial=0)), 1.5 * self.chains.price
+
+    def start(self, length: int) -> tuple[int, int]:
+        self.chains = self.forward
+        self.chains.advance("ais", np.zeros(1), self.logs)
+        return length, len(self.chains.streams) * LANES
+
+    def start_at_peaks(self) -> bool:
+        self.chains = self.forward.resized(1)
+        if (states := peaks(self.chains)) is not None:
+            self.chains.start(states)
+        return states is not None
+
+    def move(self, betas: Floats) -> Iterator[Floats]:
+        rises = np.diff(betas)[:, None]
+        for records in self.chains.run("ais", betas[1:], self.logs, measures=True):
+            levels = np.concatenate([record.levels for record in records], axis=1)
+            yield rises[: len(levels)] * levels
+            rises = rises[len(levels) :]
+
+    def stay(self, sweeps: int, sink: Sink, log_weights: Floats) -> None:
+        log_weights[self.field.log_weights(self.chains.present()) == -np.inf] = -np.inf
+        for records in self.chains.run("ais", np.ones(sweeps), watched=sink.watched):
+            for record, weights in zip(records, log_weights.reshape(-1, LANES), strict=True):
+                count = record.states.shape[1]
+                sink.add(record.states.reshape(len(sink.watched), count * LANES), np.tile(weights, count))
+
+
 def ais(
     field: Field,
     control: Control,
@@ -66,35 +153,5 @@ def ais(
     chains: int | None = None,
     temperatures: int | None = None,
 ) -> Trial:
-    """log w = log Z(0) + sum over steps of (the rise in beta) * (log weight of the factors of several variables).
-
-    Zeros are finite costs on the way, and a chain that ends on one has no weight. The chains then go on at the
-    field itself, keeping their weights, if the `wanted_size` is not 0.
-    """
-    is_watched = wanted_size > 0
-    walkers = Chains(field, control, chain_count(chains, is_watched) // LANES)
-    logs, own = softened(field), slice(field.state_count)
-    logs[own] = field.logs[own]
-    base = np.logaddexp.reduceat(logs[own], field.offsets[: len(field.cards)]).sum() if len(field.cards) else 0.0
-    schedule = Schedule(-logs[own.stop :].min(initial=0))
-
-    def attempt(steps: int) -> Trial:
-        sink, betas, spreads, done = new_sink(), schedule.betas(steps), [], 0
-        log_weights = np.full(len(walkers.streams) * LANES, base)
-        walkers.advance("ais", betas[:1], logs)
-        for records in walkers.run("ais", betas[1:], logs, measures=True):
-            levels = np.concatenate([record.levels for record in records], axis=1)
-            log_weights += (np.diff(betas)[done : (done := done + len(levels)), None] * levels).sum(axis=0)
-            spreads.append(levels.std(axis=1))
-        schedule.learn(betas, np.concatenate(spreads))
-        log_weights[field.log_weights(walkers.present()) == -np.inf] = -np.inf
-        stay = stay_for(steps, wanted_size / len(log_weights)) if is_watched else 1
-        for records in walkers.run("ais", np.ones(stay), watched=sink.watched):
-            for record, weights in zip(records, log_weights.reshape(-1, LANES), strict=True):
-                count = record.states.shape[1]
-                sink.add(record.states.reshape(len(sink.watched), count * LANES), np.tile(weights, count))
-        return judged(sink, log_weights, steps, is_watched)
-
-    if temperatures:
-        attempt(min(temperatures, 100))  # to learn the schedule
-    return lengthen(control, attempt, temperatures, range(100, 1 << 20), 1.5 * walkers.price)
+    path = _FieldPath(field, control, chain_count(chains, wanted_size))
+    return anneal(path, control, new_sink, wanted_size, temperatures)

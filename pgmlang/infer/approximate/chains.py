@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from copy import copy
 from typing import NamedTuple
 
 import numpy as np
@@ -61,6 +62,13 @@ class Chains:
         self._program = _compile.compiled(field, tree)
         self.blocks = int((np.diff(tree.starts) == 1).sum())
         self.price = packs * LANES * (0.7 * tree.operations + 2 * tree.message_offsets[-1] + 2)
+
+    def resized(self, packs: int) -> Chains:
+        """Other chains, with the same blocks."""
+        other = copy(self)
+        other.streams = [new_streams(self.control.random) for _ in range(packs)]
+        other.states, other.price = self.states[[0] * packs], self.price * packs / len(self.streams)
+        return other
 
     def start(self, states: States) -> None:
         self.states[:] = states.reshape(len(states), len(self.streams), LANES).swapaxes(0, 1)
@@ -256,7 +264,7 @@ def _measure(field: Field, states: States, bases: States, levels: Floats) -> Non
     cards, starts, members, offsets, logs, _, _, _ = field
     for factor in range(len(cards), len(starts) - 1):
         first, origin = starts[factor], offsets[factor]
-        if offsets[factor + 1] == origin + 4:
+        if offsets[factor + 1] == origin + 4 and starts[factor + 1] == first + 2 and cards[members[first]] == 2:
             a, b = members[first], members[first + 1]
             neither, only_b, only_a, both = logs[origin], logs[origin + 1], logs[origin + 2], logs[origin + 3]
             for lane in range(LANES):

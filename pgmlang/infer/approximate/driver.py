@@ -16,6 +16,7 @@ Diagnostics = dict[str, Any]
 
 WORK = 5e10  # that a sampler may do before it gives up: under a minute. A unit is about a nanosecond of one core.
 _SHARE_FOR_PRECISION = 1 / 8  # of that, once its answer is sound
+AT_BEST = 12  # of the LANES chains that begin at peaks, the first so many begin at the highest
 
 
 class Unreliable(Exception):
@@ -74,6 +75,7 @@ class Trial(NamedTuple):
     shortfall: float
     fault: Unreliable | None
     is_marginal: bool = False  # usable, but worth all the work that there is
+    cross_check: Callable[[], Unreliable | None] = lambda: None  # costly, so only for a run that would be the last
 
 
 def lengthen(
@@ -81,17 +83,39 @@ def lengthen(
 ) -> Trial:
     """Try ever longer runs, each costing `price` a unit of length, until one is long enough or the work is spent."""
     length, spent = given or lengths.start, 0.0
+
+    def next_length(trial: Trial) -> int | None:
+        allowed = WORK * control.patience * (1 if trial.fault or trial.is_marginal else _SHARE_FOR_PRECISION)
+        longer = int(min(length * np.clip(1.3 * trial.shortfall, 2, 8), (allowed - spent) / price, lengths.stop))
+        return None if given or longer < 1.5 * length or (trial.shortfall <= 1 and not trial.fault) else longer
+
     while True:
         trial = attempt(length)
         spent += length * price
-        allowed = WORK * control.patience * (1 if trial.fault or trial.is_marginal else _SHARE_FOR_PRECISION)
-        longer = int(min(length * np.clip(1.3 * trial.shortfall, 2, 8), (allowed - spent) / price, lengths.stop))
-        if given or longer < 1.5 * length or (trial.shortfall <= 1 and not trial.fault):
-            break
-        length = longer
-    if trial.fault:
-        raise trial.fault
-    return trial
+        if not next_length(trial) and not trial.fault and (fault := trial.cross_check()):
+            trial = trial._replace(fault=fault, shortfall=np.inf)
+        if longer := next_length(trial):
+            length = longer
+        elif trial.fault:
+            raise trial.fault
+        else:
+            return trial
+
+
+def missed_mode(log_weights: Floats, reverse: Floats) -> Unreliable | None:
+    """Compares the samples' log weights with the `reverse` ones, of chains that began at `peaks` of the model.
+
+    A sample that reached a mode would weigh about (the mode's total) / (the chance of reaching it). So a reverse weight
+    beyond all those drawn, and enough to move their total, marks a mode that may hold any share of Z.
+    """
+    weights, top = np.exp(log_weights - log_weights.max()), log_weights.max()
+    slack, noise = 0.003 * weights.sum(), np.sqrt(len(weights)) * weights.std()
+    excess = max(
+        np.median(reverse[:AT_BEST]) - top - np.log(np.partition(weights, -2)[-2] + slack),
+        reverse.max() - top - np.log(1 + slack + 4 * noise),
+    )
+    reason = f"its samples miss a mode: one from there would have a log weight {reverse.max() - top:.3g} above them all"
+    return Unreliable(reason, "try `using bounds`, or a longer run") if excess > 0 else None
 
 
 def effective_size(log_weights: Floats) -> float:

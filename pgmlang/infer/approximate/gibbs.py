@@ -9,11 +9,12 @@ import numpy as np
 from pgmlang.infer.approximate.driver import Control, Sink, Trial, Unreliable, lengthen
 from pgmlang.infer.approximate.field import Field
 from pgmlang.infer.approximate.loops import LANES
-from pgmlang.infer.approximate.search import QUICK, best_state, start_apart
+from pgmlang.infer.approximate.search import peaks, start_apart
 from pgmlang.infer.layers.fields import chains_for
 from pgmlang.ir.arrays import Floats
 
 _SOUND, _GOOD = 1.05, 1.01  # R-hat
+_PIECES = 16  # of half a run, after each of which the chains' log weights are taken
 
 
 def gibbs(
@@ -27,30 +28,49 @@ def gibbs(
     """Each run goes on from the one before, which is its burn-in. The first has a burn-in of half its length."""
     walkers = chains_for(field, control, -(-chains // LANES))
     start_apart(walkers)
-    if len(field.cards) and (best := best_state(field, control, effort=QUICK)[0]) is not None:
-        walkers.states[:, :, :2] = best[:, None]  # scattered starts can all slide into one wrong mode
+    if (states := peaks(walkers)) is not None:  # scattered starts can all slide into one wrong mode
+        walkers.states[::2, :, ::2], walkers.states[1::2, :, ::2] = states[:, ::2], states[:, 1::2]
     walkers.advance("gibbs", np.ones((sweeps or 64) // 2))
 
     def attempt(length: int) -> Trial:
         sink, half = new_sink(), max(2, length // 2)
         sums = np.zeros((2, len(walkers.streams), 2, len(field.cards), LANES))
-        for own in sums:
-            for records in walkers.run("gibbs", np.ones(half), watched=sink.watched):
-                for total, record in zip(own, records, strict=True):
-                    total += record.sums
-                    count = record.states.shape[1] * LANES
-                    sink.add(record.states.reshape(len(sink.watched), count), np.zeros(count))
+        levels = np.zeros((2, min(_PIECES, half), len(walkers.streams) * LANES))
+        for own, own_levels in zip(sums, levels, strict=True):
+            for level, betas in zip(own_levels, np.array_split(np.ones(half), len(own_levels)), strict=True):
+                for records in walkers.run("gibbs", betas, watched=sink.watched):
+                    for total, record in zip(own, records, strict=True):
+                        total += record.sums
+                        count = record.states.shape[1] * LANES
+                        sink.add(record.states.reshape(len(sink.watched), count), np.zeros(count))
+                level[:] = field.log_weights(walkers.present())
         means, squares = np.moveaxis(sums / half, (2, 3), (0, 1)).reshape(2, len(field.cards), 2 * len(own) * LANES)
         r_hat, size = _agreement(means, squares, half)
+        spans = np.maximum(field.cards[:, None] - 1, 1)
+        level = levels.mean(axis=1).ravel() / (4 * levels.std() + 1e-6)
+        is_stuck = _is_stuck(np.vstack([means / spans, squares / spans**2, level]))
+        sign = f"R-hat is {r_hat:.3g}, and should be below {_SOUND}" if r_hat > _SOUND else "some keep apart throughout"
         fault = Unreliable(
-            f"its chains disagree after {2 * half:,} sweeps (R-hat is {r_hat:.3g}, and should be below {_SOUND})",
+            f"its chains disagree after {2 * half:,} sweeps ({sign})",
             "the model has modes that a chain cannot move between; try `using ais` or `using importance`",
         )
         found = {"chains": len(own) * LANES, "sweeps": 2 * half, "blocks": walkers.blocks, "r_hat": r_hat}
-        shortfall = max(wanted_size / size, (r_hat - 1) / (_GOOD - 1))
-        return Trial(sink, found | {"ess": size}, shortfall, fault if r_hat > _SOUND else None, r_hat > _GOOD)
+        shortfall = max(wanted_size / size, (r_hat - 1) / (_GOOD - 1), 4 * is_stuck)
+        return Trial(
+            sink, found | {"ess": size}, shortfall, fault if r_hat > _SOUND or is_stuck else None, r_hat > _GOOD
+        )
 
     return lengthen(control, attempt, sweeps, range(64, 1 << 18), walkers.price)
+
+
+def _is_stuck(means: Floats) -> bool:
+    """Whether chains differ from each other far more than from themselves, as R-hat can miss if only a few do.
+
+    `means` are (statistics, half chains), first halves first, on a scale of about 1. If the chains mix, the sum of
+    one's halves varies no more than their difference.
+    """
+    first, second = np.split(means, 2, axis=1)
+    return bool(((first + second).var(axis=1) > 5 * (first - second).var(axis=1) + 0.04**2).any())
 
 
 def _agreement(means: Floats, squares: Floats, length: int) -> tuple[float, float]:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from pgmlang.execution.workers import share
-from pgmlang.infer.approximate.driver import Control, Sink, Trial, Unreliable, effective_size, lengthen
+from pgmlang.infer.approximate.driver import Control, Sink, Trial, Unreliable, effective_size, lengthen, missed_mode
 from pgmlang.infer.approximate.field import Field
 from pgmlang.infer.approximate.loops import LANES, new_streams
 from pgmlang.infer.approximate.minibucket import MiniBuckets
-from pgmlang.infer.approximate.search import no_state_found
+from pgmlang.infer.approximate.search import no_state_found, peaks
+from pgmlang.infer.layers.fields import chains_for
 from pgmlang.ir.arrays import Floats
 
 _SOUND_SIZE, _GOOD_SIZE = 100, 1000
@@ -50,11 +52,23 @@ def importance(
         is_sound = size >= _SOUND_SIZE and (tail < _SOUND_TAIL or is_bounded)
         is_good = size >= _GOOD_SIZE and (tail < _GOOD_TAIL or is_bounded)
         diagnostics = {"samples": len(logs), "max_cells": proposal.most_cells, "ess": size, "tail": tail}
-        return Trial(
-            sink, diagnostics, max(wanted_size / size, 2 * (not is_good)), None if is_sound else fault, not is_good
-        )
+        shortfall, check = max(wanted_size / size, 2 * (not is_good)), partial(_from_peaks, proposal, control, logs)
+        return Trial(sink, diagnostics, shortfall, None if is_sound else fault, not is_good, check)
 
     return lengthen(control, attempt, samples, range(4096, 1 << 23), 2 * proposal.price + 200)
+
+
+def _from_peaks(proposal: MiniBuckets, control: Control, log_weights: Floats) -> Unreliable | None:
+    """Weighs the states that chains from the peaks settle in, unless even a weight at the bound would do no harm."""
+    if not missed_mode(log_weights, np.full(LANES, proposal.bound)):
+        return None
+    chains = chains_for(proposal.field, control, 1)
+    if (states := peaks(chains)) is None:
+        return None
+    chains.start(states)
+    chains.advance("importance", np.ones(int(np.clip(len(log_weights) * proposal.price / chains.price / 4, 20, 5000))))
+    reverse = proposal.weigh(chains.present().copy(), new_streams(control.random))
+    return missed_mode(log_weights, np.minimum(reverse, proposal.bound))  # a proposal below e^-40 rounds to 0
 
 
 def _proposal(field: Field, control: Control) -> MiniBuckets:

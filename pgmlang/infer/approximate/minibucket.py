@@ -134,8 +134,13 @@ class MiniBuckets:
 
     def draw(self, streams: Streams, packs: int, is_greedy: bool = False) -> tuple[States, Floats]:
         """`packs * LANES` states and their log weights: from the proposal, or each variable at its best."""
-        states, proposed = _draw.compiled(self.field.cards, self.tree, self._own, streams, packs, is_greedy)
-        return states, self.field.log_weights(states) - proposed
+        states = np.full((len(self.field.cards), packs * LANES), -1, np.int32)
+        return states, self.weigh(states, streams, is_greedy)
+
+    def weigh(self, states: States, streams: Streams, is_greedy: bool = False) -> Floats:
+        """log weight - log proposal, of (variables, packs * LANES) states. Any that is -1 is first drawn, in place."""
+        proposed = _draw.compiled(self.field.cards, self.tree, self._own, streams, states, is_greedy)
+        return self.field.log_weights(states) - proposed
 
 
 @helper
@@ -243,15 +248,13 @@ def _backward(cards: Ints, tree: Tree, own: _Tables) -> None:
 
 
 @kernel
-def _draw(
-    cards: Ints, tree: Tree, own: _Tables, streams: Streams, packs: int, is_greedy: bool
-) -> tuple[States, Floats]:
-    """Last removed first, each from the mixture of its nodes' conditionals, by their weights. Also gives log q."""
+def _draw(cards: Ints, tree: Tree, own: _Tables, streams: Streams, states: States, is_greedy: bool) -> Floats:
+    """Last removed first, each from the mixture of its nodes' conditionals, by their weights. Gives log q."""
     starts, axes, _, _, offsets, message_offsets = tree
-    tables, messages, count, widest = own.tables, own.messages, packs * LANES, 1
+    tables, messages, count, widest = own.tables, own.messages, states.shape[1], 1
     for card in cards:
         widest = max(widest, card)
-    states, proposed, product = np.zeros((len(cards), count), np.int32), np.zeros(count), np.ones(count)
+    proposed, product = np.zeros(count), np.ones(count)
     chances, rows, uniforms = np.empty((widest, count)), np.empty(count, np.int32), np.empty(count)
     for bucket in range(len(own.buckets) - 2, -1, -1):
         variable = axes[starts[own.buckets[bucket] + 1] - 1]
@@ -270,7 +273,7 @@ def _draw(
                     cell = tables[unsigned(first + rows[sample] * card)]
                     gap = (cell - messages[unsigned(sent + rows[sample])]) / weight
                     chances[state, sample] += cell if is_greedy else weight * quick_exp(gap)
-        for pack in range(packs):
+        for pack in range(count // LANES):
             fill_uniforms(streams, uniforms[pack * LANES :])
         for sample in range(count):
             chosen, total = 0, 0.0
@@ -283,10 +286,11 @@ def _draw(
                 for state in range(card - 1):
                     left -= chances[state, sample]
                     chosen += left > 0
+                chosen = chosen if states[variable, sample] < 0 else states[variable, sample]
                 product[sample] *= chances[chosen, sample] / total
                 if product[sample] < 1e-200:
                     proposed[sample], product[sample] = proposed[sample] + math.log(product[sample]), 1.0
             states[variable, sample] = chosen
     for sample in range(count):
         proposed[sample] += math.log(product[sample])
-    return states, proposed
+    return proposed

@@ -5,13 +5,14 @@ from __future__ import annotations
 import numpy as np
 
 from pgmlang.infer.approximate.chains import Chains, softened
-from pgmlang.infer.approximate.driver import Control, NoWeight, Unreliable
+from pgmlang.infer.approximate.driver import AT_BEST, Control, NoWeight, Unreliable
 from pgmlang.infer.approximate.field import Field
 from pgmlang.infer.approximate.loops import LANES, new_streams
 from pgmlang.infer.approximate.minibucket import MiniBuckets
 from pgmlang.infer.exact import Goal, Outcome
 from pgmlang.infer.layers.fields import LayeredChains, chains_for
-from pgmlang.ir.arrays import Ints, States
+from pgmlang.infer.layers.machine import cooled
+from pgmlang.ir.arrays import Floats, Ints, States
 
 QUICK = 1 / 32  # the effort of a search that only has to give another method its start
 _EXACT_OPERATIONS = 3e9
@@ -59,6 +60,37 @@ def best_state(
     states = np.concatenate(found, axis=1)
     weights = field.log_weights(states)
     return states[:, weights.argmax()].astype(np.int64) if weights.max() > -np.inf else None, upper
+
+
+def peaks(like: Chains) -> States | None:
+    """(variables, LANES): starts from which to look for a missed mode, if any has weight.
+
+    They are a most probable state, and local optima: from states at random, and with all the variables alike.
+    """
+    field, control, chains = like.field, like.control, like.resized(2)
+    if isinstance(chains, LayeredChains):
+        states = cooled(chains.machine(field.logs), control.random).T[np.argsort(chains.layers.order)].astype(np.int32)
+    else:
+        chains.scatter()
+        chains.states[0, :, : LANES // 2] = np.arange(-1, LANES // 2 - 1) % field.cards[:, None]
+        sweeps, logs = np.ones(int(np.clip(QUICK * _COOLING_WORK / chains.price / 8, 1, 20))), softened(field)
+        for power in (*_COOLING[_COOLING >= 1], 1e6):
+            chains.advance("searching", sweeps, power * logs)
+        states = chains.present()
+    if len(field.cards) and (best := best_state(field, control, effort=QUICK)[0]) is not None:
+        states = np.column_stack([best.astype(np.int32), states])
+    weights = field.log_weights(states)
+    return states[:, highest(weights)] if weights.max() > -np.inf else None
+
+
+def highest(log_weights: Floats) -> Ints:
+    """(LANES,): the place of the highest, AT_BEST times; and then of distinct ones, spread over the upper half.
+
+    A lower peak that chains do not find by themselves is narrow as well, and so holds little.
+    """
+    distinct, places = np.unique(log_weights.round(4), return_index=True)
+    places = places[(distinct >= np.median(log_weights.round(4))) & (distinct > -np.inf)][::-1]
+    return places[np.r_[[0] * AT_BEST, np.arange(LANES - AT_BEST) * len(places) // (LANES - AT_BEST)]]
 
 
 def start_apart(chains: Chains) -> None:

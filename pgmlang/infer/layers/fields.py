@@ -12,7 +12,7 @@ from pgmlang.infer.approximate.chains import Chains, Record
 from pgmlang.infer.approximate.driver import Control
 from pgmlang.infer.approximate.field import Field
 from pgmlang.infer.approximate.loops import LANES, new_streams
-from pgmlang.infer.layers.machine import MOST_UNITS, Layers, logistic_noise
+from pgmlang.infer.layers.machine import MOST_UNITS, Layers, Machine, logistic_noise
 from pgmlang.ir.arrays import NO_INTS, Floats, Ints
 
 _MOST_COLOURS = 8  # past which single-site sweeps are quicker
@@ -48,11 +48,14 @@ class LayeredChains(Chains):
         self.states, self.blocks = np.zeros((packs, len(field.cards), LANES), np.int32), len(self.layers.colours)
         self.price = packs * LANES * (0.08 * self.layers.weight_count + 8 * len(field.cards)) + 3e4 * self.blocks
 
+    def machine(self, logs: Floats) -> Machine:
+        return self.layers.machine(self._transform @ logs, np.float32)
+
     def run(
         self, name: str, betas: Floats, logs: Floats | None = None, watched: Ints = NO_INTS, measures: bool = False
     ) -> Iterator[list[Record]]:
         layers, packs, unit = self.layers, len(self.streams), np.argsort(self.layers.order)
-        machine = layers.machine(self._transform @ (self.field.logs if logs is None else logs), np.float32)
+        machine = self.machine(self.field.logs if logs is None else logs)
         states = self.present().T[:, layers.order].astype(np.float32, order="C")
         length = int(np.clip(_RECORDED_AT_ONCE / len(states) / max(len(watched), 1), 1, 200))
         for first in range(0, len(betas), length):

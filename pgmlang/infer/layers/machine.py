@@ -133,6 +133,20 @@ class Machine(NamedTuple):
             states[:, colour] = drawn if is_free is None else np.where(is_free[:, colour], drawn, states[:, colour])
 
 
+def cooled(machine: Machine, random: np.random.Generator, count: int = 64) -> Array:
+    """(count, units): local optima. Half begin at random, and half at the patterns that the weights alone favour,
+    which strong biases would hide from a chain."""
+    colours, shape = machine.layers.colours, (count, len(machine.biases))
+    states = random.integers(2, size=shape).astype(np.float32)
+    halves = np.full((1, shape[1]), 0.5, np.float32)
+    centre = np.concatenate([machine.fields(halves, colour) for colour in colours], axis=1)
+    for _ in range(10):
+        machine.sweep(states[: count // 2], centre, colours)
+    for temperature in np.linspace(1, 0, 30, dtype=np.float32):
+        machine.sweep(states, temperature * logistic_noise(random, shape), colours)
+    return states
+
+
 def sigmoid(fields: Array) -> Array:
     chances = fields.__array_namespace__().tanh(fields * 0.5)
     chances *= 0.5
