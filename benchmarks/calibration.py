@@ -1,14 +1,20 @@
 """How often an estimate is within 1.96 standard errors of the exact value, over random models and seeds.
 
 The runs are short, and the proposal's tables small, so that the errors are real. A refusal counts as neither.
+A second table is of first-order transitions, where a sampler must be within its error of a closed form, or refuse.
 """
 
 import sys
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 from measure import finish, table, target
 
 import pgmlang
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+import transitions
 
 MODELS = int(sys.argv[1]) if len(sys.argv) > 1 else 300
 RUNS = [
@@ -45,7 +51,49 @@ def random_model(random: np.random.Generator) -> str:
     return "\n".join([*lines, "observe(y = 1)"])
 
 
-def main() -> None:
+def random_transition(random: np.random.Generator) -> transitions.Transition:
+    """Near the point where its two phases have the same weight."""
+    count, states, odds = int(random.integers(12, 61)), int(random.choice([3, 5, 10, 20])), random.uniform(-4, 4)
+    critical = 2 * (states - 1) / (states - 2) * np.log(states - 1) / count
+    return [
+        lambda: transitions.potts(count, states, critical * random.uniform(0.93, 1.07), random.choice([0, 0.02])),
+        lambda: transitions.three_spin(count // 2 + 4, odds),
+        lambda: transitions.needle(count // 2, odds),
+        lambda: transitions.lattice_gas(count, random.uniform(4, 20) / count, odds),
+        lambda: transitions.machine(2 * count, random.uniform(0.4, 1.2), odds),
+    ][random.integers(5)]()
+
+
+def first_order() -> None:
+    misses: dict[tuple[str, str], list[float]] = {run: [] for run in RUNS if run[0] != "expect"}
+    for seed in range(count := MODELS // 3):
+        case, session = (
+            random_transition(np.random.default_rng(seed)),
+            pgmlang.Session(seed=seed, on_note=lambda _: None),
+        )
+        session.run(case.model)
+        for (name, method), errors in misses.items():
+            query, exact = ("logZ()", case.log_z) if name == "logZ" else (f"P({case.event})", case.chance)
+            with suppress(pgmlang.Error):
+                found = session.run(f"{query} using {method}")
+                errors.append(abs(found.value - exact) / (found.std_error + 1e-9))
+    rows = [
+        [
+            f"`{name}`",
+            f"`{method}`",
+            str(len(errors)),
+            str(sum(e <= 1.96 for e in errors)),
+            f"{max(errors, default=0):.1f}",
+        ]
+        for (name, method), errors in misses.items()
+    ]
+    table(["Query", "Method", f"Answered, of {count}", "Covered", "Most standard errors off"], rows)
+    errors = np.concatenate(list(misses.values()))
+    target("first-order transitions, per cent covered", 100 * np.mean(errors <= 1.96), at_least=85)
+    target("first-order transitions, most standard errors off", errors.max(), at_most=5)
+
+
+def ordinary() -> None:
     covered: dict[tuple[str, str], list[bool]] = {run: [] for run in RUNS}
     for seed in range(MODELS):
         random, session = np.random.default_rng(seed), pgmlang.Session(seed=seed, on_note=lambda _: None)
@@ -68,5 +116,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    ordinary()
+    first_order()
     finish()

@@ -105,7 +105,12 @@ class Sampling:
         try:
             core = self.asking.core(NO_INTS, run.whole)
             exact = solved(core.compact.field, self.asking.control, Goal(), self.asking.budget.operations)
-            own = np.full(1 + LANES, exact.log_total() + core.compact.log_scale) if exact else self.log_totals(core)[0]
+            if exact:
+                own = np.full(1 + LANES, exact.log_total() + core.compact.log_scale)
+            else:
+                own, diagnostics = self.log_totals(core)
+                if "unseen" in diagnostics:  # too wide an error to carry through a ratio
+                    raise Unreliable("its samples of the event miss a mode", "try `logZ(event) using bounds`")
         except NoWeight:
             own = np.full(1 + LANES, -np.inf)
         for at in (*range(1 + LANES), 0):

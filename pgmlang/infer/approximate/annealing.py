@@ -17,6 +17,7 @@ from pgmlang.ir.arrays import Floats
 _WANTED_ERROR = 0.01  # of log Z
 _SOUND_VARIANCE, _GOOD_VARIANCE = 1.5, 0.5  # of the log weights
 _AMPLE_SIZE, _MOST_VARIANCE = 30, 4  # many chains can make up for more
+_MOST_UNSEEN = 10  # the widest error of log Z that is worth stating
 
 
 class Schedule:
@@ -43,6 +44,7 @@ class Path(Protocol):
     log_base: float  # log Z(0)
     price: float  # of a step
     lengths: range  # of a run, in steps
+    widens: bool  # whether a missed mode widens the error of log Z, where no other method could do better
 
     def start(self, length: int) -> tuple[int, int]:
         """Draws from f(0). Gives the numbers of steps and of chains, between which it may share the length out."""
@@ -65,6 +67,7 @@ def anneal(
     The chains then go on at the model, keeping their weights, if the `wanted_size` is not 0. At a first-order
     transition they all stay in one phase, with weights that look alike; so others take the same path from its far end.
     """
+    widened: list[Trial] = []
 
     def attempt(length: int) -> Trial:
         steps, count = path.start(length)
@@ -76,17 +79,30 @@ def anneal(
         stay = max(min(steps // 4, 2000), int(min(wanted_size / count, 4 * steps)), 1)
         path.stay(stay if wanted_size else 1, sink, log_weights)
 
+        trial = _judged(sink, log_weights, steps, wanted_size > 0)
+
         def in_reverse() -> Unreliable | None:
             if not path.start_at_peaks():
                 return None
             back = np.append(np.ones(max(steps // 4, 50)), betas[::-1])
-            return missed_mode(log_weights, path.log_base - np.concatenate([*path.move(back)]).sum(axis=0))
+            reverse = path.log_base - np.concatenate([*path.move(back)]).sum(axis=0)
+            if fault := missed_mode(log_weights, reverse):
+                # Two errors span what three chains of that weight would add: were they likelier, one would be seen.
+                sink.unseen = np.logaddexp(0, np.log(3) + reverse.max() - np.logaddexp.reduce(log_weights)) / 2
+                if path.widens and not wanted_size and sink.unseen <= _MOST_UNSEEN:
+                    widened.append(trial._replace(diagnostics=trial.diagnostics | {"unseen": float(sink.unseen)}))
+            return fault
 
-        return _judged(sink, log_weights, steps, wanted_size > 0)._replace(cross_check=in_reverse)
+        return trial._replace(cross_check=in_reverse)
 
     if temperatures or path.lengths.start > 100:
         attempt(min(temperatures or 100, 100))  # to learn the schedule
-    return lengthen(control, attempt, temperatures, path.lengths, path.price)
+    try:
+        return lengthen(control, attempt, temperatures, path.lengths, path.price)
+    except Unreliable:
+        if not widened:
+            raise
+        return widened[-1]
 
 
 def chain_count(chains: int | None, wanted_size: float) -> int:
@@ -110,7 +126,7 @@ def _judged(sink: Sink, log_weights: Floats, temperatures: int, is_watched: bool
 class _FieldPath:
     """f(beta) raises the factors of several variables to beta. Zeros are finite costs on the way."""
 
-    lengths = range(100, 1 << 20)
+    lengths, widens = range(100, 1 << 20), False
 
     def __init__(self, field: Field, control: Control, count: int) -> None:
         self.field, self.logs, single = field, softened(field), slice(field.state_count)

@@ -16,7 +16,6 @@ Diagnostics = dict[str, Any]
 
 WORK = 5e10  # that a sampler may do before it gives up: under a minute. A unit is about a nanosecond of one core.
 _SHARE_FOR_PRECISION = 1 / 8  # of that, once its answer is sound
-AT_BEST = 12  # of the LANES chains that begin at peaks, the first so many begin at the highest
 
 
 class Unreliable(Exception):
@@ -43,6 +42,7 @@ class Sink(Protocol):
     """Takes samples of the `watched` variables. Columns a multiple of LANES apart may be correlated, and no others."""
 
     watched: Ints
+    unseen: float  # an error in the log of the total weight that the samples themselves do not show
 
     def add(self, states: States, log_weights: Floats) -> None: ...
 
@@ -111,7 +111,7 @@ def missed_mode(log_weights: Floats, reverse: Floats) -> Unreliable | None:
     weights, top = np.exp(log_weights - log_weights.max()), log_weights.max()
     slack, noise = 0.003 * weights.sum(), np.sqrt(len(weights)) * weights.std()
     excess = max(
-        np.median(reverse[:AT_BEST]) - top - np.log(np.partition(weights, -2)[-2] + slack),
+        np.sort(reverse)[-len(reverse) // 4] - top - np.log(np.partition(weights, -2)[-2] + slack),
         reverse.max() - top - np.log(1 + slack + 4 * noise),
     )
     reason = f"its samples miss a mode: one from there would have a log weight {reverse.max() - top:.3g} above them all"

@@ -14,6 +14,7 @@ from pgmlang.infer.layers.fields import chains_for
 from pgmlang.ir.arrays import Floats
 
 _SOUND, _GOOD = 1.05, 1.01  # R-hat
+_DEPTH = 20  # a peak so far below those that scattered chains reach would only trap a chain
 _PIECES = 16  # of half a run, after each of which the chains' log weights are taken
 
 
@@ -28,7 +29,7 @@ def gibbs(
     """Each run goes on from the one before, which is its burn-in. The first has a burn-in of half its length."""
     walkers = chains_for(field, control, -(-chains // LANES))
     start_apart(walkers)
-    if (states := peaks(walkers)) is not None:  # scattered starts can all slide into one wrong mode
+    if (states := peaks(walkers, _DEPTH)) is not None:  # scattered starts can all slide into one wrong mode
         walkers.states[::2, :, ::2], walkers.states[1::2, :, ::2] = states[:, ::2], states[:, 1::2]
     walkers.advance("gibbs", np.ones((sweeps or 64) // 2))
 

@@ -5,19 +5,20 @@ from __future__ import annotations
 import numpy as np
 
 from pgmlang.infer.approximate.chains import Chains, softened
-from pgmlang.infer.approximate.driver import AT_BEST, Control, NoWeight, Unreliable
+from pgmlang.infer.approximate.driver import Control, NoWeight, Unreliable
 from pgmlang.infer.approximate.field import Field
 from pgmlang.infer.approximate.loops import LANES, new_streams
 from pgmlang.infer.approximate.minibucket import MiniBuckets
 from pgmlang.infer.exact import Goal, Outcome
 from pgmlang.infer.layers.fields import LayeredChains, chains_for
-from pgmlang.infer.layers.machine import cooled
+from pgmlang.infer.layers.machine import Array, cooled
 from pgmlang.ir.arrays import Floats, Ints, States
 
 QUICK = 1 / 32  # the effort of a search that only has to give another method its start
 _EXACT_OPERATIONS = 3e9
 _COOLING_WORK = 4e9
 _COOLING = np.array([0.5, 0.7, 1, 1.3, 1.7, 2.2, 3, 5, 10])
+_AT_BEST = 12  # of the LANES chains that begin at peaks
 
 
 def no_state_found() -> Unreliable:
@@ -62,10 +63,11 @@ def best_state(
     return states[:, weights.argmax()].astype(np.int64) if weights.max() > -np.inf else None, upper
 
 
-def peaks(like: Chains) -> States | None:
+def peaks(like: Chains, depth: float = np.inf) -> States | None:
     """(variables, LANES): starts from which to look for a missed mode, if any has weight.
 
-    They are a most probable state, and local optima: from states at random, and with all the variables alike.
+    They are a most probable state, and local optima: from states at random, and with all the variables alike. None
+    has a log weight more than `depth` below their median.
     """
     field, control, chains = like.field, like.control, like.resized(2)
     if isinstance(chains, LayeredChains):
@@ -80,17 +82,15 @@ def peaks(like: Chains) -> States | None:
     if len(field.cards) and (best := best_state(field, control, effort=QUICK)[0]) is not None:
         states = np.column_stack([best.astype(np.int32), states])
     weights = field.log_weights(states)
-    return states[:, highest(weights)] if weights.max() > -np.inf else None
+    weights[weights < np.median(weights) - depth] = -np.inf
+    return highest(states, weights) if weights.max() > -np.inf else None
 
 
-def highest(log_weights: Floats) -> Ints:
-    """(LANES,): the place of the highest, AT_BEST times; and then of distinct ones, spread over the upper half.
-
-    A lower peak that chains do not find by themselves is narrow as well, and so holds little.
-    """
-    distinct, places = np.unique(log_weights.round(4), return_index=True)
-    places = places[(distinct >= np.median(log_weights.round(4))) & (distinct > -np.inf)][::-1]
-    return places[np.r_[[0] * AT_BEST, np.arange(LANES - AT_BEST) * len(places) // (LANES - AT_BEST)]]
+def highest(states: Array, log_weights: Floats) -> Array:
+    """LANES of the (variables, n) states: the best several times, and then distinct ones from all the ranks."""
+    ranked = [at for at in np.argsort(-log_weights) if log_weights[at] > -np.inf]
+    distinct, rest = list({states[:, at].tobytes(): at for at in ranked}.values()), LANES - _AT_BEST
+    return states[:, distinct[:1] * _AT_BEST + [distinct[at * len(distinct) // rest] for at in range(rest)]]
 
 
 def start_apart(chains: Chains) -> None:

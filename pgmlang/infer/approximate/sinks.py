@@ -14,6 +14,7 @@ class Weighing:
     """Each of LANES independent groups' total weight, relative to exp(peak)."""
 
     watched = NO_INTS
+    unseen = 0.0
 
     def __init__(self) -> None:
         self.peak, self.count, self.totals = -np.inf, 0, np.zeros(LANES)
@@ -29,9 +30,10 @@ class Weighing:
         pass
 
     def log_means(self) -> Floats:
-        """The log of the mean weight: of all the groups, and then of all but each."""
+        """The log of the mean weight: of all the groups, and then of all but each, moved apart by the `unseen` error."""
+        moves = np.append(0, np.resize([1, -1], LANES)) * self.unseen / np.sqrt(LANES - 1)
         with np.errstate(divide="ignore"):
-            return np.array(np.log(leaving_out(self.totals)) + self.peak - np.log(self.count))
+            return np.array(np.log(leaving_out(self.totals)) + self.peak - np.log(self.count) + moves)
 
 
 def leaving_out(sums: Floats) -> Floats:

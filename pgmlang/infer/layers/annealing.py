@@ -23,7 +23,7 @@ def sweep_price(layers: Layers, chains: int) -> float:
 class _MachinePath:
     """log f(beta) = (1 - beta) b . x + beta * log weight. Each run takes b from the means at which the last ended."""
 
-    lengths = range(300, 1 << 20)
+    lengths, widens = range(300, 1 << 20), True
 
     def __init__(self, layers: Layers, coefficients: Floats, control: Control, count: int, most_times: int) -> None:
         self.machine, self.constant = layers.machine(coefficients, np.float32), float(coefficients[-1])
@@ -41,7 +41,8 @@ class _MachinePath:
     def start_at_peaks(self) -> bool:
         machine, last = self.machine, self.machine.layers.colours[-1]
         states = cooled(machine, self.control.random)
-        self.states = states[highest(machine.without(states, last) + softplus(machine.fields(states, last)).sum(1))]
+        log_weights = machine.without(states, last) + softplus(machine.fields(states, last)).sum(axis=1)
+        self.states = highest(states.T, log_weights).T.copy()
         return True
 
     def move(self, betas: Floats) -> Iterator[Floats]:
