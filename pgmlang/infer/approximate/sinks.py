@@ -30,7 +30,7 @@ class Weighing:
         pass
 
     def log_means(self) -> Floats:
-        """The log of the mean weight: of all the groups, and then of all but each, moved apart by the `unseen` error."""
+        """The log of the mean weight: of all the groups, and then of all but each, spread by the `unseen` error."""
         moves = np.append(0, np.resize([1, -1], LANES)) * self.unseen / np.sqrt(LANES - 1)
         with np.errstate(divide="ignore"):
             return np.array(np.log(leaving_out(self.totals)) + self.peak - np.log(self.count) + moves)
