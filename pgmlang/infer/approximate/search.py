@@ -11,12 +11,14 @@ from pgmlang.infer.approximate.loops import LANES, new_streams
 from pgmlang.infer.approximate.minibucket import MiniBuckets
 from pgmlang.infer.exact import Goal, Outcome
 from pgmlang.infer.layers.fields import LayeredChains, chains_for
-from pgmlang.ir.arrays import Ints, States
+from pgmlang.infer.layers.machine import Array, cooled
+from pgmlang.ir.arrays import Floats, Ints, States
 
 QUICK = 1 / 32  # the effort of a search that only has to give another method its start
 _EXACT_OPERATIONS = 3e9
 _COOLING_WORK = 4e9
 _COOLING = np.array([0.5, 0.7, 1, 1.3, 1.7, 2.2, 3, 5, 10])
+_AT_BEST = 12  # of the LANES chains that begin at peaks
 
 
 def no_state_found() -> Unreliable:
@@ -59,6 +61,36 @@ def best_state(
     states = np.concatenate(found, axis=1)
     weights = field.log_weights(states)
     return states[:, weights.argmax()].astype(np.int64) if weights.max() > -np.inf else None, upper
+
+
+def peaks(like: Chains, depth: float = np.inf) -> States | None:
+    """(variables, LANES): starts from which to look for a missed mode, if any has weight.
+
+    They are a most probable state, and local optima: from states at random, and with all the variables alike. None
+    has a log weight more than `depth` below their median.
+    """
+    field, control, chains = like.field, like.control, like.resized(2)
+    if isinstance(chains, LayeredChains):
+        states = cooled(chains.machine(field.logs), control.random).T[np.argsort(chains.layers.order)].astype(np.int32)
+    else:
+        chains.scatter()
+        chains.states[0, :, : LANES // 2] = np.arange(-1, LANES // 2 - 1) % field.cards[:, None]
+        sweeps, logs = np.ones(int(np.clip(QUICK * _COOLING_WORK / chains.price / 8, 1, 20))), softened(field)
+        for power in (*_COOLING[_COOLING >= 1], 1e6):
+            chains.advance("searching", sweeps, power * logs)
+        states = chains.present()
+    if len(field.cards) and (best := best_state(field, control, effort=QUICK)[0]) is not None:
+        states = np.column_stack([best.astype(np.int32), states])
+    weights = field.log_weights(states)
+    weights[weights < np.median(weights) - depth] = -np.inf
+    return highest(states, weights) if weights.max() > -np.inf else None
+
+
+def highest(states: Array, log_weights: Floats) -> Array:
+    """LANES of the (variables, n) states: the best several times, and then distinct ones from all the ranks."""
+    ranked = [at for at in np.argsort(-log_weights) if log_weights[at] > -np.inf]
+    distinct, rest = list({states[:, at].tobytes(): at for at in ranked}.values()), LANES - _AT_BEST
+    return states[:, distinct[:1] * _AT_BEST + [distinct[at * len(distinct) // rest] for at in range(rest)]]
 
 
 def start_apart(chains: Chains) -> None:
