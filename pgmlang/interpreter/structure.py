@@ -84,9 +84,11 @@ def bootstrap(call: Call) -> Value:
 
 @built_in("graph_posterior(data)", is_query=False, methods={"exact": (), "mcmc": ("steps", "seed")})
 def graph_posterior(call: Call) -> Value:
+    from pgmlang.compiler.structure.averaging import Averager
+
     (node,), options = call.arguments(1, 1, ("max_parents", "seed"))
     search, data = search_of(call, options), call.data(node)
     steps, search = search.options, search._replace(options={})
     learner = _learner(call, declared := call.runtime.state.declared, code(declared.model, data))
-    found: Value = told(call, learner.posterior(search, call.method[0], steps.get("steps")))
+    found: Value = told(call, Averager(learner, search).answer(call.method[0], steps.get("steps")))
     return found

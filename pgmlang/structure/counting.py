@@ -20,7 +20,7 @@ _DIGIT = 16  # bits sorted in a pass
 
 
 class Counts(NamedTuple):
-    """Column c's states are `hot[:, firsts[c]:firsts[c + 1]]`."""
+    """Column c's states are `hot[:, firsts[c]:firsts[c + 1]]`, of which a hole has none."""
 
     cards: Ints
     firsts: Ints
@@ -57,7 +57,7 @@ def _one_hot(firsts: Ints, codes: NDArray[Any]) -> NDArray[np.uint8]:
     for start in range(0, len(hot), 256):
         for column in range(len(codes)):
             for row in range(start, min(start + 256, len(hot))):
-                hot[row, firsts[column] + codes[column, row]] = 1
+                hot[row, firsts[column] + max(codes[column, row], 0)] = codes[column, row] >= 0
     return hot
 
 

@@ -9,6 +9,8 @@ If the chains then disagree, each gets a ladder of flatter posteriors to swap wi
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +21,8 @@ from pgmlang.infer.approximate.loops import LANES, Streams, fill_uniforms, new_s
 from pgmlang.infer.jit import helper, kernel
 from pgmlang.ir.arrays import Floats, Ints
 from pgmlang.structure.families import Lists, extensions, mask_of, parents_of
-from pgmlang.structure.moves import Graph
+from pgmlang.structure.moves import Graph, Space
+from pgmlang.structure.scoring import Parents, Scorer, Table
 from pgmlang.structure.searches import Effort, iterated
 
 _CHAINS = 16
@@ -29,6 +32,9 @@ _LOST = 15.0  # nats, beyond the usual spread, by which a chain is in a mode of 
 _WANTED_ERROR, _TEMPERED_ERROR, _MOST_ERROR = 0.004, 0.04, 0.06
 _RUNGS = 8
 _WORK = 4e10
+_IMPUTING_CHAINS, _IMPUTING_ERROR = 8, 0.01
+_STEPS_A_NODE = 50  # between one drawing of the holes and the next
+_FEWEST_SWEEPS, _SWEEPS_TO_MIX = 12, 4
 
 
 class Sampled(NamedTuple):
@@ -39,14 +45,29 @@ class Sampled(NamedTuple):
     diagnostics: Diagnostics
 
 
-def sample(graph: Graph, effort: Effort, current: Ints, steps: int | None) -> Sampled:
+def _singles(space: Space) -> set[tuple[int, int]]:
+    return {(node, 1 << parent) for node, parent in np.argwhere(space.allowed).tolist() if space.most_parents}
+
+
+def _with_smaller(sets: set[tuple[int, int]]) -> set[tuple[int, int]]:
+    """Nodes' parent sets, and those one smaller, so that a parent can be swapped."""
+    return sets | {(node, mask ^ 1 << parent) for node, mask in sets for parent in parents_of(mask)}
+
+
+def _require_agreement(error: float, steps: int) -> None:
+    if error > _MOST_ERROR:
+        reason = f"its chains disagree after {steps:,} steps: an edge's probability has an error of {error:.2f}"
+        raise Unreliable(reason, "raise `steps`, take fewer variables, or use bootstrap")
+
+
+def sample(graph: Graph, effort: Effort, present: Sequence[Parents], steps: int | None) -> Sampled:
+    current = np.array(list(map(mask_of, present)))
     scorer, space, random, size = graph.scorer, graph.space, effort.random, graph.scorer.size
     scored: list[dict[int, float]] = [{} for _ in range(size)]
     extended: set[tuple[int, int]] = set()
 
     def extend(sets: set[tuple[int, int]]) -> None:
-        """With the sets one smaller too, so that a parent can be swapped."""
-        new = sorted((sets | {(v, mask ^ 1 << p) for v, mask in sets for p in parents_of(mask)}) - extended)
+        new = sorted(_with_smaller(sets) - extended)
         scorer.prepare([(v, parents_of(mask)) for v, mask in new if not scorer.table.is_lag[v]])
         for node, mask in new:
             found = extensions(scorer, space, node, mask)
@@ -56,22 +77,21 @@ def sample(graph: Graph, effort: Effort, current: Ints, steps: int | None) -> Sa
     # Half the chains start from searches of their own, and half from nothing.
     effort.share, starts = 1 / 8, np.zeros((_CHAINS, size), np.int64)
     starts[::2] = [list(map(mask_of, iterated(graph.copy(), effort).parents)) for _ in starts[::2]]
-    singles = {(node, 1 << parent) for node, parent in np.argwhere(space.allowed).tolist() if space.most_parents}
-    extend(singles | {(node, mask) for own in starts.tolist() for node, mask in enumerate(own)})
+    extend(_singles(space) | {(node, mask) for own in starts.tolist() for node, mask in enumerate(own)})
     for node, own in enumerate(scored):  # an edge's reversal must find both its sets, however poor
         own |= {mask: extensions(scorer, space, node, mask)[mask] for other, mask in extended if other == node}
     streams, nearness, length = [new_streams(random) for _ in starts], np.ones((size, size)), 300 * size
 
     ladders, betas = starts[:, None], np.ones(1)
 
-    def run(count: int) -> tuple[Lists, list[tuple[Floats, float, float]]]:
+    def run(steps: int) -> tuple[Lists, list[tuple[Floats, float, float]]]:
         lists, pairs = Lists.of(scored), np.argwhere(~np.eye(size, dtype=bool))
         totals = np.cumsum(nearness[pairs[:, 0], pairs[:, 1]])
 
         def walk(chain: int) -> tuple[Floats, float, float]:
-            return _walk.compiled(lists, pairs, totals, ladders[chain], betas, streams[chain], current, count)
+            return _walk.compiled(lists, pairs, totals, ladders[chain], betas, streams[chain], current, steps)
 
-        effort.progress(f"mcmc: {count:,} steps over {len(lists.masks):,} parent sets")
+        effort.progress(f"mcmc: {steps:,} steps over {len(lists.masks):,} parent sets")
         return lists, list(share(walk, range(_CHAINS), scorer.threads))
 
     for turn in range(_GROWING_ROUNDS):
@@ -99,14 +119,60 @@ def sample(graph: Graph, effort: Effort, current: Ints, steps: int | None) -> Sa
             ladders, price, length = np.repeat(ladders, _RUNGS, axis=1), 2 * _RUNGS * price, length // 8
         elif steps or error < _WANTED_ERROR or spent + 4 * length * price > _WORK:
             break
-    if error > _MOST_ERROR:
-        reason = f"its chains disagree after {length:,} steps: an edge's probability has an error of {error:.2f}"
-        raise Unreliable(reason, "raise `steps`, take fewer variables, or use bootstrap")
+    _require_agreement(error, length)
     return Sampled(
         edges,
         np.array([hits for _, _, hits in found]),
         {"chains": _CHAINS, "steps": length, "parent_sets": len(lists.masks)},
     )
+
+
+def sample_with_holes(
+    impute: Callable[[tuple[Parents, ...], Table | None], tuple[Scorer, float]], best: Sequence[Parents], space: Space,
+    effort: Effort, present: Sequence[Parents], steps: int | None, slowness: float,
+) -> Sampled:  # fmt: skip
+    """Gibbs sampling: `impute` draws the holes given a graph, with the work that takes, and the graph walks given them.
+
+    Holes take about `slowness` sweeps to forget the graph that drew them. Half the chains start from the `best` graph
+    and half from nothing, so that they disagree until then.
+    """
+    size, current = len(best), np.array(list(map(mask_of, present)))
+    masks, pairs = np.zeros((_IMPUTING_CHAINS, 1, size), np.int64), np.argwhere(~np.eye(size, dtype=bool))
+    masks[::2] = list(map(mask_of, best))
+    extended, streams = _singles(space), [new_streams(effort.random) for _ in masks]
+    tables: list[Table | None] = [None] * len(masks)
+    edges: list[Floats] = []
+    hits: list[float] = []
+    length, fewest, spent = _STEPS_A_NODE * size, max(_FEWEST_SWEEPS, _SWEEPS_TO_MIX * slowness), 0.0
+    for sweep in count(1):
+        effort.progress(f"mcmc: drawing the holes, sweep {sweep:,}")
+        for chain, own in enumerate(masks):
+            scorer, work = impute(tuple(map(parents_of, own[0].tolist())), tables[chain])
+            tables[chain], used = scorer.table, _with_smaller(set(enumerate(own[0].tolist())))
+            extended |= used
+            lists, totals = _listed(scorer, space, extended), np.arange(1.0, len(pairs) + 1)
+            visits, _, hit = _walk.compiled(lists, pairs, totals, own, np.ones(1), streams[chain], current, length)
+            edges.append(_edge_shares(lists, visits))
+            hits.append(hit)
+            spent += work + scorer.work + 1e3 * len(lists.masks)
+        if (steps // length + 1 if steps else _WORK * sweep / spent * 2) < _SWEEPS_TO_MIX * slowness:
+            reason = f"with so many holes, its chains need at least {math.ceil(fewest) * length:,} steps"
+            raise Unreliable(reason, "set `steps`, take fewer or fuller variables, or use bootstrap")
+        shares = np.reshape(edges, (sweep, -1, size, size))[sweep // 4 :].mean(axis=0)
+        error = float(shares.std(axis=0, ddof=1).max() / np.sqrt(len(masks)))
+        if sweep * length >= steps if steps else sweep >= fewest and (error < _IMPUTING_ERROR or spent > _WORK):
+            break
+    _require_agreement(error, sweep * length)
+    diagnostics: Diagnostics = {"chains": len(masks), "steps": sweep * length, "parent_sets": len(lists.masks)}
+    return Sampled(shares, np.reshape(hits, (sweep, -1))[sweep // 4 :].mean(axis=0), diagnostics)
+
+
+def _listed(scorer: Scorer, space: Space, sets: set[tuple[int, int]]) -> Lists:
+    scored: list[dict[int, float]] = [{} for _ in range(scorer.size)]
+    scorer.prepare([(node, parents_of(mask)) for node, mask in sorted(sets) if not scorer.table.is_lag[node]])
+    for node, mask in sorted(sets):
+        scored[node] |= extensions(scorer, space, node, mask)
+    return Lists.of(scored)
 
 
 def _edge_shares(lists: Lists, visits: Floats) -> Floats:

@@ -128,7 +128,7 @@ class Scorer:
 
     def _on(self, rows: str, child: int, parents: Parents, rule: Rule) -> float:
         if child in self.table.leaves:
-            return self._gaussian(rows, child, parents, rule)
+            return self._gaussian(self._rows[rows], child, parents, rule)
         return float(neighbourhood(self._counts[rows], child, np.array(parents, np.int64), rule, False)[0][child])
 
     def _around(self, family: tuple[int, Parents]) -> tuple[Floats, int]:
@@ -152,13 +152,13 @@ class Scorer:
         scores[lags] = scores[lags] if len(lags) > 1 else self.family(child, now)
         return scores, 0
 
-    def _gaussian(self, rows: str, child: int, parents: Parents, rule: Rule) -> float:
+    def _gaussian(self, rows: Bools, child: int, parents: Parents, rule: Rule) -> float:
         """Of the rows that show the whole leaf."""
         (values, prior), table = self.table.leaves[child], self.table
         is_whole = ~np.isnan(values).any(axis=1)
-        at, settings = np.flatnonzero(self._rows[rows] & is_whole), prod(table.cards[list(parents)].tolist())
-        if settings > 1e6:
-            return -np.inf
+        at, settings = np.flatnonzero(rows & is_whole), prod(table.cards[list(parents)].tolist())
+        if settings > 1e6 or not len(at):
+            return -np.inf if len(at) else 0.0
         keys = (
             np.ravel_multi_index(tuple(table.codes[list(parents)][:, at]), table.cards[list(parents)])
             if parents

@@ -33,9 +33,12 @@ class Effort:
         self._limit = graph.scorer.work + times * self.share * float(np.clip(_CLIMBS * spent, _LEAST_WORK, _MOST_WORK))
         return graph
 
+    def is_late(self) -> bool:
+        return self.deadline is not None and monotonic() >= self.deadline
+
     def lasts(self, best: Graph) -> bool:
         self.progress(f"searching: best score {best.score:,.1f}")
-        return best.scorer.work < self._limit if self.deadline is None else monotonic() < self.deadline
+        return best.scorer.work < self._limit if self.deadline is None else not self.is_late()
 
 
 def hill_climb(graph: Graph, effort: Effort) -> Graph:

@@ -149,11 +149,12 @@ class Nodes:
         budget.require(Cost(0, float(coded.rows.size * (self.cards.sum() + 64 + 2 * len(self.cards)))), "counting")
 
     def table(self, coded: Coded, rows: Rows, codes: Ints | None = None) -> Table:
-        """`codes` are by id, where those of `rows` have holes."""
+        """`codes` are by id, and fill the holes of `rows`."""
         now = self.steps.now[self.ids]
         columns = np.where(self.is_real, -1, coded.column_of[now])
         if codes is None:
             codes = rows.codes[columns] if len(rows.codes) else np.zeros((len(now), rows.size), np.int8)
+            codes[columns < 0] = -1
         else:
             codes = codes[now]
         codes[self.is_real], is_lag = 0, self.copy == BEFORE

@@ -1,0 +1,128 @@
+"""Searches and sums over graphs that can be scored only as wholes, as on rows with holes."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from itertools import count
+
+import numpy as np
+
+from pgmlang.structure.classes import compelled
+from pgmlang.structure.moves import LEAST_GAIN, Graph, Move, Space
+from pgmlang.structure.scoring import Parents, Scorer
+from pgmlang.structure.searches import Effort
+
+Dag = tuple[Parents, ...]
+_ROUNDS = 20  # of structural EM
+_MARGIN, _LEAST_RISE = 10.0, 0.02  # nats below the best that are worth a look; and above it, that count as progress
+_PATIENCE, _FEWEST_TRIES = 3e9, 24  # the work, and the graphs, that may go by without progress
+_MOVES = 200  # kept of a graph's neighbours
+_NEGLECTED, _MOST_NEGLECTED = 0.003, 0.1  # shares of the posterior, on graphs whose neighbours have not been scored
+
+
+def equivalence_class(dag: Dag) -> Hashable:
+    edges = [(parent, child) for child, own in enumerate(dag) for parent in own]
+    return frozenset(map(frozenset, edges)), frozenset(compelled(edges))
+
+
+class Judge:
+    """A cache of `score`, which gives a graph's score and the work that it took. Graphs with one `key` share it."""
+
+    def __init__(self, score: Callable[[Dag], tuple[float, float]], key: Callable[[Dag], Hashable] = tuple) -> None:
+        self.score, self.key, self.work = score, key, 0.0
+        self.scores: dict[Hashable, float] = {}
+
+    def __call__(self, dag: Dag) -> float:
+        if (key := self.key(dag)) not in self.scores:
+            self.scores[key], work = self.score(dag)
+            self.work += work
+        return self.scores[key]
+
+
+def _moved(graph: Graph, move: Move) -> Dag:
+    changed = dict(graph.changes(move))
+    return tuple(changed.get(*family) for family in enumerate(graph.parents))
+
+
+def _climbed(graph: Graph) -> Dag:
+    """Available-case gains can lead in a circle, so it stops at a graph that it has met."""
+    seen = set()
+    while (dag := tuple(graph.parents)) not in seen:
+        seen.add(dag)
+        if (moves := graph.best_moves()) and moves[0].gain > LEAST_GAIN:
+            graph.apply(moves[0])
+    return dag
+
+
+def _explored(start: Dag, judge: Judge, guides: Sequence[Scorer], space: Space, effort: Effort) -> Dag:
+    """Best first: it judges the neighbour, of any graph judged so far, for which some guide hopes the most."""
+    best, seen, ties = start, set[Dag](), count()
+    pending, since, tries = [(-np.inf, next(ties), start)], judge.work, 0
+    while pending and -pending[0][0] > judge(best) - _MARGIN:
+        is_stale = tries > _FEWEST_TRIES * effort.share and judge.work - since > _PATIENCE * effort.share
+        if is_stale if effort.deadline is None else effort.is_late():
+            break
+        if (dag := heapq.heappop(pending)[2]) in seen:
+            continue
+        seen.add(dag)
+        known, score = len(judge.scores), judge(dag)
+        tries += len(judge.scores) - known
+        if score > judge(best) + _LEAST_RISE:
+            since, tries = judge.work, 0
+        best = max(best, dag, key=judge)
+        effort.progress(f"judging moves: best score {judge(best):,.1f}")
+        for guide in guides if score > judge(best) - _MARGIN else ():
+            graph = Graph(guide, space, dag)
+            for move in graph.best_moves(_MOVES):
+                # A guide's large gain may be an illusion, which must not be followed from every graph.
+                hope = score + (move.gain if dag == best else min(move.gain, 0.0))
+                heapq.heappush(pending, (-hope, next(ties), _moved(graph, move)))
+    return best
+
+
+def structural_em(
+    judge: Judge, available: Scorer, completed: Callable[[Dag], Scorer], search: Callable[[Graph], Graph], space: Space,
+    effort: Effort,
+) -> Dag:  # fmt: skip
+    """A round searches rows `completed` under the best graph. Those favour the graph that filled them, so once that
+    stalls, single moves are judged, as those rows and the available cases suggest them."""
+    best = tuple(space.fixed_parents())
+    best = max(best, _climbed(Graph(available, space, best)), key=judge)
+    for _ in range(_ROUNDS):
+        scorer, reached = completed(best), judge(best) + _LEAST_RISE
+        best = max(best, tuple(search(Graph(scorer, space, best)).parents), key=judge)
+        if judge(best) < reached:
+            best = _explored(best, judge, [available, scorer], space, effort)
+        if judge(best) < reached or effort.is_late():
+            break
+    return best
+
+
+def _neighbours(dag: Dag, scorer: Scorer, space: Space) -> Iterator[Dag]:
+    graph = Graph(scorer, space, dag)
+    return (_moved(graph, move) for move in graph.best_moves(scorer.size**2))
+
+
+def summed(starts: Sequence[Dag], judge: Judge, scorer: Scorer, space: Space, work: float) -> dict[Dag, float] | None:
+    """Posterior probabilities, from scoring the neighbours of the likeliest graphs until the rest hardly count.
+    None if that takes too much `work`. The `scorer` only says which moves there are."""
+    scores = {dag: judge(dag) for dag in starts}
+    pending = sorted((-score, dag) for dag, score in scores.items())
+
+    def neglected() -> float:
+        whole = np.logaddexp.reduce(list(scores.values()))
+        return float(np.exp(-np.array([loss for loss, _ in pending]) - whole).sum())
+
+    while judge.work < work and neglected() > _NEGLECTED:
+        for _ in range(1 + len(pending) // 50):
+            for dag in _neighbours(heapq.heappop(pending)[1], scorer, space):
+                if dag not in scores:
+                    if judge.work > work:
+                        break
+                    scores[dag], judge.work = judge(dag), judge.work + 1e5
+                    heapq.heappush(pending, (-scores[dag], dag))
+    if neglected() > _MOST_NEGLECTED:
+        return None
+    logs = np.array(list(scores.values()))
+    return dict(zip(scores, np.exp(logs - np.logaddexp.reduce(logs)).tolist(), strict=True))
