@@ -8,17 +8,18 @@ from itertools import count
 
 import numpy as np
 
+from pgmlang.errors import Error
+from pgmlang.execution.journal import NO_JOURNAL, Journal
 from pgmlang.structure.classes import compelled
 from pgmlang.structure.moves import LEAST_GAIN, Graph, Move, Space
-from pgmlang.structure.scoring import Parents, Scorer
+from pgmlang.structure.scoring import Dag, Scorer
 from pgmlang.structure.searches import Effort
 
-Dag = tuple[Parents, ...]
 _ROUNDS = 20  # of structural EM
-_MARGIN, _LEAST_RISE = 10.0, 0.02  # nats below the best that are worth a look; and above it, that count as progress
+_MARGIN, _LEAST_RISE = 10.0, 0.1  # nats below the best that are worth a look; and above it, that count as progress
 _PATIENCE, _FEWEST_TRIES = 3e9, 24  # the work, and the graphs, that may go by without progress
 _MOVES = 200  # kept of a graph's neighbours
-_NEGLECTED, _MOST_NEGLECTED = 0.003, 0.1  # shares of the posterior, on graphs whose neighbours have not been scored
+_NEGLECTED, _MOST_NEGLECTED = 0.003, 0.05  # shares of the posterior, on graphs whose neighbours have not been scored
 
 
 def equivalence_class(dag: Dag) -> Hashable:
@@ -29,15 +30,27 @@ def equivalence_class(dag: Dag) -> Hashable:
 class Judge:
     """A cache of `score`, which gives a graph's score and the work that it took. Graphs with one `key` share it."""
 
-    def __init__(self, score: Callable[[Dag], tuple[float, float]], key: Callable[[Dag], Hashable] = tuple) -> None:
-        self.score, self.key, self.work = score, key, 0.0
+    def __init__(
+        self, score: Callable[[Dag], tuple[float, float]], key: Callable[[Dag], Hashable] = tuple,
+        journal: Journal = NO_JOURNAL,
+    ) -> None:  # fmt: skip
+        self.score, self.key, self.work, self._slot = score, key, 0.0, journal.slot()
         self.scores: dict[Hashable, float] = {}
+        # A search that resumes is run again, with the scores at hand but charged for, so that it goes the same way.
+        self._known = {tuple(map(tuple, dag)): (score, work) for dag, score, work in self._slot.saved or ()}
 
     def __call__(self, dag: Dag) -> float:
         if (key := self.key(dag)) not in self.scores:
-            self.scores[key], work = self.score(dag)
+            self.scores[key], work = self._known[dag] = self._known.get(dag) or self._tried(dag)
             self.work += work
+            self._slot.save(lambda: [[list(map(list, own)), *pair] for own, pair in self._known.items()])
         return self.scores[key]
+
+    def _tried(self, dag: Dag) -> tuple[float, float]:
+        try:
+            return self.score(dag)
+        except Error:  # too wide to fit, say; if no graph can be fitted, the one that is kept raises this again
+            return -np.inf, _PATIENCE / _FEWEST_TRIES
 
 
 def _moved(graph: Graph, move: Move) -> Dag:
@@ -106,23 +119,27 @@ def _neighbours(dag: Dag, scorer: Scorer, space: Space) -> Iterator[Dag]:
 
 def summed(starts: Sequence[Dag], judge: Judge, scorer: Scorer, space: Space, work: float) -> dict[Dag, float] | None:
     """Posterior probabilities, from scoring the neighbours of the likeliest graphs until the rest hardly count.
-    None if that takes too much `work`. The `scorer` only says which moves there are."""
+    None if that takes too much `work`, or one has no score. The `scorer` only says which moves there are."""
     scores = {dag: judge(dag) for dag in starts}
     pending = sorted((-score, dag) for dag, score in scores.items())
 
     def neglected() -> float:
-        whole = np.logaddexp.reduce(list(scores.values()))
+        whole = np.logaddexp.reduce([*scores.values(), -1e300])
         return float(np.exp(-np.array([loss for loss, _ in pending]) - whole).sum())
 
-    while judge.work < work and neglected() > _NEGLECTED:
-        for _ in range(1 + len(pending) // 50):
-            for dag in _neighbours(heapq.heappop(pending)[1], scorer, space):
-                if dag not in scores:
-                    if judge.work > work:
-                        break
-                    scores[dag], judge.work = judge(dag), judge.work + 1e5
-                    heapq.heappush(pending, (-scores[dag], dag))
-    if neglected() > _MOST_NEGLECTED:
+    # The first quarter of the work is always done, to cross valleys to other peaks.
+    while pending and judge.work < work and (judge.work < work / 4 or neglected() > _NEGLECTED):
+        likeliest = heapq.heappop(pending)
+        for dag in _neighbours(likeliest[1], scorer, space):
+            if judge.work > work:
+                heapq.heappush(pending, likeliest)
+                break
+            if dag not in scores:
+                scores[dag] = judge(dag)
+                judge.work += 2e5
+                heapq.heappush(pending, (-scores[dag], dag))
+        judge.work += 2e5 + 200 * len(scores)
+    if neglected() > _MOST_NEGLECTED or min(scores.values()) == -np.inf:
         return None
     logs = np.array(list(scores.values()))
     return dict(zip(scores, np.exp(logs - np.logaddexp.reduce(logs)).tolist(), strict=True))

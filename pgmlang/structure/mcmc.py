@@ -9,8 +9,8 @@ If the chains then disagree, each gets a ladder of flatter posteriors to swap wi
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from itertools import count
+from collections.abc import Callable
+from itertools import combinations, count
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +22,7 @@ from pgmlang.infer.jit import helper, kernel
 from pgmlang.ir.arrays import Floats, Ints
 from pgmlang.structure.families import Lists, extensions, mask_of, parents_of
 from pgmlang.structure.moves import Graph, Space
-from pgmlang.structure.scoring import Parents, Scorer, Table
+from pgmlang.structure.scoring import Dag, Scorer, Table
 from pgmlang.structure.searches import Effort, iterated
 
 _CHAINS = 16
@@ -33,7 +33,7 @@ _WANTED_ERROR, _TEMPERED_ERROR, _MOST_ERROR = 0.004, 0.04, 0.06
 _RUNGS = 8
 _WORK = 4e10
 _IMPUTING_CHAINS, _IMPUTING_ERROR = 8, 0.01
-_STEPS_A_NODE = 50  # between one drawing of the holes and the next
+_STEPS_A_NODE = 200  # between one drawing of the holes and the next
 _FEWEST_SWEEPS, _SWEEPS_TO_MIX = 12, 4
 
 
@@ -49,6 +49,35 @@ def _singles(space: Space) -> set[tuple[int, int]]:
     return {(node, 1 << parent) for node, parent in np.argwhere(space.allowed).tolist() if space.most_parents}
 
 
+def _interactions(scorer: Scorer, space: Space) -> set[tuple[int, int]]:
+    """Sets of three or more parents that help together though none helps alone, as in a parity. No chain comes near
+    those, so all are tried, up to the largest size that the work allows."""
+    alone = {node: scorer.around(node, ()) for node in np.flatnonzero(space.allowed.any(axis=1)).tolist()}
+    idle = {node: space.allowed[node] & (scores < scores[node]) for node, scores in alone.items()}
+    sets, work = set(), 0.0
+    for size in range(2, min(space.most_parents, scorer.size)):
+        if (
+            work := work + sum(math.comb(own.sum(), size) * scorer.price_of(node) for node, own in idle.items())
+        ) > _WORK / 20:
+            break
+        for node, is_idle in idle.items():
+            smaller = [
+                own for own in combinations(np.flatnonzero(is_idle).tolist(), size) if scorer.is_small(node, own)
+            ]
+            scorer.prepare([(node, own) for own in smaller])
+            for own in smaller:
+                scores = scorer.around(node, own)
+                if scores[node] < alone[node][node] < scores[other := int(np.where(is_idle, scores, -np.inf).argmax())]:
+                    sets.add((node, mask_of({*own} ^ {other})))
+    return sets
+
+
+def _replacements(levels: Floats, size: int, random: np.random.Generator) -> list[tuple[int, int]]:
+    """Each chain whose score shows it to be in a mode of no weight, with another to take its place."""
+    is_lost = levels < levels.max() - _LOST - 2 * np.sqrt(size)
+    return list(zip(np.flatnonzero(is_lost), random.choice(np.flatnonzero(~is_lost), is_lost.sum()), strict=True))
+
+
 def _with_smaller(sets: set[tuple[int, int]]) -> set[tuple[int, int]]:
     """Nodes' parent sets, and those one smaller, so that a parent can be swapped."""
     return sets | {(node, mask ^ 1 << parent) for node, mask in sets for parent in parents_of(mask)}
@@ -60,7 +89,7 @@ def _require_agreement(error: float, steps: int) -> None:
         raise Unreliable(reason, "raise `steps`, take fewer variables, or use bootstrap")
 
 
-def sample(graph: Graph, effort: Effort, present: Sequence[Parents], steps: int | None) -> Sampled:
+def sample(graph: Graph, effort: Effort, present: Dag, steps: int | None) -> Sampled:
     current = np.array(list(map(mask_of, present)))
     scorer, space, random, size = graph.scorer, graph.space, effort.random, graph.scorer.size
     scored: list[dict[int, float]] = [{} for _ in range(size)]
@@ -77,7 +106,11 @@ def sample(graph: Graph, effort: Effort, present: Sequence[Parents], steps: int 
     # Half the chains start from searches of their own, and half from nothing.
     effort.share, starts = 1 / 8, np.zeros((_CHAINS, size), np.int64)
     starts[::2] = [list(map(mask_of, iterated(graph.copy(), effort).parents)) for _ in starts[::2]]
-    extend(_singles(space) | {(node, mask) for own in starts.tolist() for node, mask in enumerate(own)})
+    extend(
+        _singles(space)
+        | _interactions(scorer, space)
+        | {(node, mask) for own in starts.tolist() for node, mask in enumerate(own)}
+    )
     for node, own in enumerate(scored):  # an edge's reversal must find both its sets, however poor
         own |= {mask: extensions(scorer, space, node, mask)[mask] for other, mask in extended if other == node}
     streams, nearness, length = [new_streams(random) for _ in starts], np.ones((size, size)), 300 * size
@@ -97,14 +130,14 @@ def sample(graph: Graph, effort: Effort, present: Sequence[Parents], steps: int 
     for turn in range(_GROWING_ROUNDS):
         lists, found = run(length)
         levels, visits = np.array([level for _, level, _ in found]), np.mean([own for own, _, _ in found], axis=0)
-        is_lost = levels < levels.max() - _LOST - 2 * np.sqrt(size)
-        starts[is_lost] = starts[random.choice(np.flatnonzero(~is_lost), is_lost.sum())]
+        for chain, other in (lost := _replacements(levels, size, random)):
+            starts[chain] = starts[other]
         shares = _edge_shares(lists, visits)
         nearness = 0.5 / size + shares + shares.T + 0.3 * (shares.T @ shares)
         owners = np.repeat(np.arange(size), np.diff(lists.starts))
         used = {(int(owners[at]), int(lists.masks[at])): visits[at] for at in np.flatnonzero(visits > _UNLISTED / 10)}
         unlisted = sum(weight for key, weight in used.items() if key not in extended) / size
-        if turn > 1 and unlisted < _UNLISTED and not is_lost.any():
+        if turn > 1 and unlisted < _UNLISTED and not lost:
             break
         extend(set(used))
 
@@ -127,14 +160,21 @@ def sample(graph: Graph, effort: Effort, present: Sequence[Parents], steps: int 
     )
 
 
-def sample_with_holes(
-    impute: Callable[[tuple[Parents, ...], Table | None], tuple[Scorer, float]], best: Sequence[Parents], space: Space,
-    effort: Effort, present: Sequence[Parents], steps: int | None, slowness: float,
-) -> Sampled:  # fmt: skip
-    """Gibbs sampling: `impute` draws the holes given a graph, with the work that takes, and the graph walks given them.
+class Holes(NamedTuple):
+    """`impute` draws them given a graph and the last draw, and says what work that took. `score` sums them out.
+    They take about `slowness` sweeps to forget the graph that drew them."""
 
-    Holes take about `slowness` sweeps to forget the graph that drew them. Half the chains start from the `best` graph
-    and half from nothing, so that they disagree until then.
+    impute: Callable[[Dag, Table | None], tuple[Scorer, float]]
+    score: Callable[[Dag], float]
+    slowness: float
+
+
+def sample_with_holes(
+    holes: Holes, best: Dag, space: Space, effort: Effort, present: Dag, steps: int | None
+) -> Sampled:
+    """Gibbs sampling: a sweep draws the holes given the graph, and then walks among graphs given those rows.
+
+    Half the chains start from the `best` graph and half from nothing, so that they disagree until they have mixed.
     """
     size, current = len(best), np.array(list(map(mask_of, present)))
     masks, pairs = np.zeros((_IMPUTING_CHAINS, 1, size), np.int64), np.argwhere(~np.eye(size, dtype=bool))
@@ -143,28 +183,35 @@ def sample_with_holes(
     tables: list[Table | None] = [None] * len(masks)
     edges: list[Floats] = []
     hits: list[float] = []
-    length, fewest, spent = _STEPS_A_NODE * size, max(_FEWEST_SWEEPS, _SWEEPS_TO_MIX * slowness), 0.0
+    length, spent, first = _STEPS_A_NODE * size, 0.0, 0
+    fewest = math.ceil(max(_FEWEST_SWEEPS, _SWEEPS_TO_MIX * holes.slowness))
     for sweep in count(1):
         effort.progress(f"mcmc: drawing the holes, sweep {sweep:,}")
         for chain, own in enumerate(masks):
-            scorer, work = impute(tuple(map(parents_of, own[0].tolist())), tables[chain])
-            tables[chain], used = scorer.table, _with_smaller(set(enumerate(own[0].tolist())))
-            extended |= used
+            scorer, work = holes.impute(tuple(map(parents_of, own[0].tolist())), tables[chain])
+            used = set(enumerate(own[0].tolist())) | (set() if edges else _interactions(scorer, space))
+            tables[chain], extended = scorer.table, extended | _with_smaller(used)
             lists, totals = _listed(scorer, space, extended), np.arange(1.0, len(pairs) + 1)
             visits, _, hit = _walk.compiled(lists, pairs, totals, own, np.ones(1), streams[chain], current, length)
             edges.append(_edge_shares(lists, visits))
             hits.append(hit)
             spent += work + scorer.work + 1e3 * len(lists.masks)
-        if (steps // length + 1 if steps else _WORK * sweep / spent * 2) < _SWEEPS_TO_MIX * slowness:
-            reason = f"with so many holes, its chains need at least {math.ceil(fewest) * length:,} steps"
+        most = math.ceil(steps / length) if steps else _WORK * sweep / spent
+        if most < _SWEEPS_TO_MIX * holes.slowness and (steps or sweep == 2):
+            reason = f"with these holes, its chains need at least {fewest * length:,} steps"
             raise Unreliable(reason, "set `steps`, take fewer or fuller variables, or use bootstrap")
-        shares = np.reshape(edges, (sweep, -1, size, size))[sweep // 4 :].mean(axis=0)
+        if sweep in (2, 4, 8) and sweep < most:
+            levels = np.array([holes.score(tuple(map(parents_of, own))) for own in masks[:, 0].tolist()])
+            for chain, other in _replacements(levels, size, effort.random):
+                masks[chain], tables[chain], first = masks[other], tables[other], sweep
+        kept = slice(min(max(first, sweep // 4), sweep - 1), None)
+        shares = np.reshape(edges, (sweep, -1, size, size))[kept].mean(axis=0)
         error = float(shares.std(axis=0, ddof=1).max() / np.sqrt(len(masks)))
-        if sweep * length >= steps if steps else sweep >= fewest and (error < _IMPUTING_ERROR or spent > _WORK):
+        if sweep >= most if steps else sweep >= first + fewest and (error < _IMPUTING_ERROR or sweep >= most / 2):
             break
     _require_agreement(error, sweep * length)
     diagnostics: Diagnostics = {"chains": len(masks), "steps": sweep * length, "parent_sets": len(lists.masks)}
-    return Sampled(shares, np.reshape(hits, (sweep, -1))[sweep // 4 :].mean(axis=0), diagnostics)
+    return Sampled(shares, np.reshape(hits, (sweep, -1))[kept].mean(axis=0), diagnostics)
 
 
 def _listed(scorer: Scorer, space: Space, sets: set[tuple[int, int]]) -> Lists:

@@ -16,7 +16,7 @@ from pgmlang.structure.counting import Rule
 from pgmlang.structure.scoring import Parents
 
 _MOST_LEAPS = 300
-_NUDGE = 1e-5  # of a logit, for a finite difference
+_NUDGE = 1e-7  # of a logit, for a finite difference
 _LEAST_LOG = -200.0
 
 
@@ -55,12 +55,8 @@ class Network:
         self.widths, self.parameters = np.repeat(cards, settings), int(settings @ (cards - 1))
         self.firsts, self.places = starts_of(self.widths)[:-1], np.arange(starts[-1]) + np.repeat(starts[:-1], lengths)
         self.copies = self.places + np.repeat(lengths, lengths)
-        self.prior = np.concatenate(
-            [
-                np.tile(rule.counts / (own if rule.is_shared else 1), own)
-                for rule, own in zip(rules, settings, strict=True)
-            ]
-        )
+        shares = [rule.counts / (own if rule.is_shared else 1) for rule, own in zip(rules, settings, strict=True)]
+        self.prior = np.concatenate(list(map(np.tile, shares, settings)))
         families = tuple(Family((size + scope[-1], *scope), 2 * int(starts[scope[-1]])) for scope in self.scopes)
         model = RowModel(np.append(cards, [2] * size), np.arange(2 * size), 2 * int(starts[-1]), Template(families, ()))
         flagged = rows._replace(codes=np.concatenate([rows.codes, _barren(rows.codes, parents)], dtype=np.int32))
@@ -130,9 +126,9 @@ class Network:
                 break
         return value, roots**2
 
-    def loglik(self, tolerance: float) -> float:
+    def loglik(self, tolerance: float, start: Floats | None = None) -> float:
         """At its maximum."""
-        return self._climb(self._normalised, lambda logs, counts: 0.0, tolerance)[0]
+        return self._climb(self._normalised, lambda logs, counts: 0.0, tolerance, start)[0]
 
     def counts(self, tolerance: float) -> Floats:
         """Expected under tables that are their own posterior mean: the posterior's mode in logits."""
@@ -147,9 +143,11 @@ class Network:
 
         return log_beta(self.prior + counts) - log_beta(self.prior) - float(counts @ logs)
 
-    def bound(self, tolerance: float) -> float:
+    def bound(self, tolerance: float, start: Floats | None = None) -> float:
         """Variational Bayes' lower bound on the log marginal likelihood."""
-        return self._climb(self._expected_logs, self._occam, tolerance, self.counts(max(tolerance, 0.1)))[0]
+        # Its updates soon make a small count zero for good, so they start from gentler ones.
+        start = self.counts(max(tolerance, 0.1)) if start is None else start
+        return self._climb(self._expected_logs, self._occam, tolerance, start)[0]
 
     def evidence(self, tolerance: float) -> float:
         """The log marginal likelihood by Laplace's method in logits, arranged to be exact when nothing is hidden.

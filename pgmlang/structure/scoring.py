@@ -20,6 +20,7 @@ from pgmlang.learn.problem import Moments, outer
 from pgmlang.structure.counting import MOST_CELLS, Counts, Rule, neighbourhood
 
 Parents = tuple[int, ...]  # sorted
+Dag = tuple[Parents, ...]
 _CACHED_BYTES = 5e8
 _SHARED_PRICE = 1.5e5  # of a pass that repays waking a thread
 
@@ -98,9 +99,10 @@ class Scorer:
         for family, found in zip(missing, share(self._around, missing, threads, each=32), strict=True):
             self._cache[family] = found
             self._slot.save(self._kept)
-            self.work += (
-                self.price * (20 * self.size if family[0] in self.table.leaves else 1) + 22 * found[1] * self.size
-            )
+            self.work += self.price_of(family[0]) + 22 * found[1] * self.size
+
+    def price_of(self, child: int) -> float:
+        return float(self.price * (20 * self.size if child in self.table.leaves else 1))
 
     def _kept(self) -> tuple[list[list[int]], Floats, list[int]]:
         known = self._earlier | self._cache

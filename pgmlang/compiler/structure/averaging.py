@@ -13,9 +13,9 @@ from pgmlang.errors import Error
 from pgmlang.infer.approximate.driver import Unreliable
 from pgmlang.ir.arrays import Floats
 from pgmlang.structure import families, incomplete, mcmc, posterior
-from pgmlang.structure.incomplete import Dag, Judge
+from pgmlang.structure.incomplete import Judge
 from pgmlang.structure.moves import Graph
-from pgmlang.structure.scoring import Scorer, Table
+from pgmlang.structure.scoring import Dag, Scorer, Table
 from pgmlang.structure.searches import Effort
 
 _SUMMED_NODES, _MOST_SUMMED_NODES, _SUMMING_WORK = 4, 8, 3e10
@@ -89,19 +89,22 @@ class Averager:
         emptiest = np.argsort(is_shown @ table.weights, kind="stable")[:3]
         slowness = (learner.total + 1) / (is_shown[emptiest].all(axis=0) @ table.weights + 1)
         best = tuple(learner.find(self.search, self.space, _START_SHARE)[0].parents)
-        is_summed = size <= (_MOST_SUMMED_NODES if slowness > _SLOW else _SUMMED_NODES) and learner.total > _FEW_ROWS
+        is_hard = slowness > _SLOW or not self.fits.can_impute()
+        is_summed = size <= (_MOST_SUMMED_NODES if is_hard else _SUMMED_NODES) and learner.total > _FEW_ROWS
         if (method == "exact" or (method is None and is_summed)) and (answer := self._summed(best)):
             return answer
         if method == "exact":
             raise Error("with these holes, too many graphs are likely to score them all", None, "use mcmc or bootstrap")
+        if not self.fits.can_impute():
+            raise Error("mcmc draws each individual's holes, and these weights are too large", None, "use bootstrap")
 
         def impute(dag: Dag, given: Table | None) -> tuple[Scorer, float]:
             imputed, work = self.fits.imputed(dag, self.effort.random, given), self.fits.imputing_work()
             return Scorer(imputed, self.nodes.rules("log_marginal", learner.total), learner.bench.threads), work
 
-        return self._sampled(
-            mcmc.sample_with_holes(impute, best, self.space, self.effort, self.present, steps, slowness)
-        )
+        judge = Judge(lambda dag: self.fits.score(dag, "log_marginal"))
+        holes = mcmc.Holes(impute, judge, slowness)
+        return self._sampled(mcmc.sample_with_holes(holes, best, self.space, self.effort, self.present, steps))
 
     def _summed(self, best: Dag) -> Answer | None:
         def evidence(dag: Dag) -> tuple[float, float]:

@@ -20,11 +20,12 @@ from pgmlang.ir.learned import Learned
 from pgmlang.ir.model import FIRST, Edges, Model, Prior
 from pgmlang.ir.rows import Rows
 from pgmlang.learn.climb import Settings
-from pgmlang.structure.incomplete import Dag
 from pgmlang.structure.observed import Network
-from pgmlang.structure.scoring import Table
+from pgmlang.structure.scoring import Dag, Table
 
 _COMPLETED_ROWS, _FEWEST_DRAWS, _MOST_DRAWS = 100_000, 4, 2000
+_SPLIT_DRAWS = 50  # heavy rows are split until each can be drawn about this often
+_DEAR = 3e6  # nanoseconds a pass, past which EM starts from the rows last completed
 _ROUGH, _FINE = 0.01, 1e-6  # nats that EM may leave: to compare graphs, and to report
 
 
@@ -33,24 +34,27 @@ def criteria(loglik: float, parameters: int, total: float) -> dict[str, Any]:
     return {"loglik": loglik, "parameters": parameters, "bic": bic, "aic": aic}
 
 
-def _split(rows: Rows, most: float, has_latent: bool) -> Rows:
-    """Outside time, a row with holes as several of at most this weight, so that their holes are drawn apart."""
-    if not rows.is_first.all():
-        return rows
-    weights = rows.weights * ((rows.codes < 0).any(axis=0) | has_latent)
-    parts = np.ceil(weights / max(most, weights.sum() / _COMPLETED_ROWS)).astype(np.int64).clip(1)
-    return rows._replace(weights=rows.weights / parts).take(np.repeat(np.arange(rows.size), parts))
-
-
 class Fits:
     """By `fit`, which takes any model. A score comes with about the nanoseconds that it took."""
 
     def __init__(self, bench: Bench, coded: Coded, nodes: Nodes, seed: int, progress: Callable[[str], None]) -> None:
         self.bench, self.coded, self.nodes, self.seed, self.progress = bench, coded.counted(), nodes, seed, progress
-        self.total, self.has_latent = (
-            float(coded.rows.weights.sum()),
-            (coded.column_of[nodes.steps.now[nodes.ids]] < 0).any(),
-        )
+        self.total = float(coded.rows.weights.sum())
+        self._latest: Table | None = None
+
+    def _split(self, most: float) -> Rows:
+        """Outside time, a row with holes as several of at most this weight, so that their holes are drawn apart."""
+        rows, columns = self.coded.rows, self.coded.column_of[self.nodes.ids[~self.nodes.is_real]]
+        if not rows.is_first.all():
+            return rows
+        weights = rows.weights * ((rows.codes < 0).any(axis=0) | (columns < 0).any())
+        parts = np.ceil(weights / max(most, weights.sum() / _COMPLETED_ROWS)).astype(np.int64).clip(1)
+        return rows._replace(weights=rows.weights / parts).take(np.repeat(np.arange(rows.size), parts))
+
+    def can_impute(self) -> bool:
+        """Whether `imputed` draws each individual's holes apart. Several drawn as one would show edges by chance."""
+        rows = self._split(1)
+        return bool(rows.weights[(rows.codes < 0).any(axis=0)].max(initial=0) <= 1)
 
     def _all_free(self, arcs: set[Edge]) -> Bench:
         """The model with these edges, and with no table but its functions'."""
@@ -108,15 +112,17 @@ class Fits:
 
     def completed(self, dag: Dag, random: np.random.Generator, share: float) -> Table:
         """Each row several times, its holes drawn from their posterior under the fitted graph: expected counts."""
-        draws = int(np.clip(share * _COMPLETED_ROWS / self.coded.rows.size, _FEWEST_DRAWS, _MOST_DRAWS))
-        return self._filled(dag, _split(self.coded.rows, draws / _FEWEST_DRAWS, self.has_latent), draws, random, None)
+        rows = self._split(max(1, _SPLIT_DRAWS * self.total / (wanted := share * _COMPLETED_ROWS)))
+        draws = int(np.clip(wanted / rows.size, _FEWEST_DRAWS, _MOST_DRAWS))
+        self._latest = self._filled(dag, rows, draws, random, None)
+        return self._latest
 
     def imputed(self, dag: Dag, random: np.random.Generator, given: Table | None) -> Table:
         """Each individual once, with its holes drawn: a step of Gibbs sampling from the rows `given` by the last."""
-        return self._filled(dag, _split(self.coded.rows, 1, self.has_latent), 1, random, given)
+        return self._filled(dag, self._split(1), 1, random, given)
 
     def imputing_work(self) -> float:
-        return 3e7 + 3e3 * min(self.total, _COMPLETED_ROWS) * len(self.nodes.ids)
+        return 6e7 + 3e3 * min(self.total, _COMPLETED_ROWS) * len(self.nodes.ids)
 
 
 class TableFits(Fits):
@@ -140,8 +146,14 @@ class TableFits(Fits):
 
     def score(self, dag: Dag, by: str) -> tuple[float, float]:
         network, penalty = self._network(dag), self.nodes.rules(by, self.total)[0].penalty
-        score = network.bound(_ROUGH) if by == "log_marginal" else network.loglik(_ROUGH) - penalty * network.parameters
-        return score, network.work
+        start, tolerance = None, _ROUGH
+        if self._latest and network.price > _DEAR:  # otherwise it goes just as `report` does
+            start, tolerance = network.counted(self._latest.codes, self._latest.weights), 5 * _ROUGH
+        if by == "log_marginal":
+            return network.bound(tolerance, start), network.work
+        return network.loglik(
+            tolerance, start if start is None else start + 0.1
+        ) - penalty * network.parameters, network.work
 
     def evidence(self, dag: Dag) -> tuple[float, float]:
         network = self._network(dag)

@@ -17,6 +17,7 @@ from pgmlang.compiler.structure.nodes import Edge, Nodes, arcs_of, class_of, edg
 from pgmlang.compiler.using import Bench
 from pgmlang.errors import Error, listing
 from pgmlang.execution.executor import quiet
+from pgmlang.execution.journal import NO_JOURNAL
 from pgmlang.ir.arrays import Ints
 from pgmlang.ir.data import Data
 from pgmlang.ir.model import FIRST
@@ -69,7 +70,7 @@ class Learner:
 
     def fits(self, seed: int) -> Fits:
         kind = TableFits if self.has_holes and TableFits.suits(self.coded, self.nodes) else Fits
-        return kind(self.bench, self.coded, self.nodes, seed, self.progress)
+        return kind(self.bench._replace(journal=NO_JOURNAL), self.coded, self.nodes, seed, self.progress)
 
     def score(self, arcs: set[Edge], seed: int, scorer: Scorer | None = None) -> dict[str, Any]:
         nodes, parents = self.nodes, self.nodes.parents(arcs)
@@ -103,7 +104,7 @@ class Learner:
             return run(Graph(self.scorer(self.table, search.by), space, space.fixed_parents()))
         fits, available = self.fits(search.seed), self.available(search.by)
         best = incomplete.structural_em(
-            Judge(lambda dag: fits.score(dag, search.by)),
+            Judge(lambda dag: fits.score(dag, search.by), journal=self.bench.journal),
             available,
             lambda dag: self.scorer(fits.completed(dag, random, share), search.by),
             lambda graph: run(graph, _ROUND_SHARE, _TIMED_ROUNDS)[0],
