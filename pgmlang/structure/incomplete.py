@@ -16,7 +16,7 @@ from pgmlang.structure.scoring import Dag, Scorer
 from pgmlang.structure.searches import Effort
 
 _ROUNDS = 20  # of structural EM
-_MARGIN, _LEAST_RISE = 10.0, 0.1  # nats below the best that are worth a look; and above it, that count as progress
+_MARGIN, _LEAST_RISE = 25.0, 0.1  # nats below the best that are worth a look; and above it, that count as progress
 _PATIENCE, _FEWEST_TRIES = 3e9, 24  # the work, and the graphs, that may go by without progress
 _MOVES = 200  # kept of a graph's neighbours
 _NEGLECTED, _MOST_NEGLECTED = 0.003, 0.05  # shares of the posterior, on graphs whose neighbours have not been scored
@@ -79,6 +79,7 @@ def _explored(start: Dag, judge: Judge, guides: Sequence[Scorer], space: Space, 
         if (dag := heapq.heappop(pending)[2]) in seen:
             continue
         seen.add(dag)
+        judge.work += 1e6
         known, score = len(judge.scores), judge(dag)
         tries += len(judge.scores) - known
         if score > judge(best) + _LEAST_RISE:

@@ -38,7 +38,8 @@ def _stirling_error(counts: Floats) -> float:
 
 
 class Network:
-    """One graph's tables, end to end, and the rows. `work` counts about the nanoseconds that it has taken.
+    """One graph's tables, end to end, and the rows. `work` counts about the nanoseconds that it has taken, and EM
+    gives up where it plainly cannot reach `floor`.
 
     A barren hole says nothing of its table. It is sent to a second copy, whose counts are thrown away.
     """
@@ -61,7 +62,7 @@ class Network:
         model = RowModel(np.append(cards, [2] * size), np.arange(2 * size), 2 * int(starts[-1]), Template(families, ()))
         flagged = rows._replace(codes=np.concatenate([rows.codes, _barren(rows.codes, parents)], dtype=np.int32))
         self.engine = Engine(model, flagged, threads, require)
-        self.price = self.engine.cost
+        self.price, self.floor = self.engine.cost, -np.inf
         self.work = 5e5 * size + self.price
 
     def _sums(self, cells: Floats) -> Floats:
@@ -121,13 +122,15 @@ class Network:
             leap = step(step(roots + 2 * length * slope + length**2 * bend)[1]) if length > 1.5 else (reached, twice)
             longest = max(2.0, length / 4) if leap[0] < reached else longest * (4 if length == longest else 1)
             reached, roots = leap if leap[0] >= reached else (reached, twice)
-            value, idle = reached, idle + 1 if reached - value < tolerance + 1e-13 * abs(value) else 0
-            if idle > (length > 2):
+            value, gain = reached, reached - value
+            idle = idle + 1 if gain < tolerance + 1e-13 * abs(value) else 0
+            if idle > (length > 2) or value + 5 * length * gain < self.floor:
                 break
         return value, roots**2
 
     def loglik(self, tolerance: float, start: Floats | None = None) -> float:
         """At its maximum."""
+        start = None if start is None else start + 0.1  # a count of 0 would stay so
         return self._climb(self._normalised, lambda logs, counts: 0.0, tolerance, start)[0]
 
     def counts(self, tolerance: float) -> Floats:

@@ -111,10 +111,7 @@ class Averager:
             self.learner.progress(f"scoring graphs: {len(judge.scores):,} so far")
             return self.fits.evidence(dag)
 
-        rules = self.nodes.rules("log_marginal", self.learner.total)
-        is_bdeu = len({round(float(rule.counts.sum()), 9) for rule in rules}) == 1 and all(r.is_shared for r in rules)
-        is_alike = is_bdeu and not self.learner.table.is_lag.any() and not self.nodes.is_real.any()
-        judge = Judge(evidence, incomplete.equivalence_class if is_alike else tuple)
+        judge = Judge(evidence, incomplete.equivalence_class if self.nodes.scores_classes("log_marginal") else tuple)
         starts = [best, tuple(self.space.fixed_parents()), *[self.present] * self._is_present_allowed()]
         chances = incomplete.summed(starts, judge, self.learner.available("log_marginal"), self.space, _SUMMING_WORK)
         if chances is None:

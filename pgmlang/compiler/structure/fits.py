@@ -25,7 +25,7 @@ from pgmlang.structure.scoring import Dag, Table
 
 _COMPLETED_ROWS, _FEWEST_DRAWS, _MOST_DRAWS = 100_000, 4, 2000
 _SPLIT_DRAWS = 50  # heavy rows are split until each can be drawn about this often
-_DEAR = 3e6  # nanoseconds a pass, past which EM starts from the rows last completed
+_DEAR = 3e6  # nanoseconds a pass, past which EM starts from the rows last completed, and drops poor graphs early
 _ROUGH, _FINE = 0.01, 1e-6  # nats that EM may leave: to compare graphs, and to report
 
 
@@ -128,6 +128,8 @@ class Fits:
 class TableFits(Fits):
     """For plain tables outside time, by a lighter EM: a search fits hundreds of graphs."""
 
+    _best = -np.inf  # of the scores so far
+
     @staticmethod
     def suits(coded: Coded, nodes: Nodes) -> bool:
         is_plain = not (nodes.is_real.any() or nodes.functions or nodes.has_row_priors() or coded.parts)
@@ -145,15 +147,14 @@ class TableFits(Fits):
         return {"log_marginal": network.bound(_FINE)} | criteria(network.loglik(_FINE), network.parameters, self.total)
 
     def score(self, dag: Dag, by: str) -> tuple[float, float]:
-        network, penalty = self._network(dag), self.nodes.rules(by, self.total)[0].penalty
-        start, tolerance = None, _ROUGH
+        network, start = self._network(dag), None
+        penalty = self.nodes.rules(by, self.total)[0].penalty * network.parameters
         if self._latest and network.price > _DEAR:  # otherwise it goes just as `report` does
-            start, tolerance = network.counted(self._latest.codes, self._latest.weights), 5 * _ROUGH
-        if by == "log_marginal":
-            return network.bound(tolerance, start), network.work
-        return network.loglik(
-            tolerance, start if start is None else start + 0.1
-        ) - penalty * network.parameters, network.work
+            start, network.floor = network.counted(self._latest.codes, self._latest.weights), self._best + penalty
+        tolerance = _ROUGH if start is None else 5 * _ROUGH
+        score = (network.bound if by == "log_marginal" else network.loglik)(tolerance, start) - penalty
+        self._best = max(self._best, score)
+        return score, network.work
 
     def evidence(self, dag: Dag) -> tuple[float, float]:
         network = self._network(dag)

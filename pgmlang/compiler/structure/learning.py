@@ -103,8 +103,11 @@ class Learner:
         if not self.has_holes:
             return run(Graph(self.scorer(self.table, search.by), space, space.fixed_parents()))
         fits, available = self.fits(search.seed), self.available(search.by)
+        # Equivalent graphs share a marginal likelihood, but not its lower bound.
+        is_shared = search.by != "log_marginal" and self.nodes.scores_classes(search.by)
+        key = incomplete.equivalence_class if is_shared else tuple
         best = incomplete.structural_em(
-            Judge(lambda dag: fits.score(dag, search.by), journal=self.bench.journal),
+            Judge(lambda dag: fits.score(dag, search.by), key, self.bench.journal),
             available,
             lambda dag: self.scorer(fits.completed(dag, random, share), search.by),
             lambda graph: run(graph, _ROUND_SHARE, _TIMED_ROUNDS)[0],

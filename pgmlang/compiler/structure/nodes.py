@@ -131,6 +131,13 @@ class Nodes:
             rules.append(Rule(np.array(np.broadcast_to(numbers, card)) / (card if is_shared else 1), is_shared))
         return rules
 
+    def scores_classes(self, by: str) -> bool:
+        """Whether equivalent graphs are sure to score alike."""
+        if self.model.variables.has_time or self.is_real.any() or self.functions:
+            return False
+        sizes = {round(float(rule.counts.sum()), 9) if rule.is_shared else None for rule in self.rules(by, 1)}
+        return by != "log_marginal" or (len(sizes) == 1 and None not in sizes)
+
     def _leaf_prior(self, node: int, d: int) -> Floats | None:
         if (prior := self._prior(node)) is None or prior.parents:
             return None
