@@ -84,8 +84,10 @@ def bootstrap(call: Call) -> Answer:
     "graph_posterior(data)", is_query=False, reads="declarations", methods={"exact": (), "mcmc": ("steps", "seed")}
 )
 def graph_posterior(call: Call) -> Answer:
+    from pgmlang.compiler.structure.averaging import Averager
+
     (node,), options = call.arguments(1, 1, ("max_parents", "seed"))
     search, data = search_of(call, options), call.data(node)
     steps, search = search.options, search._replace(options={})
     learner = _learner(call, declared := call.runtime.state.declared, code(declared.model, data))
-    return as_answer(learner.posterior(search, call.method[0], steps.get("steps")))
+    return as_answer(Averager(learner, search).answer(call.method[0], steps.get("steps")))

@@ -20,6 +20,7 @@ from pgmlang.learn.problem import Moments, outer
 from pgmlang.structure.counting import MOST_CELLS, Counts, Rule, neighbourhood
 
 Parents = tuple[int, ...]  # sorted
+Dag = tuple[Parents, ...]
 _CACHED_BYTES = 5e8
 _SHARED_PRICE = 1.5e5  # of a pass that repays waking a thread
 
@@ -98,9 +99,10 @@ class Scorer:
         for family, found in zip(missing, share(self._around, missing, threads, each=32), strict=True):
             self._cache[family] = found
             self._slot.save(self._kept)
-            self.work += (
-                self.price * (20 * self.size if family[0] in self.table.leaves else 1) + 22 * found[1] * self.size
-            )
+            self.work += self.price_of(family[0]) + 22 * found[1] * self.size
+
+    def price_of(self, child: int) -> float:
+        return float(self.price * (20 * self.size if child in self.table.leaves else 1))
 
     def _kept(self) -> tuple[list[list[int]], Floats, list[int]]:
         known = self._earlier | self._cache
@@ -128,7 +130,7 @@ class Scorer:
 
     def _on(self, rows: str, child: int, parents: Parents, rule: Rule) -> float:
         if child in self.table.leaves:
-            return self._gaussian(rows, child, parents, rule)
+            return self._gaussian(self._rows[rows], child, parents, rule)
         return float(neighbourhood(self._counts[rows], child, np.array(parents, np.int64), rule, False)[0][child])
 
     def _around(self, family: tuple[int, Parents]) -> tuple[Floats, int]:
@@ -152,13 +154,13 @@ class Scorer:
         scores[lags] = scores[lags] if len(lags) > 1 else self.family(child, now)
         return scores, 0
 
-    def _gaussian(self, rows: str, child: int, parents: Parents, rule: Rule) -> float:
+    def _gaussian(self, rows: Bools, child: int, parents: Parents, rule: Rule) -> float:
         """Of the rows that show the whole leaf."""
         (values, prior), table = self.table.leaves[child], self.table
         is_whole = ~np.isnan(values).any(axis=1)
-        at, settings = np.flatnonzero(self._rows[rows] & is_whole), prod(table.cards[list(parents)].tolist())
-        if settings > 1e6:
-            return -np.inf
+        at, settings = np.flatnonzero(rows & is_whole), prod(table.cards[list(parents)].tolist())
+        if settings > 1e6 or not len(at):
+            return -np.inf if len(at) else 0.0
         keys = (
             np.ravel_multi_index(tuple(table.codes[list(parents)][:, at]), table.cards[list(parents)])
             if parents

@@ -131,6 +131,13 @@ class Nodes:
             rules.append(Rule(np.array(np.broadcast_to(numbers, card)) / (card if is_shared else 1), is_shared))
         return rules
 
+    def scores_classes(self, by: str) -> bool:
+        """Whether equivalent graphs are sure to score alike."""
+        if self.model.variables.has_time or self.is_real.any() or self.functions:
+            return False
+        sizes = {round(float(rule.counts.sum()), 9) if rule.is_shared else None for rule in self.rules(by, 1)}
+        return by != "log_marginal" or (len(sizes) == 1 and None not in sizes)
+
     def _leaf_prior(self, node: int, d: int) -> Floats | None:
         if (prior := self._prior(node)) is None or prior.parents:
             return None
@@ -149,11 +156,12 @@ class Nodes:
         budget.require(Cost(0, float(coded.rows.size * (self.cards.sum() + 64 + 2 * len(self.cards)))), "counting")
 
     def table(self, coded: Coded, rows: Rows, codes: Ints | None = None) -> Table:
-        """`codes` are by id, where those of `rows` have holes."""
+        """`codes` are by id, and fill the holes of `rows`."""
         now = self.steps.now[self.ids]
         columns = np.where(self.is_real, -1, coded.column_of[now])
         if codes is None:
             codes = rows.codes[columns] if len(rows.codes) else np.zeros((len(now), rows.size), np.int8)
+            codes[columns < 0] = -1
         else:
             codes = codes[now]
         codes[self.is_real], is_lag = 0, self.copy == BEFORE
