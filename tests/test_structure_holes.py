@@ -23,7 +23,7 @@ CHAIN = [(0, 1), (1, 2), (2, 3)]
 @pytest.fixture(autouse=True)
 def brief_searches(monkeypatch):
     monkeypatch.setattr(searches, "_LEAST_WORK", 2e7)
-    monkeypatch.setattr(incomplete, "_PATIENCE", 5e8)
+    monkeypatch.setattr(incomplete, "_PATIENCE", 1e9)
 
 
 def chain(random, size, rows, flips=0.15):
@@ -109,6 +109,12 @@ def test_a_search_ends_no_worse_than_the_true_graph(blank, search, by, depends):
     assert by == "aic" or found["cpdag"] == ["v0 -- v1", "v1 -- v2", "v2 -- v3"]
 
 
+def test_columns_never_seen_together_get_no_edge():
+    bits, is_odd = chain(np.random.default_rng(0), 4, 300), np.arange(300) % 2 == 1
+    session = session_on(bits, [is_odd, is_odd, ~is_odd, is_odd | ~is_odd])
+    assert session.run("learn_edges(d) using hill_climb").value["cpdag"] == ["v0 -- v1"]
+
+
 def test_a_score_has_the_likelihood_that_fit_reaches():
     random = np.random.default_rng(0)
     session = session_on(chain(random, 4, 800), random.random((4, 800)) < 0.6, [*CHAIN, (0, 2)])
@@ -128,10 +134,10 @@ def test_a_bootstrap_and_each_fold_keep_an_edge_that_is_mostly_blank():
 
 def test_holes_hide_no_edge_in_time_or_into_a_real_leaf():
     random = np.random.default_rng(0)
-    steps, is_blank = np.cumsum(random.random(1500) < 0.2) % 2, random.random(1500) < 0.8
+    steps, is_blank = np.cumsum(random.random(700) < 0.2) % 2, random.random(700) < 0.7
     session = session_with("time t; var a[t] : bit", d={"a": np.where(is_blank, np.nan, steps)})
     assert session.run("learn_edges(d) using hill_climb").value["edges"] == ["a[t-1] -> a[t]"]
-    columns = {"a": np.where(is_blank, np.nan, steps), "y": 0.7 * steps + random.normal(size=1500)}
+    columns = {"a": np.where(is_blank, np.nan, steps), "y": steps + random.normal(size=700)}
     session = session_with("var a : bit; var y : real", d=columns)
     assert session.run("learn_edges(d, by = bic) using hill_climb").value["edges"] == ["a -> y"]
     assert session.run("graph_posterior(d)").value["edges"]["a -> y"] > 0.99

@@ -70,7 +70,7 @@ class Network:
         return np.repeat(np.add.reduceat(cells, self.firsts), self.widths, axis=0)
 
     def _normalised(self, weights: Floats) -> Floats:
-        return np.maximum(np.log(weights + 1e-100) - np.log(self._sums(weights + 1e-100)), _LEAST_LOG)
+        return np.array(np.log(weights + 1e-100) - np.log(self._sums(weights + 1e-100))).clip(_LEAST_LOG)
 
     def _mean(self, counts: Floats) -> Floats:
         return self._normalised(counts + self.prior)
@@ -78,7 +78,7 @@ class Network:
     def _expected_logs(self, counts: Floats) -> Floats:
         from scipy.special import digamma
 
-        return np.maximum(digamma(counts + self.prior) - digamma(self._sums(counts + self.prior)), _LEAST_LOG)
+        return np.array(digamma(counts + self.prior) - digamma(self._sums(counts + self.prior))).clip(_LEAST_LOG)
 
     def _numbers(self, logs: Floats) -> Numbers:
         both = np.empty(2 * len(logs))
@@ -118,7 +118,7 @@ class Network:
             once = step(roots)[1]
             reached, twice = step(once)
             slope, bend = once - roots, twice - 2 * once + roots
-            length = float(np.clip(np.sqrt(slope @ slope / max(bend @ bend, 1e-300)), 1, longest))
+            length = float(np.clip(np.sqrt(slope @ slope / (bend @ bend + 1e-300)), 1, longest))
             leap = step(step(roots + 2 * length * slope + length**2 * bend)[1]) if length > 1.5 else (reached, twice)
             longest = max(2.0, length / 4) if leap[0] < reached else longest * (4 if length == longest else 1)
             reached, roots = leap if leap[0] >= reached else (reached, twice)

@@ -27,10 +27,11 @@ from pgmlang.structure.counting import Rule
 from pgmlang.structure.incomplete import Judge
 from pgmlang.structure.moves import Graph, Space
 from pgmlang.structure.optimum import branch_and_bound
-from pgmlang.structure.scoring import Scorer, Table
+from pgmlang.structure.scoring import Dag, Scorer, Table
 from pgmlang.structure.searches import SEARCHES, Effort
 
 _TIMED_ROUNDS = 10  # of structural EM, among which `seconds` are divided
+_EDGE_PRICE = 0.005  # nats, so that an edge of which the rows say nothing loses the tie
 _ROUND_SHARE, _BOOTSTRAP_SHARE = 1 / 4, 1 / 8  # of a search's usual work
 
 
@@ -103,11 +104,16 @@ class Learner:
         if not self.has_holes:
             return run(Graph(self.scorer(self.table, search.by), space, space.fixed_parents()))
         fits, available = self.fits(search.seed), self.available(search.by)
+
+        def judged(dag: Dag) -> tuple[float, float]:
+            score, work = fits.score(dag, search.by)
+            return score - _EDGE_PRICE * sum(map(len, dag)), work
+
         # Equivalent graphs share a marginal likelihood, but not its lower bound.
         is_shared = search.by != "log_marginal" and self.nodes.scores_classes(search.by)
         key = incomplete.equivalence_class if is_shared else tuple
         best = incomplete.structural_em(
-            Judge(lambda dag: fits.score(dag, search.by), key, self.bench.journal),
+            Judge(judged, key, self.bench.journal),
             available,
             lambda dag: self.scorer(fits.completed(dag, random, share), search.by),
             lambda graph: run(graph, _ROUND_SHARE, _TIMED_ROUNDS)[0],
