@@ -23,7 +23,7 @@ CHAIN = [(0, 1), (1, 2), (2, 3)]
 @pytest.fixture(autouse=True)
 def brief_searches(monkeypatch):
     monkeypatch.setattr(searches, "_LEAST_WORK", 2e7)
-    monkeypatch.setattr(incomplete, "_PATIENCE", 1e9)
+    monkeypatch.setattr(incomplete, "_PATIENCE", 2.5e8)
 
 
 def chain(random, size, rows, flips=0.15):

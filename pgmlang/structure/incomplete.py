@@ -12,12 +12,14 @@ from pgmlang.errors import Error
 from pgmlang.execution.journal import NO_JOURNAL, Journal
 from pgmlang.structure.classes import compelled
 from pgmlang.structure.moves import LEAST_GAIN, Graph, Move, Space
-from pgmlang.structure.scoring import Dag, Scorer
+from pgmlang.structure.scoring import Dag, Scorer, Table
 from pgmlang.structure.searches import Effort
 
 _ROUNDS = 20  # of structural EM
 _MARGIN, _LEAST_RISE = 25.0, 0.1  # nats below the best that are worth a look; and above it, that count as progress
-_PATIENCE, _FEWEST_TRIES = 3e9, 24  # the work, and the graphs, that may go by without progress
+_PATIENCE, _FEWEST_TRIES = 8e8, 24  # the work for each node, and the graphs, that may go by without progress
+_PATIENT_NODES = 10
+_LEAST_SHOWN = 0.03  # any less would magnify the noise of the draws
 _MOVES = 200  # kept of a graph's neighbours
 _NEGLECTED, _MOST_NEGLECTED = 0.003, 0.05  # shares of the posterior, on graphs whose neighbours have not been scored
 
@@ -50,7 +52,7 @@ class Judge:
         try:
             return self.score(dag)
         except Error:  # too wide to fit, say; if no graph can be fitted, the one that is kept raises this again
-            return -np.inf, _PATIENCE / _FEWEST_TRIES
+            return -np.inf, _PATIENCE / 4
 
 
 def _moved(graph: Graph, move: Move) -> Dag:
@@ -72,8 +74,9 @@ def _explored(start: Dag, judge: Judge, guides: Sequence[Scorer], space: Space, 
     """Best first: it judges the neighbour, of any graph judged so far, for which some guide hopes the most."""
     best, seen, ties = start, set[Dag](), count()
     pending, since, tries = [(-np.inf, next(ties), start)], judge.work, 0
+    patience = _PATIENCE * min(len(start), _PATIENT_NODES) * effort.share
     while pending and -pending[0][0] > judge(best) - _MARGIN:
-        is_stale = tries > _FEWEST_TRIES * effort.share and judge.work - since > _PATIENCE * effort.share
+        is_stale = tries > _FEWEST_TRIES * effort.share and judge.work - since > patience
         if is_stale if effort.deadline is None else effort.is_late():
             break
         if (dag := heapq.heappop(pending)[2]) in seen:
@@ -95,6 +98,13 @@ def _explored(start: Dag, judge: Judge, guides: Sequence[Scorer], space: Space, 
     return best
 
 
+def _magnified(completed: Scorer, holed: Table) -> Scorer:
+    """Completed rows show a missing edge's gain shrunk by about the share of the rows that show both its ends."""
+    shown = float(((holed.codes >= 0) @ holed.weights).mean() / holed.weights.sum())
+    weights = completed.table.weights / max(shown**2, _LEAST_SHOWN)
+    return Scorer(completed.table._replace(weights=weights), completed.rules, completed.threads)
+
+
 def structural_em(
     judge: Judge, available: Scorer, completed: Callable[[Dag], Scorer], search: Callable[[Graph], Graph], space: Space,
     effort: Effort,
@@ -107,7 +117,7 @@ def structural_em(
         scorer, reached = completed(best), judge(best) + _LEAST_RISE
         best = max(best, tuple(search(Graph(scorer, space, best)).parents), key=judge)
         if judge(best) < reached:
-            best = _explored(best, judge, [available, scorer], space, effort)
+            best = _explored(best, judge, [available, scorer, _magnified(scorer, available.table)], space, effort)
         if judge(best) < reached or effort.is_late():
             break
     return best
