@@ -87,7 +87,7 @@ class Averager:
             raise Error("with holes in the data, every table must be free to take other parents", None, hint)
         is_shown = table.codes >= 0
         emptiest = np.argsort(is_shown @ table.weights, kind="stable")[:3]
-        slowness = (learner.total + 1) / float(is_shown[emptiest].all(axis=0) @ table.weights + 1)
+        slowness = (learner.total + 1) / (is_shown[emptiest].all(axis=0) @ table.weights + 1)
         best = tuple(learner.find(self.search, self.space, _START_SHARE)[0].parents)
         is_hard = slowness > _SLOW or not self.fits.can_impute()
         is_summed = size <= (_MOST_SUMMED_NODES if is_hard else _SUMMED_NODES) and learner.total > _FEW_ROWS
@@ -103,7 +103,7 @@ class Averager:
             return Scorer(imputed, self.nodes.rules("log_marginal", learner.total), learner.bench.threads), work
 
         judge = Judge(lambda dag: self.fits.score(dag, "log_marginal"))
-        holes = mcmc.Holes(impute, judge, slowness)
+        holes = mcmc.Holes(impute, judge, float(slowness))
         return self._sampled(mcmc.sample_with_holes(holes, best, self.space, self.effort, self.present, steps))
 
     def _summed(self, best: Dag) -> Answer | None:
