@@ -103,7 +103,7 @@ class Averager:
             return Scorer(imputed, self.nodes.rules("log_marginal", learner.total), learner.bench.threads), work
 
         judge = Judge(lambda dag: self.fits.score(dag, "log_marginal"))
-        holes = mcmc.Holes(impute, judge, slowness)
+        holes = mcmc.Holes(impute, judge, float(slowness))
         return self._sampled(mcmc.sample_with_holes(holes, best, self.space, self.effort, self.present, steps))
 
     def _summed(self, best: Dag) -> Answer | None:
