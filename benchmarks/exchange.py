@@ -10,8 +10,8 @@ from pgmpy.inference import VariableElimination
 from pgmpy.readwrite import BIFReader, XMLBIFReader
 
 import pgmlang
-from pgmlang.compiler.exporting import flat
-from pgmlang.interpreter.session import declared_in
+from pgmlang.calls.exporting import flat
+from pgmlang.session.session import declared_in
 
 EXTENSIONS = [".pgm", ".bif", ".xmlbif", ".net", ".xdsl", ".uai"]
 

@@ -140,21 +140,21 @@ WORK = {
 
 def growth() -> None:
     """The memory is what one iteration allocates, beyond the coded rows that it starts from."""
-    from pgmlang.infer.rows.engine import Engine
+    from pgmlang.engines.rows.engine import RowEngine
 
     def measure(model: str, frame: pl.DataFrame, call: str) -> tuple[float, float]:
-        time, run, peaks = ours(model, frame, call), Engine.run, []
+        time, run, peaks = ours(model, frame, call), RowEngine.run, []
 
-        def traced(engine: Engine, *given: object, **options: object) -> object:
+        def traced(engine: RowEngine, *given: object, **options: object) -> object:
             tracemalloc.start()
             found = run(engine, *given, **options)
             peaks.append(tracemalloc.get_traced_memory()[1] / 1e6)
             tracemalloc.stop()
             return found
 
-        Engine.run = traced
+        RowEngine.run = traced
         session(model, frame).run(call.replace(str(ITERATIONS), "1"))
-        Engine.run = run
+        RowEngine.run = run
         return time, max(peaks)
 
     rows, ratios, plain, freed = [], [], f"fit(d) using {EM}", f"fit(d, free = all) using {EM}"

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import pgmlang
-from pgmlang.infer import jit
-from pgmlang.infer.rows import bundles, engine, series
-from pgmlang.infer.rows.stage import Stage
+from pgmlang.engines.rows import bundles, engine, series
+from pgmlang.engines.rows.stage import Stage
+from pgmlang.execution import jit
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)

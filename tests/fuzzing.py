@@ -31,7 +31,7 @@ def seeds(kind, folder):
 def feed(kind, content, folder):
     """Nothing but pgmlang.Error may come out. A program is checked and formatted, and a model is asked."""
     import pgmlang
-    from pgmlang.interpreter import formatted, read_source
+    from pgmlang.session import formatted, read_source
 
     (path := folder / f"fuzzed{kind}").write_bytes(content)
     session = pgmlang.Session(on_note=lambda _: None, memory="100MB")
@@ -53,7 +53,7 @@ if __name__ == "__main__":
     import atheris
 
     # Numba cannot compile instrumented code.
-    kernels = [path for path in ROOT.glob("pgmlang/**/*.py") if b"pgmlang.infer.jit import" in path.read_bytes()]
+    kernels = [path for path in ROOT.glob("pgmlang/**/*.py") if b"pgmlang.execution.jit import" in path.read_bytes()]
     excluded = [".".join(path.relative_to(ROOT).with_suffix("").parts) for path in kernels]
     with atheris.instrument_imports(include=["pgmlang"], exclude=excluded):
         import pgmlang  # noqa: F401

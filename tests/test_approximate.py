@@ -13,7 +13,7 @@ from scipy.special import log_ndtr
 from test_against_enumeration import Case
 
 import pgmlang
-from pgmlang.infer.approximate import driver
+from pgmlang.engines.approximate import driver
 
 seeds = st.integers(0, 2**32)
 GRID = "var s[{0}, {0}] : spin; use ising(s, {1}, field = {2})\n".format
@@ -203,7 +203,7 @@ def test_gibbs_moves_through_functions_and_tight_couplings(value):
 
 def test_chains_that_disagree_give_no_number_and_the_default_goes_on(refusal, monkeypatch):
     monkeypatch.setattr(driver, "WORK", 4e9)
-    monkeypatch.setattr("pgmlang.compiler.inquiry.SLICED_OPERATIONS", 0)
+    monkeypatch.setattr("pgmlang.query.query.SLICED_OPERATIONS", 0)
     model = GRID(12, 0.9, 0.005)
     assert "chains disagree" in refusal(model + "P(s[1, 1] = 1) using gibbs")
     model = (

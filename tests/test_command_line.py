@@ -11,7 +11,7 @@ import pexpect
 import pytest
 from click.testing import CliRunner
 
-from pgmlang.infer import jit
+from pgmlang.execution import jit
 from pgmlang.ui.cli import main
 
 ASIA = Path(__file__).parents[1] / "examples" / "asia.pgm"

@@ -14,12 +14,12 @@ from click.testing import CliRunner
 
 import pgmlang
 from pgmlang import limits
-from pgmlang.compiler.functions import FUNCTIONS
-from pgmlang.compiler.library import library_names
+from pgmlang.elaborate.functions import FUNCTIONS
+from pgmlang.elaborate.library import library_names
 from pgmlang.errors import Source
-from pgmlang.infer import jit
-from pgmlang.interpreter.registry import BUILT_INS
-from pgmlang.interpreter.summaries import reference
+from pgmlang.execution import jit
+from pgmlang.runtime.registry import BUILT_INS
+from pgmlang.session.summaries import reference
 from pgmlang.ui.cli import main
 from pgmlang.ui.console import show
 

@@ -12,7 +12,8 @@ from scipy import optimize
 from scipy.special import expit, logsumexp
 
 import pgmlang
-from pgmlang.compiler.energy import fitting, scoring
+from pgmlang.density import likelihood
+from pgmlang.fit import energies
 
 seeds = st.integers(0, 2**32)
 SPELLINGS = {
@@ -72,7 +73,7 @@ class Machine:
 @pytest.fixture(params=["arrays", "tables"])
 def either_path(request, monkeypatch):
     if request.param == "tables":
-        for module in (fitting, scoring):
+        for module in (energies, likelihood):
             monkeypatch.setattr(module, "as_machine", lambda *given, **options: None)
 
 
@@ -119,7 +120,7 @@ def test_block_gibbs_draws_with_the_frequencies_of_enumeration(method):
 def test_predictions_by_arrays_are_enumerations(spelling, monkeypatch):
     machine = Machine(2, spelling)
     by_tables = machine.session.run("predict(d, h, v[2])").to_polars()
-    monkeypatch.setattr("pgmlang.compiler.energy.lowering.MOST_TABULAR_MEMBERS", 0)
+    monkeypatch.setattr("pgmlang.density.choice.MOST_TABULAR_MEMBERS", 0)
     found, chances = (
         machine.session.run("predict(d, h, v[2])").to_polars(),
         np.exp(machine.log_weights(**machine.params)),

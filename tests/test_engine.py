@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import pgmlang
-from pgmlang.compiler.inquiry import Inquiry
-from pgmlang.infer import contract, jit, order, plan, slicing
-from pgmlang.infer.exact import Job
-from pgmlang.infer.support import Scopes
+from pgmlang.engines.exact import contract, order, plan, slicing
+from pgmlang.engines.exact.planner import Job
+from pgmlang.engines.exact.support import Scopes
+from pgmlang.execution import jit
+from pgmlang.query.query import Query
 
 
 def dense_model(seed, extreme=False):
@@ -184,7 +185,7 @@ def test_a_plan_is_reused_for_other_values_of_the_same_evidence(monkeypatch):
 
 def test_each_kernel_is_compiled_for_one_signature():
     """A second would keep users waiting again. This looks at all that the tests before it have run."""
-    from pgmlang.infer import graph, support, trace
+    from pgmlang.engines.exact import graph, support, trace
 
     modules = (contract, graph, order, plan, support, trace)
     kernels = [k for module in modules for k in vars(module).values() if isinstance(k, jit.kernel)]
@@ -234,7 +235,7 @@ def _cutting(monkeypatch):
         cuts.append(len(found.cut))
         return [(run, found)]
 
-    monkeypatch.setattr(Inquiry, "_jobs", jobs)
+    monkeypatch.setattr(Query, "_jobs", jobs)
     return cuts
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 import pgmlang
-from pgmlang.interpreter.registry import BUILT_INS
+from pgmlang.runtime.registry import BUILT_INS
 
 # Each gives A and B, which are discrete and have columns.
 MODELS = {

@@ -13,9 +13,9 @@ from scipy import optimize, stats
 from scipy.special import betaln, expit, gammaln, logsumexp
 
 import pgmlang
+from pgmlang.fit.em.run import EMRun
+from pgmlang.fit.fisher import Scorer
 from pgmlang.ir.derivative import differentiate
-from pgmlang.learn.climb import Climb
-from pgmlang.learn.scoring import Scorer
 
 PAIRS = {"A": [0, 0, 1, 1], "B": ["u", "v", "u", "v"], "n": [3, 1, 0, 6]}
 AB = "var A : bit; var B : {u, v}; A -> B\n"
@@ -132,7 +132,7 @@ FORMS = ["a * b + 1 / a", "a ^ b - sqrt(a) * log(b)", "max(a, b, 0.4) * tanh(a -
 
 @given(st.sampled_from(FORMS), st.integers(0, 10**6))
 def test_derivatives_match_finite_differences(form, seed):
-    expr = session_with(f"param a, b; const f = {form}")._state.declared.draft.value_of("f").expr
+    expr = session_with(f"param a, b; const f = {form}")._state.declared.builder.value_of("f").expr
     theta = np.random.default_rng(seed).uniform(0.1, 0.9, 2)
     _, slopes = differentiate(expr, theta)
     steps = [
@@ -324,7 +324,7 @@ def test_a_collapsed_variance_wins_only_if_it_must():
 def test_an_interrupted_fit_changes_nothing(monkeypatch):
     session = session_with("var x[4] : bit; const K = 2; use latent_class(x, K); fit(d)", d=ITEMS)
     before = session.run("P(class, x)").value
-    monkeypatch.setattr(Climb, "_leap", lambda _: (_ for _ in ()).throw(KeyboardInterrupt))
+    monkeypatch.setattr(EMRun, "_leap", lambda _: (_ for _ in ()).throw(KeyboardInterrupt))
     with pytest.raises(KeyboardInterrupt):
         session.run("select(d, K = 1..3)")
     assert session.run("P(class, x)").value == before

@@ -11,16 +11,16 @@ import pytest
 import pgmlang
 
 KERNEL = """
-from pgmlang.infer.jit import kernel
-from pgmlang.infer.middle import scaled
+from pgmlang.execution.jit import kernel
+from pgmlang.execution.middle import scaled
 
 @kernel
 def answer(x):
     return scaled(x)
 """
 HELPER = """
-from pgmlang.infer import far
-from pgmlang.infer.jit import helper
+from pgmlang.execution import far
+from pgmlang.execution.jit import helper
 
 @helper
 def scaled(x):
@@ -34,12 +34,12 @@ def package(tmp_path):
     folder = tmp_path / "pgmlang"
     shutil.copytree(Path(pgmlang.__file__).parent, folder, ignore=shutil.ignore_patterns("__pycache__"))
     for name, text in {"near": KERNEL, "middle": HELPER, "far": "SCALE = 2"}.items():
-        (folder / "infer" / f"{name}.py").write_text(text)
+        (folder / "execution" / f"{name}.py").write_text(text)
     return folder
 
 
 def answer_and_compilations(package, cache):
-    code = "from pgmlang.infer.near import answer as k; print(k.compiled(10), len(k.dispatcher.stats.cache_misses))"
+    code = "from pgmlang.execution.near import answer as k; print(k.compiled(10), len(k.dispatcher.stats.cache_misses))"
     environment = os.environ | {"XDG_CACHE_HOME": str(cache), "PYTHONDONTWRITEBYTECODE": "1"}
     done = subprocess.run([sys.executable, "-c", code], cwd=package.parent, env=environment, capture_output=True)
     assert done.returncode == 0, done.stderr
@@ -49,7 +49,7 @@ def answer_and_compilations(package, cache):
 def test_a_change_to_any_imported_file_compiles_again(package, tmp_path):
     assert answer_and_compilations(package, tmp_path / "cache") == (20, 1)
     assert answer_and_compilations(package, tmp_path / "cache") == (20, 0)
-    (package / "infer" / "far.py").write_text("SCALE = 3")
+    (package / "execution" / "far.py").write_text("SCALE = 3")
     assert answer_and_compilations(package, tmp_path / "cache") == (30, 1)
     assert not list(package.rglob("*.nbi"))
 

@@ -15,7 +15,7 @@ import pytest
 
 import pgmlang
 from pgmlang.data.stream import Stream
-from pgmlang.execution import journal
+from pgmlang.execution import checkpoint
 
 SMALL = "3MB"  # under which the files here are read in pieces
 NETWORK = "var all from d; c1, c2 -> c3 -> c4 -> c5; c3 -> c6"
@@ -87,9 +87,9 @@ def test_predictions_are_written_a_piece_at_a_time(file, extension):
 
 
 def test_an_rbm_learns_as_well_from_a_stream_of_sorted_rows(file, monkeypatch):
-    monkeypatch.setattr("pgmlang.compiler.energy.fitting.BYTES_A_UNIT", 1000)
-    monkeypatch.setattr("pgmlang.compiler.energy.scoring.BYTES_A_UNIT", 1000)
-    monkeypatch.setattr("pgmlang.learn.energy.streamed._WINDOW_CELLS", 1)
+    monkeypatch.setattr("pgmlang.fit.energies.BYTES_A_UNIT", 1000)
+    monkeypatch.setattr("pgmlang.density.likelihood.BYTES_A_UNIT", 1000)
+    monkeypatch.setattr("pgmlang.density.streamed._WINDOW_CELLS", 1)
     whole, streamed = opened(), opened(SMALL)
     ours, theirs = (
         own.run(f"{RBM}; let r = fit(d) using pcd(epochs = 20); loglik(d).per_row").value for own in (streamed, whole)
@@ -207,8 +207,8 @@ def _stopping_at(count):
     ],
 )
 def test_a_stopped_run_resumes_to_the_same_result(file, monkeypatch, program):
-    monkeypatch.setattr(journal, "_LEAST_PAUSE", 0)
-    monkeypatch.setattr(journal, "_PAUSE_PER_WRITE", 1 if "edges" in program else 0)
+    monkeypatch.setattr(checkpoint, "_LEAST_PAUSE", 0)
+    monkeypatch.setattr(checkpoint, "_PAUSE_PER_WRITE", 1 if "edges" in program else 0)
     tell, calls = _stopping_at(0)
     expected = opened(on_progress=tell).run(program.replace("OPTION", "seed = 0")).value
     program = program.replace("OPTION", 'checkpoint = "run.npz"')

@@ -144,7 +144,7 @@ def test_a_prior_or_a_written_table_leaves_no_placeholder():
 
 
 def test_past_the_exact_budget_the_chance_is_estimated(monkeypatch):
-    monkeypatch.setattr("pgmlang.compiler.placeholders._QUICK_OPERATIONS", 0)
+    monkeypatch.setattr("pgmlang.query.placeholders._QUICK_OPERATIONS", 0)
     for method in ("bp", "gibbs"):
         assert fork(0.3).verdict(f"P(D = 1) using {method}") == ("refused", pytest.approx(0.09, abs=0.01))
         assert fork(0.05).verdict(f"P(D = 1 | A = 0) using {method}")[0] == "approximate"

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from oracle import log, marginal, random_model, session_with
 
-from pgmlang.learn.climb import Climb
+from pgmlang.fit.em.run import EMRun
 
 pytestmark = pytest.mark.usefixtures("every_row_engine")
 seeds = st.integers(0, 2**32)
@@ -109,7 +109,7 @@ def test_one_iteration_normalises_the_enumerated_counts(seed):
 @settings(max_examples=15)
 @given(seeds, st.sampled_from(["mle", "map", "bayes"]))
 def test_no_plain_step_loses_and_no_trace_falls(seed, estimate):
-    case, objectives, attempt = Case(seed, is_directed=True, rows=40), [], Climb._try
+    case, objectives, attempt = Case(seed, is_directed=True, rows=40), [], EMRun._try
 
     def recorded(climb, statistics):
         found = attempt(climb, statistics)
@@ -117,7 +117,7 @@ def test_no_plain_step_loses_and_no_trace_falls(seed, estimate):
         return found
 
     call = f"fit(d, free = all, estimate = {estimate}) using {'vb' if estimate == 'bayes' else 'em'}"
-    with mock.patch.object(Climb, "_try", recorded):
+    with mock.patch.object(EMRun, "_try", recorded):
         case.session.run(f"prior all ~ dirichlet(1.5); {call}(iterations = 8, tolerance = 0)")
     assert (np.diff(objectives) > -1e-9).all()
     assert (np.diff(case.session.run(f"{call}(iterations = 12)").value["trace"]) >= 0).all()

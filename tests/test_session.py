@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import pgmlang
-from pgmlang.infer.exact import Job
+from pgmlang.engines.exact.planner import Job
 
 MODEL = """
 const p = 0.2

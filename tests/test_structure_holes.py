@@ -11,8 +11,8 @@ from scipy.special import gammaln, logsumexp
 import pgmlang
 from pgmlang.structure import incomplete, mcmc, searches
 from pgmlang.structure.available import Available
-from pgmlang.structure.counting import Rule
-from pgmlang.structure.scoring import Table
+from pgmlang.structure.counting import ScoreRule
+from pgmlang.structure.scoring import ScoredData
 
 PAIRS = list(permutations(range(3), 2))
 SUBSETS = ([pair for pair, is_in in zip(PAIRS, flags, strict=True) if is_in] for flags in product((0, 1), repeat=6))
@@ -83,14 +83,14 @@ def test_rows_that_lack_one_of_a_pair_say_nothing_of_its_edge(blanks):
 def test_available_case_gains_are_of_the_rows_that_show_the_larger_family():
     random = np.random.default_rng(0)
     codes, no = np.where(random.random((3, 200)) < 0.3, -1, chain(random, 3, 200)), np.zeros(3, bool)
-    table = Table(np.full(3, 2), codes, np.ones(200), {}, np.ones(200, bool), no, no)
+    table = ScoredData(np.full(3, 2), codes, np.ones(200), {}, np.ones(200, bool), no, no)
 
     def score(scope, shown):
         kept = codes[:, (codes[shown] >= 0).all(axis=0)]
         return bdeu(np.bincount(np.ravel_multi_index(kept[scope], [2] * len(scope))).reshape(-1, 2))
 
     wanted = [score([0, 1, 2], [0, 1, 2]) - score([1, 2], [0, 1, 2]), score([2], [1, 2]) - score([1, 2], [1, 2]), 0]
-    assert Available(table, [Rule(np.full(2, 0.5), True)] * 3, 1).around(2, (1,)) == pytest.approx(wanted)
+    assert Available(table, [ScoreRule(np.full(2, 0.5), True)] * 3, 1).around(2, (1,)) == pytest.approx(wanted)
 
 
 @pytest.mark.parametrize(("blank", "search", "by", "depends"), [

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 from oracle import session_with
 
 import pgmlang
-from pgmlang.infer.rows import series
+from pgmlang.engines.rows import series
 
 seeds = st.integers(0, 2**32)
 few = settings(max_examples=25)

@@ -7,7 +7,7 @@ from oracle import session_with
 from transitions import lattice_gas, machine, needle, potts, three_spin
 
 import pgmlang
-from pgmlang.infer.approximate import driver
+from pgmlang.engines.approximate import driver
 
 SHORT = {"ais": "temperatures = 200", "importance": "max_cells = 16, samples = 20000", "gibbs": "sweeps = 300"}
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from pgmlang import limits
 from pgmlang.errors import Error, Source, Span, count, did_you_mean
-from pgmlang.formats.bif_tables import STRING, Family, Tables, span_of, split_names
+from pgmlang.formats.bif_tables import STRING, BifFamily, Tables, span_of, split_names
 from pgmlang.formats.imported import Imported, require_decoded
 from pgmlang.ir.domain import Domain, spell, state_named
 from pgmlang.ir.model import Block, Model, Variables
@@ -115,7 +115,7 @@ class _Reader:
             raise Error(f"{name} lists a state twice", span, "give each state its own name")
         return domain
 
-    def family(self, match: re.Match[str]) -> Family:
+    def family(self, match: re.Match[str]) -> BifFamily:
         written, body, head = match["scope"], match["body"], Span(self.source, *match.span("head"))
         names = split_names(written)
         if not all(map(self.blocks.__contains__, names)):
@@ -128,4 +128,4 @@ class _Reader:
         limits.require(len(names), limits.AXES, "axes", head)
         scope = list(map(self.blocks.__getitem__, names))
         entries = _PROPERTIES.sub(_blanked, body) if "property" in body.lower() else body
-        return Family(head, scope[0], scope[1:], entries, match.start("body"))
+        return BifFamily(head, scope[0], scope[1:], entries, match.start("body"))

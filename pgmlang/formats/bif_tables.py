@@ -24,7 +24,7 @@ _ENTRY = re.compile(
 Label = tuple[str, ...]
 
 
-class Family(NamedTuple):
+class BifFamily(NamedTuple):
     """A probability block. `entries` is its text less the properties, and begins at `start` in the file."""
 
     head: Span
@@ -51,13 +51,13 @@ def split_names(text: str, expected: int | None = None) -> list[str]:
 class Tables:
     def __init__(self, source: Source) -> None:
         self.source = source
-        self.families: dict[str, Family] = {}
+        self.families: dict[str, BifFamily] = {}
         self.shapes: list[tuple[int, ...]] = []
         self.cells = 0
         self.words: list[str] = []  # every number, as written
         self.rows: list[int] = []  # where each row of each table begins among them
 
-    def add(self, family: Family) -> None:
+    def add(self, family: BifFamily) -> None:
         head, child, parents, _, _ = family
         if self.families.setdefault(child.name, family) is not family:
             raise Error(f"{child.name} already has a table", head, "remove one")
@@ -96,7 +96,7 @@ class Tables:
         self.words += words
         return cast(list[int], rows)
 
-    def _any_rows(self, family: Family, keys: list[Label], width: int) -> list[int]:
+    def _any_rows(self, family: BifFamily, keys: list[Label], width: int) -> list[int]:
         """A labelled row comes before a `table`, whose child changes slowest, and that before a `default`."""
         settings = list(product(*keys))
         starts: dict[Label | str, int] = {}
@@ -123,10 +123,10 @@ class Tables:
             rows.append(start)
         return rows
 
-    def _span(self, family: Family, entry: re.Match[str]) -> Span:
+    def _span(self, family: BifFamily, entry: re.Match[str]) -> Span:
         return Span(self.source, family.start + entry.start(), family.start + entry.end())
 
-    def _check_label(self, family: Family, entry: re.Match[str], label: Label) -> None:
+    def _check_label(self, family: BifFamily, entry: re.Match[str], label: Label) -> None:
         parents = family.parents
         if len(label) != len(parents):
             hint = f"give a state for each of {listing(p.name for p in parents)}" if parents else "use `table`"
@@ -137,7 +137,7 @@ class Tables:
                 message = f"{parent.name} has no state {state}"
                 raise Error(message, self._span(family, entry), parent.domain.suggest(state))
 
-    def _missing(self, family: Family, setting: Label) -> Error:
+    def _missing(self, family: BifFamily, setting: Label) -> Error:
         states = [f"{parent.name} = {state}" for parent, state in zip(family.parents, setting, strict=True)]
         is_noisy = "property function" in self.source.text[family.start :][: len(family.entries)]
         hint = "noisy-MAX (`property function`) is not read; export full tables" if is_noisy else "add it"
@@ -177,7 +177,7 @@ class Tables:
         return Error(f"these probabilities sum to {total:.6g}", span, hint)
 
 
-def _key(family: Family, entry: re.Match[str]) -> Label | str:
+def _key(family: BifFamily, entry: re.Match[str]) -> Label | str:
     if entry["keyword"]:
         return entry["keyword"].lower()
     return tuple(split_names(entry["label"], len(family.parents)))

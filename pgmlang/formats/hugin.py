@@ -7,7 +7,7 @@ from math import prod
 
 from pgmlang.errors import Error, Source, Span
 from pgmlang.formats.imported import Imported
-from pgmlang.formats.network import Network, unsupported
+from pgmlang.formats.network import FileNetwork, unsupported
 from pgmlang.formats.xdsl import TRUE_NAME
 
 _STRING = r'"(?:[^"\\]|\\.)*+"'
@@ -23,7 +23,7 @@ Attributes = dict[str, tuple[str, Span]]
 
 def read(source: Source) -> Imported:
     text = _COMMENT.sub(lambda match: match[1] or " " * len(match[0]), source.text)
-    network, potentials, at, end = Network(), [], 0, len(text.rstrip())
+    network, potentials, at, end = FileNetwork(), [], 0, len(text.rstrip())
 
     def expected(what: str) -> Error:
         start = min(len(text) - len(text[at:].lstrip()), end - 1)
@@ -60,7 +60,7 @@ def _strings(value: str) -> list[str]:
     ]
 
 
-def _add_potential(network: Network, words: list[str], attributes: Attributes, span: Span) -> None:
+def _add_potential(network: FileNetwork, words: list[str], attributes: Attributes, span: Span) -> None:
     if not words or words[1:2] not in ([], ["|"]):
         raise Error("expected one node, and then its parents", span, "write potential (C | A B)")
     keys = [*words[2:], words[0]]

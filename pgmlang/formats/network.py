@@ -21,7 +21,7 @@ def unsupported(kind: str, name: str, span: Span) -> Error:
     )
 
 
-class Network:
+class FileNetwork:
     """A variable has a `key` by which its file refers to it, if that is not its name."""
 
     def __init__(self) -> None:

@@ -13,7 +13,7 @@ from pgmlang.formats.xdsl import TRUE_NAME
 from pgmlang.ir.arrays import Floats
 
 
-class Table(NamedTuple):
+class WrittenTable(NamedTuple):
     scope: tuple[int, ...]
     cells: Floats
 
@@ -23,7 +23,7 @@ class Flat(NamedTuple):
 
     names: Sequence[str]
     states: Sequence[Sequence[str]]
-    tables: Sequence[Table]
+    tables: Sequence[WrittenTable]
     is_directed: bool
 
 

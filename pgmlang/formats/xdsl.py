@@ -8,14 +8,14 @@ from pgmlang.errors import Error, Source
 from pgmlang.formats import markup
 from pgmlang.formats.imported import Imported, is_off
 from pgmlang.formats.markup import Element
-from pgmlang.formats.network import Network, unsupported
+from pgmlang.formats.network import FileNetwork, unsupported
 from pgmlang.ir.arrays import Floats
 
 TRUE_NAME = "pgmlang_name"  # a property, with the number of a state after it, for what is no valid id
 
 
 def read(source: Source) -> Imported:
-    root, network = markup.parse(source), Network()
+    root, network = markup.parse(source), FileNetwork()
     for dynamic in root.all("dynamic")[:1]:
         raise Error("a dynamic network is not read", dynamic.span, "unroll it in GeNIe first")
     nodes = root.one("nodes").children
@@ -38,11 +38,11 @@ def _state_ids(node: Element) -> list[str]:
     return [state.attributes.get("id", "") for state in node.all("state")]
 
 
-def _listed(node: Element, shape: tuple[int, ...], network: Network) -> Floats:
+def _listed(node: Element, shape: tuple[int, ...], network: FileNetwork) -> Floats:
     return network.numbers((element := node.one("probabilities")).text.split(), prod(shape), element.span)
 
 
-def _deterministic(node: Element, shape: tuple[int, ...], network: Network) -> Floats:
+def _deterministic(node: Element, shape: tuple[int, ...], network: FileNetwork) -> Floats:
     results, places = node.one("resultingstates"), {state: at for at, state in enumerate(_state_ids(node))}
     words = results.text.split()
     if len(words) != prod(shape[:-1]) or not places.keys() >= set(words):
@@ -54,7 +54,7 @@ def _deterministic(node: Element, shape: tuple[int, ...], network: Network) -> F
     return np.array(np.array([places[word] for word in words])[:, None] == np.arange(shape[-1]), float)
 
 
-def _noisy_max(node: Element, shape: tuple[int, ...], network: Network) -> Floats:
+def _noisy_max(node: Element, shape: tuple[int, ...], network: FileNetwork) -> Floats:
     """P(child's index >= j) is the product of that tail over the leak and each parent's row, found by its rank."""
     (*cards, width), element = shape, node.one("parameters")
     rows = network.numbers(element.text.split(), (sum(cards) + 1) * width, element.span).reshape(-1, width)

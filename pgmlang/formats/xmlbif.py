@@ -7,11 +7,11 @@ import numpy as np
 from pgmlang.errors import Error, Source
 from pgmlang.formats import markup
 from pgmlang.formats.imported import Imported
-from pgmlang.formats.network import Network, unsupported
+from pgmlang.formats.network import FileNetwork, unsupported
 
 
 def read(source: Source) -> Imported:
-    root, network = markup.parse(source), Network()
+    root, network = markup.parse(source), FileNetwork()
     body = root if root.tag == "network" else root.one("network")
     for variable in body.all("variable"):
         name, kind = variable.one("name").text, variable.attributes.get("type", "nature").lower()

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from pgmlang.ir.arrays import Floats
-from pgmlang.structure.counting import Counts, Rule, neighbourhood
-from pgmlang.structure.scoring import Parents, Scorer, Table
+from pgmlang.structure.counting import Counts, ScoreRule, neighbourhood
+from pgmlang.structure.scoring import Parents, ScoredData, Scorer
 
 
 class Available(Scorer):
     """Its `around` gives gains, and 0 for the family itself: they are of different rows, and add up to no score."""
 
-    def __init__(self, table: Table, rules: Sequence[Rule], threads: int) -> None:
+    def __init__(self, table: ScoredData, rules: Sequence[ScoreRule], threads: int) -> None:
         super().__init__(table, rules, threads)
         # As a parent, a column of one state with another's holes changes nothing but which rows count.
         cards = np.append(table.cards, np.ones(self.size, np.int64))

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pgmlang.infer.jit import helper, kernel
+from pgmlang.execution.jit import helper, kernel
 from pgmlang.ir.arrays import Floats, Ints, starts_of
 
 MOST_CELLS = 20_000_000  # of a family that a search may try
@@ -34,7 +34,7 @@ class Counts(NamedTuple):
         return Counts(cards, firsts, codes, _one_hot.compiled(firsts, codes), np.ascontiguousarray(weights))
 
 
-class Rule(NamedTuple):
+class ScoreRule(NamedTuple):
     """The Dirichlet's marginal likelihood with these `counts` for the child's states, which are divided among the
     parents' settings if `is_shared`. Or, with no counts, the log-likelihood less `penalty` for each parameter."""
 
@@ -44,7 +44,7 @@ class Rule(NamedTuple):
 
 
 def neighbourhood(
-    counts: Counts, child: int, parents: Ints, rule: Rule, with_others: bool = True
+    counts: Counts, child: int, parents: Ints, rule: ScoreRule, with_others: bool = True
 ) -> tuple[Floats, int]:
     """For each column, the family's score with it added or taken away; the family's own at `child`. And the number
     of its cells that occur."""
@@ -99,7 +99,7 @@ def _term(count: float, prior: float, at_none: float) -> float:
 
 
 @helper
-def _priors(rule: Rule, card: int, settings: float, out: Floats) -> None:
+def _priors(rule: ScoreRule, card: int, settings: float, out: Floats) -> None:
     """(2, card + 1): each state's count and then their sum, and the log gammas of those."""
     out[:] = 0
     for state in range(len(rule.counts)):
@@ -111,7 +111,7 @@ def _priors(rule: Rule, card: int, settings: float, out: Floats) -> None:
 
 
 @helper
-def _score(keys: Ints, weights: Floats, card: int, settings: int, rule: Rule) -> float:
+def _score(keys: Ints, weights: Floats, card: int, settings: int, rule: ScoreRule) -> float:
     """Of weighted cells, which may repeat: the sum over cells of their terms, less that over the parents' settings."""
     priors, order = np.empty((2, card + 1)), _sorted(keys, settings * card)
     _priors(rule, card, settings, priors)
@@ -127,7 +127,7 @@ def _score(keys: Ints, weights: Floats, card: int, settings: int, rule: Rule) ->
 
 
 @kernel
-def _neighbourhood(counts: Counts, child: int, parents: Ints, rule: Rule, with_others: bool) -> tuple[Floats, int]:
+def _neighbourhood(counts: Counts, child: int, parents: Ints, rule: ScoreRule, with_others: bool) -> tuple[Floats, int]:
     cards, firsts, codes, hot, weights = counts
     rows, card, settings = len(weights), cards[child], 1
     keys = np.zeros(rows, np.int64)

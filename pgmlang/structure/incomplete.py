@@ -9,10 +9,10 @@ from itertools import count
 import numpy as np
 
 from pgmlang.errors import Error
-from pgmlang.execution.journal import NO_JOURNAL, Journal
+from pgmlang.execution.checkpoint import NO_JOURNAL, Journal
 from pgmlang.structure.classes import compelled
 from pgmlang.structure.moves import LEAST_GAIN, Graph, Move, Space
-from pgmlang.structure.scoring import Dag, Scorer, Table
+from pgmlang.structure.scoring import Dag, ScoredData, Scorer
 from pgmlang.structure.searches import Effort
 
 _ROUNDS = 20  # of structural EM
@@ -98,7 +98,7 @@ def _explored(start: Dag, judge: Judge, guides: Sequence[Scorer], space: Space, 
     return best
 
 
-def _magnified(completed: Scorer, holed: Table) -> Scorer:
+def _magnified(completed: Scorer, holed: ScoredData) -> Scorer:
     """Completed rows show a missing edge's gain shrunk by about the share of the rows that show both its ends."""
     shown = float(((holed.codes >= 0) @ holed.weights).mean() / holed.weights.sum())
     weights = completed.table.weights / max(shown**2, _LEAST_SHOWN)

@@ -15,14 +15,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pgmlang.engines.approximate.driver import Diagnostics, Unreliable
+from pgmlang.engines.approximate.loops import LANES, Streams, fill_uniforms, new_streams
+from pgmlang.execution.jit import helper, kernel
 from pgmlang.execution.workers import share
-from pgmlang.infer.approximate.driver import Diagnostics, Unreliable
-from pgmlang.infer.approximate.loops import LANES, Streams, fill_uniforms, new_streams
-from pgmlang.infer.jit import helper, kernel
 from pgmlang.ir.arrays import Floats, Ints
 from pgmlang.structure.families import Lists, extensions, mask_of, parents_of
 from pgmlang.structure.moves import Graph, Space
-from pgmlang.structure.scoring import Dag, Scorer, Table
+from pgmlang.structure.scoring import Dag, ScoredData, Scorer
 from pgmlang.structure.searches import Effort, iterated
 
 _CHAINS = 16
@@ -164,7 +164,7 @@ class Holes(NamedTuple):
     """`impute` draws them given a graph and the last draw, and says what work that took. `score` sums them out.
     They take about `slowness` sweeps to forget the graph that drew them."""
 
-    impute: Callable[[Dag, Table | None], tuple[Scorer, float]]
+    impute: Callable[[Dag, ScoredData | None], tuple[Scorer, float]]
     score: Callable[[Dag], float]
     slowness: float
 
@@ -180,7 +180,7 @@ def sample_with_holes(
     masks, pairs = np.zeros((_IMPUTING_CHAINS, 1, size), np.int64), np.argwhere(~np.eye(size, dtype=bool))
     masks[::2] = list(map(mask_of, best))
     extended, streams = _singles(space), [new_streams(effort.random) for _ in masks]
-    tables: list[Table | None] = [None] * len(masks)
+    tables: list[ScoredData | None] = [None] * len(masks)
     edges: list[Floats] = []
     hits: list[float] = []
     length, spent, first = _STEPS_A_NODE * size, 0.0, 0

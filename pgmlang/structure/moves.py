@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pgmlang.infer.jit import helper, kernel
+from pgmlang.execution.jit import helper, kernel
 from pgmlang.ir.arrays import Bools, Floats, Ints
 from pgmlang.structure.scoring import Parents, Scorer
 

@@ -7,12 +7,12 @@ from math import log, prod
 
 import numpy as np
 
-from pgmlang.infer.exact import Cost
-from pgmlang.infer.rows.engine import Engine
-from pgmlang.infer.rows.model import Family, Numbers, RowModel, Template
+from pgmlang.engines.exact.planner import Cost
+from pgmlang.engines.rows.engine import RowEngine
+from pgmlang.engines.rows.model import Factor, Potentials, RowModel, TimeSlice
 from pgmlang.ir.arrays import Bools, Floats, Ints, starts_of
 from pgmlang.ir.rows import Rows
-from pgmlang.structure.counting import Rule
+from pgmlang.structure.counting import ScoreRule
 from pgmlang.structure.scoring import Parents
 
 _MOST_LEAPS = 300
@@ -45,7 +45,7 @@ class Network:
     """
 
     def __init__(
-        self, cards: Ints, parents: Sequence[Parents], rules: Sequence[Rule], rows: Rows, threads: int,
+        self, cards: Ints, parents: Sequence[Parents], rules: Sequence[ScoreRule], rows: Rows, threads: int,
         require: Callable[[Cost], None],
     ) -> None:  # fmt: skip
         self.cards, self.rows, size = cards, rows, len(cards)
@@ -58,10 +58,12 @@ class Network:
         self.copies = self.places + np.repeat(lengths, lengths)
         shares = [rule.counts / (own if rule.is_shared else 1) for rule, own in zip(rules, settings, strict=True)]
         self.prior = np.concatenate(list(map(np.tile, shares, settings)))
-        families = tuple(Family((size + scope[-1], *scope), 2 * int(starts[scope[-1]])) for scope in self.scopes)
-        model = RowModel(np.append(cards, [2] * size), np.arange(2 * size), 2 * int(starts[-1]), Template(families, ()))
+        families = tuple(Factor((size + scope[-1], *scope), 2 * int(starts[scope[-1]])) for scope in self.scopes)
+        model = RowModel(
+            np.append(cards, [2] * size), np.arange(2 * size), 2 * int(starts[-1]), TimeSlice(families, ())
+        )
         flagged = rows._replace(codes=np.concatenate([rows.codes, _barren(rows.codes, parents)], dtype=np.int32))
-        self.engine = Engine(model, flagged, threads, require)
+        self.engine = RowEngine(model, flagged, threads, require)
         self.price, self.floor = self.engine.cost, -np.inf
         self.work = 5e5 * size + self.price
 
@@ -80,10 +82,10 @@ class Network:
 
         return np.array(digamma(counts + self.prior) - digamma(self._sums(counts + self.prior))).clip(_LEAST_LOG)
 
-    def _numbers(self, logs: Floats) -> Numbers:
+    def _numbers(self, logs: Floats) -> Potentials:
         both = np.empty(2 * len(logs))
         both[self.places], both[self.copies] = logs, self._normalised(np.exp(logs))
-        return Numbers(np.exp(both), both, ())
+        return Potentials(np.exp(both), both, ())
 
     def _expected(self, logs: Floats) -> tuple[float, Floats]:
         """The log-likelihood and the expected counts."""

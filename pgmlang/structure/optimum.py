@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from pgmlang.infer.jit import helper, kernel
+from pgmlang.execution.jit import helper, kernel
 from pgmlang.ir.arrays import Floats, Ints
 from pgmlang.structure.families import MOST_NODES, Lists, extensions, mask_of, parents_of
 from pgmlang.structure.moves import Graph

@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pgmlang.infer.jit import helper, kernel
+from pgmlang.execution.jit import helper, kernel
 from pgmlang.ir.arrays import Floats, Ints
 from pgmlang.structure.families import extensions, mask_of, parents_of
 from pgmlang.structure.moves import Space

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pgmlang.execution.journal import NO_JOURNAL, Journal
+from pgmlang.engines.rows.model import Normals
+from pgmlang.execution.checkpoint import NO_JOURNAL, Journal
 from pgmlang.execution.workers import share
-from pgmlang.infer.rows.model import Normals
+from pgmlang.families import normal_wishart
+from pgmlang.families.normal_wishart import NormalWishart, Spread
 from pgmlang.ir.arrays import Bools, Floats, Ints
 from pgmlang.ir.rows import Rows
-from pgmlang.learn import gaussians
-from pgmlang.learn.gaussians import NormalWishart, Spread
-from pgmlang.learn.problem import Moments, outer
-from pgmlang.structure.counting import MOST_CELLS, Counts, Rule, neighbourhood
+from pgmlang.lower.problem import Moments, outer
+from pgmlang.structure.counting import MOST_CELLS, Counts, ScoreRule, neighbourhood
 
 Parents = tuple[int, ...]  # sorted
 Dag = tuple[Parents, ...]
@@ -25,14 +25,14 @@ _CACHED_BYTES = 5e8
 _SHARED_PRICE = 1.5e5  # of a pass that repays waking a thread
 
 
-class Leaf(NamedTuple):
+class NumericNode(NamedTuple):
     """A real node's (n, d) values, and its prior's numbers, if it has one."""
 
     values: Floats
     prior: Floats | None
 
 
-class Table(NamedTuple):
+class ScoredData(NamedTuple):
     """Rows as nodes see them. A real node has one state, and its values in `leaves`.
 
     In time, a node may be another's value a step before, which is 0 where `is_first`; one that `is_static` counts
@@ -42,12 +42,12 @@ class Table(NamedTuple):
     cards: Ints
     codes: NDArray[Any]
     weights: Floats
-    leaves: Mapping[int, Leaf]
+    leaves: Mapping[int, NumericNode]
     is_first: Bools
     is_lag: Bools
     is_static: Bools
 
-    def merged(self) -> Table:
+    def merged(self) -> ScoredData:
         """In an order that does not depend on that of the rows given; and without duplicates, if nothing is real."""
 
         if not self.leaves:
@@ -65,7 +65,9 @@ class Table(NamedTuple):
 class Scorer:
     """`work` counts about the nanoseconds that its passes have taken, the same on every machine."""
 
-    def __init__(self, table: Table, rules: Sequence[Rule], threads: int, journal: Journal = NO_JOURNAL) -> None:
+    def __init__(
+        self, table: ScoredData, rules: Sequence[ScoreRule], threads: int, journal: Journal = NO_JOURNAL
+    ) -> None:
         self.table, self.rules, self.threads, self.size, self.work = table, rules, threads, len(table.cards), 0.0
         self._rows = {"all": table.weights > 0}
         if table.is_lag.any():
@@ -109,7 +111,7 @@ class Scorer:
         scores, cells = zip(*known.values(), strict=True) if known else ((), ())
         return [[child, *parents] for child, parents in known], np.array(scores), list(cells)
 
-    def family(self, child: int, parents: Parents, rule: Rule | None = None) -> float:
+    def family(self, child: int, parents: Parents, rule: ScoreRule | None = None) -> float:
         """In time, a family with a parent a step before has a second table, without those, for first steps."""
         rule, now = rule or self.rules[child], tuple(p for p in parents if not self.table.is_lag[p])
         if now != parents:
@@ -128,7 +130,7 @@ class Scorer:
     def _whole(self, child: int) -> str:
         return "first" if self.table.is_static[child] else "all"
 
-    def _on(self, rows: str, child: int, parents: Parents, rule: Rule) -> float:
+    def _on(self, rows: str, child: int, parents: Parents, rule: ScoreRule) -> float:
         if child in self.table.leaves:
             return self._gaussian(self._rows[rows], child, parents, rule)
         return float(neighbourhood(self._counts[rows], child, np.array(parents, np.int64), rule, False)[0][child])
@@ -154,7 +156,7 @@ class Scorer:
         scores[lags] = scores[lags] if len(lags) > 1 else self.family(child, now)
         return scores, 0
 
-    def _gaussian(self, rows: Bools, child: int, parents: Parents, rule: Rule) -> float:
+    def _gaussian(self, rows: Bools, child: int, parents: Parents, rule: ScoreRule) -> float:
         """Of the rows that show the whole leaf."""
         (values, prior), table = self.table.leaves[child], self.table
         is_whole = ~np.isnan(values).any(axis=1)
@@ -181,8 +183,8 @@ class Scorer:
         if len(rule.counts):
             before = NormalWishart.prior(prior, len(totals), spread)
             return before.log_evidence(before.updated(moments))
-        if rule.penalty and parents and gaussians.has_collapsed(moments, spread):  # it would score without limit
+        if rule.penalty and parents and normal_wishart.has_collapsed(moments, spread):  # it would score without limit
             return -np.inf
-        cov = gaussians.floored(moments.cov, spread)[0]
-        loglik = gaussians.expected_log_density(moments, Normals(mean, cov, np.zeros(len(totals))))
+        cov = normal_wishart.floored(moments.cov, spread)[0]
+        loglik = normal_wishart.expected_log_density(moments, Normals(mean, cov, np.zeros(len(totals))))
         return float(loglik - rule.penalty * settings * d * (d + 3) / 2)

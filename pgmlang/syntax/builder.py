@@ -111,8 +111,8 @@ class Builder(Transformer[Token, Any]):
     def states(self, parts: Parts) -> tree.Set:
         return tree.Set(span_of(parts[0], parts[-1]), tuple(parts[1] or ()))
 
-    def keyed(self, parts: Parts) -> tree.Rows:
-        return tree.Rows(span_of(parts[0], parts[-1]), tuple(parts[1]))
+    def keyed(self, parts: Parts) -> tree.NamedRows:
+        return tree.NamedRows(span_of(parts[0], parts[-1]), tuple(parts[1]))
 
     def row(self, parts: Parts) -> tree.Row:
         return tree.Row(span_of(parts[0][0], parts[1]), tuple(parts[0]), parts[1])
@@ -154,8 +154,8 @@ class Builder(Transformer[Token, Any]):
         method = method if isinstance(method, tree.Call) else tree.Call(method.span, method, ())
         return query._replace(span=span_of(*parts), using=method)
 
-    def const(self, parts: Parts) -> tree.Const:
-        return tree.Const(span_of(parts[0], parts[2]), parts[1], parts[2])
+    def const(self, parts: Parts) -> tree.ConstDecl:
+        return tree.ConstDecl(span_of(parts[0], parts[2]), parts[1], parts[2])
 
     def variables(self, parts: Parts) -> list[tree.Variable]:
         keyword, items, domain, _, columns = parts
@@ -173,14 +173,14 @@ class Builder(Transformer[Token, Any]):
     def from_data(self, parts: Parts) -> tree.FromData:
         return tree.FromData(span_of(parts[0], parts[2]), tuple(parts[1]), parts[2])
 
-    def params(self, parts: Parts) -> list[tree.Param]:
+    def params(self, parts: Parts) -> list[tree.ParamDecl]:
         keyword, items, kind, start = parts
         return [
-            tree.Param(span_of(keyword, start or kind or items[-1]), *declared(item), kind, start) for item in items
+            tree.ParamDecl(span_of(keyword, start or kind or items[-1]), *declared(item), kind, start) for item in items
         ]
 
-    def prior(self, parts: Parts) -> tree.Prior:
-        return tree.Prior(span_of(parts[0], parts[2]), tuple(parts[1]), parts[2])
+    def prior(self, parts: Parts) -> tree.PriorDecl:
+        return tree.PriorDecl(span_of(parts[0], parts[2]), tuple(parts[1]), parts[2])
 
     def time(self, parts: Parts) -> tree.Time:
         return tree.Time(span_of(*parts), parts[1])
@@ -200,13 +200,13 @@ class Builder(Transformer[Token, Any]):
     def mark_latent(self, parts: Parts) -> tree.MarkLatent:
         return tree.MarkLatent(span_of(parts[0], parts[1][-1]), tuple(parts[1]))
 
-    def arcs(self, parts: Parts) -> tree.Edges:
-        return tree.Edges(span_of(parts[0][0], parts[-1][-1]), tuple(map(tuple, parts)), directed=True)
+    def arcs(self, parts: Parts) -> tree.EdgesDecl:
+        return tree.EdgesDecl(span_of(parts[0][0], parts[-1][-1]), tuple(map(tuple, parts)), directed=True)
 
-    def links(self, parts: Parts) -> tree.Edges:
+    def links(self, parts: Parts) -> tree.EdgesDecl:
         return self.arcs(parts)._replace(directed=False)
 
-    def table(self, parts: Parts) -> tree.Table:
+    def table(self, parts: Parts) -> tree.TableDecl:
         head, value = parts
         if isinstance(head, tree.Call) and head.name.text == "P" and not head.using:
             return table_of(span_of(head, value), head, value)
@@ -219,9 +219,9 @@ class Builder(Transformer[Token, Any]):
     def function(self, parts: Parts) -> tree.Function:
         return tree.Function(span_of(*parts), *parts)
 
-    def factor(self, parts: Parts) -> tree.Factor:
+    def factor(self, parts: Parts) -> tree.FactorDecl:
         keyword, _, scope, close, value = parts
-        return tree.Factor(span_of(keyword, value or close), tuple(scope), value)
+        return tree.FactorDecl(span_of(keyword, value or close), tuple(scope), value)
 
     def energy(self, parts: Parts) -> tree.Energy:
         return tree.Energy(span_of(*parts), parts[1])
@@ -274,7 +274,7 @@ def declared(item: tree.Expr) -> tuple[tree.Name, tuple[tree.Expr, ...]]:
     return name, shape
 
 
-def table_of(span: Span, head: tree.Call, value: tree.Expr) -> tree.Table:
+def table_of(span: Span, head: tree.Call, value: tree.Expr) -> tree.TableDecl:
     if len(head.arguments) != 1 or isinstance(child := head.arguments[0], tree.Weighting):
         hint = "split a joint table into P(A) and P(B | A), or write it as factor(A, B)"
         raise Error("a table is for one variable", head.span, hint)
@@ -285,5 +285,5 @@ def table_of(span: Span, head: tree.Call, value: tree.Expr) -> tree.Table:
             raise Error("a table's parents take no values", parent.span, hint)
         parents.append(parent)
     if isinstance(child, tree.Equation):
-        return tree.Table(span, head, child.left, child.right, tuple(parents), value)
-    return tree.Table(span, head, child, None, tuple(parents), value)
+        return tree.TableDecl(span, head, child.left, child.right, tuple(parents), value)
+    return tree.TableDecl(span, head, child, None, tuple(parents), value)

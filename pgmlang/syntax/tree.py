@@ -120,7 +120,7 @@ class Row(NamedTuple):
     value: Expr
 
 
-class Rows(NamedTuple):
+class NamedRows(NamedTuple):
     span: Span
     rows: tuple[Row, ...]
 
@@ -151,12 +151,12 @@ class Call(NamedTuple):
 
 Expr = (
     Number | Numbers | String | Name | Blank | All | Unary | Chain | Comparison | Range | Choice
-    | Index | Field | List | Comprehension | Set | Rows | Call
+    | Index | Field | List | Comprehension | Set | NamedRows | Call
 )  # fmt: skip
 Argument = Expr | Equation | Weighting
 
 
-class Const(NamedTuple):
+class ConstDecl(NamedTuple):
     span: Span
     name: Name
     value: Expr
@@ -179,7 +179,7 @@ class FromData(NamedTuple):
     data: Expr
 
 
-class Param(NamedTuple):
+class ParamDecl(NamedTuple):
     """One name of a `param` statement."""
 
     span: Span
@@ -189,7 +189,7 @@ class Param(NamedTuple):
     start: Expr | None
 
 
-class Prior(NamedTuple):
+class PriorDecl(NamedTuple):
     span: Span
     items: tuple[Expr, ...]
     distribution: Expr
@@ -205,7 +205,7 @@ class MarkLatent(NamedTuple):
     items: tuple[Expr, ...]
 
 
-class Edges(NamedTuple):
+class EdgesDecl(NamedTuple):
     span: Span
     groups: tuple[tuple[Expr, ...], ...]
     directed: bool
@@ -217,7 +217,7 @@ class Forbid(NamedTuple):
     heads: tuple[Expr, ...]
 
 
-class Table(NamedTuple):
+class TableDecl(NamedTuple):
     """`P(child | parents) = value`, or `P(child = state | parents) = value`."""
 
     span: Span
@@ -234,7 +234,7 @@ class Function(NamedTuple):
     value: Expr
 
 
-class Factor(NamedTuple):
+class FactorDecl(NamedTuple):
     span: Span
     scope: tuple[Expr, ...]
     value: Expr | None
@@ -295,7 +295,7 @@ class Fitted(NamedTuple):
     """`fitted target = value`: what a fit found, as `save` writes it."""
 
     span: Span
-    target: Expr | Factor | Edges
+    target: Expr | FactorDecl | EdgesDecl
     value: Expr
 
 
@@ -307,8 +307,8 @@ class Unreadable(NamedTuple):
 
 
 Declaration = (
-    Const | Variable | MarkLatent | Edges | Table | Function | Factor | Energy | Import | Template | Use
-    | Forbid | FromData | Param | Prior | Time | Repeated | Unreadable
+    ConstDecl | Variable | MarkLatent | EdgesDecl | TableDecl | Function | FactorDecl | Energy | Import | Template | Use
+    | Forbid | FromData | ParamDecl | PriorDecl | Time | Repeated | Unreadable
 )  # fmt: skip
 Command = Let | Assert | Show | Fitted
 Statement = Declaration | Command

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 import click
 
-from pgmlang import interpreter
+from pgmlang import session as sessions
 from pgmlang.errors import Error, Source, count, printable
-from pgmlang.interpreter import (
+from pgmlang.session import (
     Session,
     UnknownConst,
     expect_short_life,
@@ -187,7 +187,7 @@ def repl(file: Path | None, **options: Any) -> None:
 def convert(source: Path, target: Path, consts: dict[str, Any]) -> None:
     """Write the model of SOURCE in the format that the name TARGET ends in."""
     with _statuses():
-        interpreter.convert(source, target, consts)
+        sessions.convert(source, target, consts)
 
 
 @main.command()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
 from prompt_toolkit.document import Document
 
-from pgmlang.interpreter import KEYWORDS, METHODS, USAGES, Session
+from pgmlang.session import KEYWORDS, METHODS, USAGES, Session
 
 _BESIDE = re.compile(r"(`[^`]+`|[\w.]+)(?:\[[^]]*\])?\s*(?:==?|!=|(?:in|~)\s*\{[^}]*)\s*$")
 

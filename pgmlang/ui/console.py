@@ -8,7 +8,7 @@ from time import monotonic
 import click
 
 from pgmlang.errors import Error
-from pgmlang.interpreter import Result
+from pgmlang.session import Result
 from pgmlang.ui.render import render
 
 _LABELS = {"error:": "red", "hint:": "green", "note:": "blue"}

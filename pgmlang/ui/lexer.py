@@ -5,7 +5,7 @@ from typing import ClassVar
 from pygments.lexer import RegexLexer, words
 from pygments.token import Comment, Keyword, Name, Number, Operator, Punctuation, String, Text
 
-from pgmlang.interpreter import KEYWORDS, USAGES
+from pgmlang.session import KEYWORDS, USAGES
 
 
 class PgmLexer(RegexLexer):  # type: ignore[misc]

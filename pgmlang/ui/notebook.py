@@ -7,7 +7,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from pgmlang.errors import Error, Source
-from pgmlang.interpreter import Session
+from pgmlang.session import Session
 from pgmlang.ui.render import render
 
 

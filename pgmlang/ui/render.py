@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from pgmlang.errors import count, printable, width
-from pgmlang.interpreter import Result
+from pgmlang.session import Result
 
 _BAR_CELLS = 24
 _EIGHTHS = " ▏▎▍▌▋▊▉"

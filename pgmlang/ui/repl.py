@@ -13,7 +13,7 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.lexers import PygmentsLexer
 
 from pgmlang.errors import Error, Source, printable
-from pgmlang.interpreter import is_unfinished
+from pgmlang.session import is_unfinished
 from pgmlang.ui.completing import Words
 from pgmlang.ui.console import report, show
 from pgmlang.ui.lexer import PgmLexer

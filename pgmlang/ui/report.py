@@ -7,7 +7,7 @@ from html import escape
 from pygments import highlight
 from pygments.formatters import HtmlFormatter
 
-from pgmlang.interpreter import Result, Session
+from pgmlang.session import Result, Session
 from pgmlang.ui.lexer import PgmLexer
 
 _STYLE = """

@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from pgmlang.errors import Error, Source, did_you_mean, printable
-from pgmlang.interpreter import SUMMARIES, USAGES, Result, Session, template_texts
+from pgmlang.session import SUMMARIES, USAGES, Result, Session, template_texts
 
 COMMANDS = {
     ":help": "[NAME]  What a built-in does, or this list",

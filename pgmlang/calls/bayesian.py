@@ -1,0 +1,145 @@
+"""The calls that look at a model's numbers and at the posterior over them: `table` and `posterior`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from pgmlang.calls.queries import nested
+from pgmlang.elaborate.params import param_named
+from pgmlang.elaborate.values import Deferred, Value
+from pgmlang.elaborate.variables import tabled
+from pgmlang.errors import Error, Span
+from pgmlang.families.normal_wishart import NormalWishart
+from pgmlang.ir.answer import Answer
+from pgmlang.ir.arrays import Floats
+from pgmlang.ir.model import Kind, Param
+from pgmlang.lower.conditioning import no_values
+from pgmlang.passes import complete
+from pgmlang.passes.complete import learned_params, with_learned
+from pgmlang.query import placeholders
+from pgmlang.runtime import bases
+from pgmlang.runtime.call import Invocation
+from pgmlang.runtime.registry import built_in
+
+BAYES_HINT = "fit with estimate = bayes, which needs free tables, `unit` or `simplex` probabilities, or linear means"
+
+
+@built_in("posterior(A)", is_query=False)
+def posterior(call: Invocation) -> Answer:
+    (node,), _ = call.arguments(1, 1)
+    state = call.runtime.state
+    param = param_named(call.evaluator, node)
+    children = [] if param else tabled(call.evaluator, [node])[0].tolist()
+    if state.is_vague or state.declared.builder.is_partial:
+        raise Deferred
+    state.declared.require_current_fit()
+    inputs = [basis.without_fit() for basis in bases.of_numbers(state.declared)]
+    if param:
+        return Answer(_of_param(call, param), is_inferred=False).built_on(inputs)
+    variables, tables = state.declared.model.variables, state.declared.learned_tables
+    found = {}
+    for table in [tables[child] for child in children if child in tables]:
+        if table.posterior is not None:
+            keys, d = [variables.domain(v).keys for v in table.scope], int(variables.dims[table.scope[-1]])
+            leaves = (
+                _normal_wisharts(table.posterior, d, variables.domain(table.scope[-1]).is_vector)
+                if d
+                else table.posterior.ravel().tolist()
+            )
+            found[variables.name(table.scope[-1])] = nested(leaves, keys[:-1] if d else keys)
+    if not found:
+        raise Error(f"{node.span.brief} has no posterior", node.span, BAYES_HINT)
+    return Answer(found if len(found) > 1 else next(iter(found.values())), is_inferred=False).built_on(inputs)
+
+
+@built_in("table(A)", is_query=False)
+def table(call: Invocation) -> Answer:
+    """A series has one for x[t], and may have another for x[1]. Several variables name their factors."""
+    node, *others = nodes = call.arguments(1, None)[0]
+    state, children = call.runtime.state, tabled(call.evaluator, nodes)[0]
+    if state.is_vague or state.declared.builder.is_partial:
+        raise Deferred
+    state.declared.require_current_fit()
+    if others:
+        return _factor_on(call, children.tolist())
+    variables, found, spans = state.declared.model.variables, {}, set()
+    marked = complete.placeholders_of(state.declared.model, state.declared.learned)
+    for plate in with_learned(state.declared.model, state.declared.learned):
+        for at in np.flatnonzero(np.isin(plate.scopes[:, -1], children)).tolist() if plate.kind.has_child else ():
+            if plate.values is None:
+                raise no_values(variables, plate, at)
+            if not isinstance(plate.values, np.ndarray):
+                raise Error("this table is too large to list", node.span, "ask P(...) for the rows that you want")
+            scope = plate.scopes[at].tolist()
+            names, domains = list(map(variables.name, scope)), list(map(variables.domain, scope))
+            cells, keys, d = plate.values[at % len(plate.values)], [own.keys for own in domains], domains[-1].dims
+            rows = _normals(cells, d, domains[-1].is_vector) if d else nested(cells.ravel().tolist(), keys[-1:], False)
+            if (own := marked.get(scope[-1])) and own.placeholders is not None:
+                rows = [None if is_null else row for row, is_null in zip(rows, own.placeholders.flat, strict=True)]
+                call.remark(f"the fit had no data for {placeholders.listed(variables, [own])}")
+            found[names[-1]] = nested(rows, keys[:-1])
+            spans.add(plate.span)
+    if not found:
+        raise Error(f"{node.span.brief} has no table", node.span, f"ask P({node.span.brief})")
+    return _listed(call, found, (), spans) if len(found) > 1 else _listed(call, found[names[-1]], tuple(names), spans)
+
+
+def _listed(call: Invocation, cells: Value, axes: tuple[str, ...], spans: set[Span]) -> Answer:
+    """The answer for cells that come from the plates at those places."""
+    declared = call.runtime.state.declared
+    unused = {plate.span for plate in declared.model.plates} - spans
+    return Answer(cells, axes=axes, is_inferred=False).built_on(bases.of_numbers(declared, unused))
+
+
+def _factor_on(call: Invocation, scope: list[int]) -> Answer:
+    """The product of the factors and energies on just these variables."""
+    model, weights, spans = call.runtime.state.declared.model, [], set()
+    for plate in with_learned(model, call.runtime.state.declared.learned):
+        is_candidate = not plate.kind.has_child and len(plate.shape) == len(scope)
+        for at in np.flatnonzero((np.sort(plate.scopes) == sorted(scope)).all(axis=1)).tolist() if is_candidate else ():
+            if not isinstance(plate.values, np.ndarray):
+                raise no_values(model.variables, plate, at)
+            cells = plate.values[at % len(plate.values)].transpose([plate.scopes[at].tolist().index(v) for v in scope])
+            with np.errstate(over="ignore"):
+                weights.append(np.exp(-cells) if plate.kind is Kind.ENERGY else cells)
+            spans.add(plate.span)
+    if not weights:
+        raise Error("no factor is on just these variables", call.node.span, "for a variable's table, name it alone")
+    found = nested(np.prod(weights, axis=0).ravel().tolist(), [model.variables.domain(v).keys for v in scope])
+    return _listed(call, found, tuple(map(model.variables.name, scope)), spans)
+
+
+def _normals(cells: Floats, d: int, is_vector: bool) -> list[Any]:
+    rows = cells.reshape(-1, d + d * d)
+    if is_vector:
+        return [{"mean": row[:d].tolist(), "cov": row[d:].reshape(d, d).tolist()} for row in rows]
+    return [{"mean": mean, "sd": variance**0.5} for mean, variance in rows.tolist()]
+
+
+def _normal_wisharts(numbers: Floats, d: int, is_vector: bool) -> list[Any]:
+    own = NormalWishart.of(numbers.reshape(-1, numbers.shape[-1]), d)
+    mean, scale = (own.mean, own.scale) if is_vector else (own.mean[:, 0], own.scale[:, 0, 0])
+    rows = zip(mean.tolist(), scale.tolist(), own.weight.tolist(), own.dof.tolist(), strict=True)
+    return [dict(zip(("mean", "scale", "count", "dof"), row, strict=True)) for row in rows]
+
+
+def _of_param(call: Invocation, param: Param) -> Value:
+    declared = call.runtime.state.declared
+    learned, params = declared.learned, learned_params(declared.model, declared.learned)
+    own = params.get(param.name)
+    if own and own.posterior is not None:
+        counts: list[Any] = own.posterior.tolist()
+        return (
+            {"a": own.posterior[..., 0].tolist(), "b": own.posterior[..., 1].tolist()}
+            if param.kind == "unit"
+            else counts
+        )
+    if not own or param.name not in learned.jointly_normal or learned.covariance is None:
+        raise Error(f"{param.name} has no posterior", call.node.span, BAYES_HINT)
+    first = sum(
+        learned.params[name].values.size for name in learned.jointly_normal[: learned.jointly_normal.index(param.name)]
+    )
+    sd = np.sqrt(np.diag(learned.covariance))[first : first + own.values.size]
+    return {"mean": own.values.tolist(), "sd": sd.reshape(param.shape).tolist()}

@@ -1,0 +1,233 @@
+"""`draw`: finds the picture that suits a value."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pgmlang.calls.files import target_of
+from pgmlang.elaborate import values
+from pgmlang.elaborate.values import STEP_SHIFT
+from pgmlang.errors import Error
+from pgmlang.execution.atomic import write_whole
+from pgmlang.ir import evidence as ev
+from pgmlang.ir.answer import Answer, Given
+from pgmlang.ir.arrays import Floats
+from pgmlang.ir.data import Data
+from pgmlang.ir.model import Block, Kind
+from pgmlang.lower.encoding import encode
+from pgmlang.passes.complete import with_learned
+from pgmlang.runtime.call import Invocation
+from pgmlang.runtime.declared import Declared
+from pgmlang.runtime.registry import built_in
+
+Picture = Callable[[str], bytes]  # from an extension
+_SHAPE_HINT = "give it a shape that holds each row, as in shape = [28, 28]"
+
+
+class Subject(NamedTuple):
+    """`given` is the evidence that the value rests on, and `axes` name its nested keys, where those are known."""
+
+    declared: Declared
+    given: Given | None = None
+    axes: Sequence[str] = ()
+    shape: Sequence[int] | None = None
+
+
+@built_in('draw(value, "file.svg")', is_query=False)
+def draw(call: Invocation) -> None:
+    (*given, target), options = call.arguments(1, 2, ("shape",))
+    answer = call.evaluator.answer(given[0]) if given else Answer(None)
+    runtime, value = call.runtime, answer.value
+    shape = values.to_python(call.evaluator.constant(options["shape"], "a shape")) if options else None
+    if options and not (isinstance(shape, list) and len(shape) == 2 and all(type(n) is int and n > 0 for n in shape)):
+        raise Error("a shape is a number of rows and of columns", options["shape"].span, "write shape = [28, 28]")
+    path, declared = target_of(call, target, (".svg", ".png", ".pdf", ".dot")), runtime.state.declared
+    plain = value if isinstance(value, Data) or not values.is_plain(value) else values.to_python(value)
+    if not given:
+        picture = graph_of(Subject(declared, (runtime.state.evidence, declared.model.variables)))
+    else:
+        picture = picture_of(Subject(declared, answer.given, answer.axes, shape), plain)
+    if picture is None:
+        hint = "draw marginals, a table of numbers, a fit, edges, an array, or data with a real variable or a grid"
+        raise Error(f"{given[0].span.brief} has no picture", given[0].span, hint)
+    content = picture(path.suffix.lower())
+    write_whole(path, lambda scratch: scratch.write_bytes(content))
+
+
+def _known(given: Given | None) -> dict[str, str]:
+    """A word on each variable or array that the evidence bears on."""
+    found: dict[str, str] = {}
+    for finding in given[0] if given else ():
+        for at, variable in enumerate((finding.variables[:10_000] % (1 << STEP_SHIFT)).tolist()):
+            if not given or not (block := given[1].block_of(variable)):
+                continue
+            if block.shape or block.is_series:
+                found[block.name] = "observed" if len(finding.variables) >= block.size else "partly observed"
+            elif isinstance(finding, ev.Fixing):
+                state = block.domain.keys[finding.states[at]] if not block.domain.dims else f"{finding.states[at]:g}"
+                found[block.name] = f"{'set to' if finding.imposed else '='} {state}"
+            else:
+                found[block.name] = finding.span.brief
+    return found
+
+
+def graph_of(
+    subject: Subject, marginals: dict[str, Any] | None = None, shares: dict[str, float] | None = None
+) -> Picture | None:
+    from pgmlang.pictures import graphs
+
+    model, known, marginals = subject.declared.model, _known(subject.given), marginals or {}
+    reals = {block.name for block in model.variables.blocks if block.domain.dims}
+    spreads = {name: own for name, own in marginals.items() if name in reals and "sd" in own}
+    notes = {name: "mean {mean:.4g}, sd {sd:.3g}".format(**own) for name, own in spreads.items()}
+    diagram = graphs.Diagram(model, known, notes | known)
+    if (arcs := diagram.arcs() if shares is None else diagram.with_confidence(shares)) is None:
+        return None
+    return partial(graphs.rendered, diagram.dot({key: own for key, own in marginals.items() if key not in reals}, arcs))
+
+
+def _plotted(plot: Callable[[Any], object]) -> Picture:
+    from pgmlang.pictures import plots
+
+    def render(extension: str) -> bytes:
+        if extension == ".dot":
+            raise Error("only a graph can be written as .dot", None, "use .svg, .png or .pdf")
+        return plots.rendered(plot, extension)
+
+    return render
+
+
+def _labelled(value: Any, axes: Sequence[str], labels: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
+    if not isinstance(value, dict):
+        yield ", ".join(labels), value
+        return
+    for key, own in value.items():
+        yield from _labelled(own, axes[1:], (*labels, f"{axes[0]} = {key}" if axes else key))
+
+
+def picture_of(subject: Subject, value: Any) -> Picture | None:
+    if not isinstance(value, Data | dict | list) or value in ([], {}):
+        return None
+    from pgmlang.pictures import graphs, plots
+
+    if isinstance(value, Data):
+        return _of_data(subject, value)
+    edges = value.get("edges", value) if isinstance(value, dict) else value
+    if isinstance(edges, list) and all(isinstance(own, str) and (" -> " in own or " -- " in own) for own in edges):
+        return partial(graphs.rendered, graphs.of_edges(edges))
+    if isinstance(value, list):
+        return _of_array(value, subject.shape)
+    if isinstance(value.get("trace"), list):
+        across = "epoch" if "epochs" in value.get("stopped", "") else "iteration"
+        return _plotted(
+            plots.lines({"": dict(enumerate(value["trace"], 1))}, across, value.get("measure", "objective"))
+        )
+    if not subject.axes and (picture := _of_marginals(subject, value)):
+        return picture
+    numbers = {key: own for key, own in _labelled(edges, subject.axes) if own is not None and own != -np.inf}
+    if not numbers or not all(type(own) in (int, float) and np.isfinite(own) for own in numbers.values()):
+        return None
+    as_graph = graph_of(subject, shares=numbers) if all(" -> " in key for key in numbers) else None
+    return as_graph or _plotted(plots.bars(numbers))
+
+
+def _of_array(value: list[Any], shape: Sequence[int] | None) -> Picture | None:
+    from pgmlang.pictures import plots
+
+    try:
+        array = np.array(value, float)
+    except (ValueError, TypeError):
+        return None
+    if array.ndim == 1 and not shape:
+        return _plotted(plots.lines({"": dict(enumerate(value, 1))}, "place in the list", ""))
+    return _plotted(plots.images(_tiles(array, shape))) if array.size and (shape or array.ndim < 4) else None
+
+
+def _tiles(array: Floats, shape: Sequence[int] | None) -> Floats:
+    if shape and array.size != prod(shape) and array.shape[-1] != prod(shape) and list(array.shape[-2:]) != shape:
+        raise Error(
+            f"{' x '.join(map(str, array.shape))} numbers are not images of {shape[0]} x {shape[1]}", None, _SHAPE_HINT
+        )
+    return array.reshape(-1, *(shape or array.shape[-2:]))
+
+
+def _of_marginals(subject: Subject, value: dict[str, Any]) -> Picture | None:
+    """Of a grid as images, of series and other arrays as lines, and of plain variables on the graph."""
+    from pgmlang.pictures import plots
+
+    blocks, shape = subject.declared.builder.blocks, subject.shape
+    if not all(isinstance(own, dict) for own in value.values()):
+        return None
+    for block in (b for b in blocks.values() if b.shape and not b.is_series and not b.domain.dims):
+        is_grid = len(block.shape) == 2 or (shape and block.size == prod(shape))
+        if is_grid and any(name in value for name in block.names()):
+            return _of_grid(block, value, shape)
+    if any(name in blocks for name in value):
+        return graph_of(subject, value)
+    curves: dict[str, dict[int, float]] = {}
+    for name, own in value.items():
+        head, _, index = name.removesuffix("]").rpartition("[")
+        if head not in blocks or not index.isdigit():
+            return None
+        for key in ["mean"] if blocks[head].domain.dims else list(own)[len(own) == 2 :]:
+            label = f"the mean of {head}" if blocks[head].domain.dims else f"P({head} = {key})"
+            curves.setdefault(label, {})[int(index)] = own[key]
+    is_plain = all(isinstance(number, float) for curve in curves.values() for number in curve.values())
+    return _plotted(plots.lines(curves, "step or index", "")) if is_plain else None
+
+
+def _of_grid(block: Block, value: dict[str, Any], shape: Sequence[int] | None) -> Picture:
+    """An image for each state, or of two states for the second."""
+    from pgmlang.pictures import plots
+
+    keys = block.domain.keys[len(block.domain) == 2 :]
+    chances = np.array([[value[name][key] if name in value else np.nan for name in block.names()] for key in keys])
+    tiles = np.concatenate([_tiles(own.reshape(block.shape), shape) for own in chances])
+    return _plotted(plots.images(tiles, f"P({block.name} = {', '.join(keys[:12])})"))
+
+
+def _of_data(subject: Subject, data: Data) -> Picture | None:
+    """Each row of an array as an image; or the first real variable's Gaussians over its values."""
+    from pgmlang.pictures import plots
+
+    model, shape = subject.declared.model, subject.shape
+    coded, blocks = encode(model, data), model.variables.blocks
+    for block in (b for b in blocks if (coded.source[b.first : b.first + b.size] >= 0).all() and data.rows):
+        columns = coded.column_of[block.first : block.first + block.size]
+        if not block.domain.dims and (block.size == prod(shape) if shape else len(block.shape) == 2):
+            codes = coded.rows.codes[columns].T
+            tiles = np.where(codes < 0, np.nan, codes).reshape(-1, *(shape or block.shape))
+            return _plotted(plots.images(tiles, states=block.domain.keys))
+        if block.domain.dims and not shape:
+            d = min(block.domain.dims, 2)
+            points = coded.rows.reals[columns[:d]].T
+            points, names = points[~np.isnan(points).any(axis=1)], coded.source[block.first :][:d].tolist()
+            parts = _gaussians(subject.declared, block.first, points[:: 1 + len(points) // 5000])
+            return _plotted(plots.mixture(points, [data.columns[at].name for at in names], parts))
+    if shape:
+        raise Error(f"no array of the model has {prod(shape):,} columns in this data", None, _SHAPE_HINT)
+    return None
+
+
+def _gaussians(declared: Declared, child: int, points: Floats) -> list[tuple[str, float, Floats, Floats]]:
+    """Their shares are those that best explain the points, so a mixture and a series are drawn alike."""
+    variables, shown = declared.model.variables, points.shape[1]
+    for plate in with_learned(declared.model, declared.without_stale_fit().learned):
+        if plate.kind is Kind.NORMAL and isinstance(plate.values, np.ndarray) and child in plate.scopes[:, -1]:
+            at, d = int((plate.scopes[:, -1] == child).argmax()), int(variables.dims[child])
+            rows = plate.values[at % len(plate.values)].reshape(-1, d + d * d)
+            means, covs = rows[:, :shown], rows[:, d:].reshape(-1, d, d)[:, :shown, :shown]
+            gaps = points[:, None] - means
+            logs = -(np.einsum("nki,kij,nkj->nk", gaps, np.linalg.inv(covs), gaps) + np.linalg.slogdet(covs)[1]) / 2
+            densities, shares = np.exp(logs - logs.max(axis=1, keepdims=True)), np.full(len(rows), 1 / len(rows))
+            for _ in range(100 * bool(len(points))):
+                shares = (densities * shares / (densities @ shares)[:, None]).mean(axis=0)
+            settings = (variables.setting(plate.scopes[at, :-1].tolist(), own) for own in np.ndindex(plate.shape[:-1]))
+            parts = zip(map(", ".join, settings), shares.tolist(), means, covs, strict=True)
+            return [part for part in parts if part[1] > 1e-3]
+    return []

@@ -1,0 +1,82 @@
+"""The commands that change the standing evidence."""
+
+import numpy as np
+
+from pgmlang.elaborate import values
+from pgmlang.elaborate.findings import read_conditions
+from pgmlang.elaborate.values import STEP_SHIFT, Array, Deferred, HorizonTooShort
+from pgmlang.errors import Error, count
+from pgmlang.formats import uai
+from pgmlang.formats.files import read_source
+from pgmlang.ir import evidence as ev
+from pgmlang.ir import expr as ex
+from pgmlang.ir.answer import collected
+from pgmlang.ir.arrays import NO_INTS
+from pgmlang.runtime.call import Invocation
+from pgmlang.runtime.registry import built_in
+from pgmlang.syntax import tree
+
+
+@built_in("observe(A = a, B = b)", is_query=False)
+def observe(call: Invocation) -> None:
+    runtime, arguments = call.runtime, call.node.arguments
+    if not arguments:
+        raise Error("observe needs evidence", call.node.span, f"it is written {call.built_in.usage}")
+    try:
+        if (path := _path(call, arguments[0])) is not None:
+            new = _from_file(call, path)
+        else:
+            new, bare = read_conditions(call.evaluator, arguments)
+            call.refuse_bare(call.discrete(call.network.dense(bare)) if len(bare) else bare)
+    except (Error, Deferred):
+        runtime.state = runtime.state._replace(is_vague=runtime.is_check)
+        raise
+    if (latest := _latest_step(new)) > call.steps:
+        raise HorizonTooShort(latest)
+    runtime.state = runtime.state._replace(evidence=ev.updated(runtime.state.evidence, new), steps=call.steps)
+    runtime.rest_on(collected(None, call.take_arguments()), new)
+
+
+def _latest_step(evidence: ev.Evidence) -> int:
+    return max(1, int(ev.mentioned(evidence).max(initial=0)) >> STEP_SHIFT)
+
+
+def _path(call: Invocation, node: tree.Argument) -> str | None:
+    found = call.evaluator.value(node) if isinstance(node, tree.String | tree.Name) else None
+    is_text = isinstance(found, Array) and found.is_constant and found.labels is not None and not found.shape
+    return str(values.to_python(found)) if is_text else None
+
+
+def _from_file(call: Invocation, path: str) -> ev.Evidence:
+    """A UAI evidence file, whose variables are those that a UAI model declares."""
+    (node,), options = call.arguments(1, 1, ("sample",))
+    samples = uai.read_evidence(read_source(call.path(node), node.span))
+    call.runtime.note_read([call.path(node)])
+    number = call.evaluator.integer(options["sample"], "the sample") if options else 1
+    if not 1 <= number <= len(samples) or (len(samples) > 1 and not options):
+        raise Error(
+            f"{path} holds {count(len(samples), 'sample')}",
+            node.span,
+            "choose one: observe(path, sample = 1)",
+        )
+    builder, found = call.runtime.state.declared.builder, []
+    for index, state in samples[number - 1]:
+        block = builder.blocks.get(f"x{index}")
+        if block is None and builder.is_open:
+            raise Deferred
+        if block is None or block.shape or state not in block.domain.positions:
+            hint = "is it the evidence of another model? Variables and states both count from 0"
+            raise Error(f"{path} gives x{index} = {state}, which the model does not have", node.span, hint)
+        found.append((block.first, block.domain.positions[state]))
+    variables, states = np.array(found, np.int64).reshape(-1, 2).T
+    return (ev.Assignment(variables, states, node.span),)
+
+
+@built_in("forget(A, B)", is_query=False)
+def forget(call: Invocation) -> None:
+    nodes, state = call.arguments(1, None)[0], call.runtime.state
+    evidence: ev.Evidence = ()
+    if not any(isinstance(node, tree.All) for node in nodes):
+        ids = [ex.variables_in(array.expr) for array in call.evaluator.variables(nodes)]
+        evidence = ev.without(state.evidence, np.concatenate([NO_INTS, *ids]))
+    call.runtime.state = state._replace(evidence=evidence, steps=_latest_step(evidence))

@@ -1,0 +1,231 @@
+"""The queries: from a call's syntax to an inquiry, and from its arrays to a value."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pgmlang.elaborate import values
+from pgmlang.elaborate.values import UNKNOWN, HorizonTooShort
+from pgmlang.engines.exact.planner import Weights
+from pgmlang.errors import Error, count
+from pgmlang.ir import evidence as ev
+from pgmlang.ir import expr as ex
+from pgmlang.ir.answer import Answer
+from pgmlang.ir.arrays import NO_INTS, Floats, Ints
+from pgmlang.ir.data import Column, Data
+from pgmlang.ir.model import Block, Variables
+from pgmlang.query import questions
+from pgmlang.query.numeric import discretised
+from pgmlang.query.query import Query
+from pgmlang.runtime.call import Invocation, LabelledQuery
+from pgmlang.runtime.methods import FOR_BEST, FOR_DRAWS, FOR_MEANS, FOR_TOTALS, explained
+from pgmlang.runtime.registry import BUILT_INS, built_in
+from pgmlang.syntax import tree
+
+
+@built_in("P(A, B = b | evidence)", methods=FOR_MEANS)
+def probability(call: Invocation) -> LabelledQuery:
+    turns = itertools.count()  # a sampler finishes many versions of its answer, of which the first counts
+
+    def plain(ratio: Weights) -> Floats:
+        chances = ratio.probabilities()
+        if next(turns) == 0 and chances.ndim == 0 and chances < 1e-300 and ratio.logs() > -np.inf:
+            power = float(ratio.logs()) / np.log(10)
+            call.runtime.remark(f"this is 10^{power:.2f}, too small for a number; logP keeps it", call.node.span)
+        return chances
+
+    return _probability(call, plain)
+
+
+@built_in("logP(A = a | evidence)", methods=FOR_MEANS)
+def log_probability(call: Invocation) -> LabelledQuery:
+    return _probability(call, Weights.log_probabilities)
+
+
+def _probability(call: Invocation, numbers: Callable[[Weights], Floats]) -> LabelledQuery:
+    node = call.node
+    if not node.arguments:
+        raise Error(
+            f"{node.name.text} needs a variable or an event",
+            node.span,
+            f"it is written {call.built_in.usage}",
+        )
+    evidence, given = call.conditions(node.given)
+    event: ev.Evidence = ()
+    parts = [NO_INTS]
+    for argument in node.arguments:
+        if isinstance(argument, tree.All):
+            parts.append(call.variables([argument], evidence, given))
+            continue
+        findings, bare = call.read([argument])
+        if any(isinstance(finding, ev.Likelihood) or ev.is_imposed(finding) for finding in findings):
+            raise Error("this is evidence, not an event", argument.span, "put it after the |")
+        event += findings
+        parts.append(call.discrete(bare))
+    targets, variables = np.concatenate(parts), call.network.variables
+    keep = np.concatenate([given, targets])
+    if len(call.distinct(keep)) < len(keep):
+        raise Error(f"{variables.name(int(np.bincount(keep).argmax()))} is listed twice", node.span, "remove one")
+
+    names, domains = variables.describe(keep.tolist())
+
+    def finish(ratio: Weights) -> Any:
+        table = numbers(ratio)
+        impossible = np.isnan(table.reshape(*table.shape[: len(given)], -1)[..., 0]).ravel()
+        rows = nested(table.ravel().tolist(), [domain.keys for domain in domains[len(given) :]], is_whole=False)
+        return nested(
+            [None if is_null else row for row, is_null in zip(rows, impossible, strict=True)],
+            [d.keys for d in domains[: len(given)]],
+        )
+
+    network, evidence, event, _, _ = discretised(call.network, evidence, event)
+    return LabelledQuery(questions.probability(network, evidence, event, targets, given, finish), tuple(names))
+
+
+def nested(leaves: list[Any], keys: Sequence[tuple[str, ...]], is_whole: bool = True) -> Any:
+    """`{state: {state: leaf}}` from leaves in row-major order; unless `is_whole`, a list of as many as they make."""
+    for own in reversed(keys):
+        items = iter(leaves)
+        leaves = [dict(zip(own, items, strict=False)) for _ in range(len(leaves) // len(own))]
+    return leaves[0] if is_whole else leaves
+
+
+@built_in("marginals(all | evidence)", methods=FOR_MEANS)
+def marginals(call: Invocation) -> Query:
+    evidence = call.evidence()
+    targets = call.distinct(call.variables(call.arguments(1, None)[0], evidence, reals=True))
+    _refuse_ranges(call, evidence, targets)
+    network, evidence, _, _, measured = discretised(call.network, evidence)
+    return questions.marginals(network, evidence, targets, measured)
+
+
+def _refuse_ranges(call: Invocation, evidence: ev.Evidence, wanted: Ints) -> None:
+    """A real variable that the evidence confines is no longer Gaussian."""
+    variables = call.network.variables
+    for finding in evidence:
+        heads = variables.heads(finding.variables) if isinstance(finding, ev.Constraint) else NO_INTS
+        for real in np.intersect1d(heads[variables.dims[heads] > 0], wanted)[:1].tolist() if len(heads) else ():
+            hint = f"ask about the others, or expect({variables.name(real)} | ...)"
+            raise Error(f"{call.node.name.text} cannot give {variables.name(real)} within a range", finding.span, hint)
+
+
+@built_in("argmax(A, B | evidence)", methods=FOR_BEST)
+def argmax(call: Invocation) -> Query:
+    evidence = call.evidence()
+    targets = call.variables(call.arguments(1, None)[0], evidence)
+    return questions.most_probable(*discretised(call.network, evidence)[:2], call.distinct(targets))
+
+
+@built_in("logZ(evidence)", methods=FOR_TOTALS)
+def log_partition(call: Invocation) -> Query:
+    evidence = call.evidence(call.node.arguments + call.node.given)
+    return questions.log_partition(*discretised(call.network, evidence)[:2])
+
+
+@built_in("expect(expression | evidence)", methods=FOR_MEANS)
+def expect(call: Invocation) -> Query:
+    (node,), _ = call.arguments(1, 1)
+    evidence, array = call.evidence(), values.as_numbers(call.evaluator.value(node), node.span)
+    network, evidence, _, expr, _ = discretised(
+        call.network, evidence, (), (ex.rename(array.expr, call.network.dense), node.span)
+    )
+    assert expr is not None
+
+    def finish(means: Floats) -> Any:
+        if np.isnan(means).any():
+            hint = "look for a division by zero, the log of a negative number, or infinities that cancel"
+            raise Error(f"{node.span.brief} is undefined in a state that can occur", node.span, hint)
+        return means.reshape(array.shape).tolist()
+
+    return questions.expectation(network, evidence, expr, node.span, finish)
+
+
+@built_in("entropy(A, B | evidence)", methods=FOR_MEANS)
+def entropy(call: Invocation) -> Query:
+    """H(A | C) = H(A, C) - H(C)."""
+    evidence, given = call.conditions(call.node.given)
+    targets = call.variables(call.arguments(1, None)[0], evidence, given)
+    return questions.entropies(
+        *discretised(call.network, evidence)[:2], [(1, np.concatenate([targets, given])), (-1, given)]
+    )
+
+
+@built_in("information(A, B | evidence)", methods=FOR_MEANS)
+def information(call: Invocation) -> Query:
+    """I(A; B | C) = H(A, C) + H(B, C) - H(A, B, C) - H(C)."""
+    evidence, given = call.conditions(call.node.given)
+    a, b = (np.concatenate([call.variables([node], evidence, given), given]) for node in call.arguments(2, 2)[0])
+    groups = [(1, a), (1, b), (-1, np.concatenate([a, b])), (-1, given)]
+    return questions.entropies(*discretised(call.network, evidence)[:2], groups)
+
+
+@built_in("sample(n | evidence)", methods=FOR_DRAWS)
+def sample(call: Invocation) -> Query:
+    (node,), options = call.arguments(1, 1, ("seed", "steps"))
+    rows, model = call.count(node, "the number of rows", 0), call.runtime.state.declared.model
+    if "steps" in options:
+        steps = call.count(options["steps"], "the number of steps", 1)
+        if steps > call.steps:
+            raise HorizonTooShort(steps)
+        if not model.variables.has_time or steps < call.steps:
+            hint = f"the evidence names step {call.steps}" if model.variables.has_time else "the model has no series"
+            raise Error(f"there cannot be {count(steps, 'step')}", options["steps"].span, hint)
+    evidence = call.evidence()
+    _refuse_ranges(call, evidence, call.network.variables.declared)
+    network, evidence, _, _, measured = discretised(call.network, evidence)
+    call.seed = options.get("seed")
+    inquiry = questions.samples(network, evidence, rows, call.random(options), measured)
+    return inquiry._replace(finish=lambda found: _as_data(model.variables, inquiry.finish(found), rows, call.steps))
+
+
+def _as_data(variables: Variables, drawn: list[NDArray[Any]], count: int, steps: int) -> Data:
+    """In a time model, a row for each step of each series."""
+    steps, columns = steps if variables.has_time else 1, []
+    for block, cells in zip(variables.blocks, drawn, strict=True):
+        cells = cells.reshape(-1, block.size, count) if count else np.zeros((1, block.size, 0), cells.dtype)
+        cells = np.broadcast_to(cells, (steps, block.size, count)).transpose(1, 2, 0).reshape(block.size, count * steps)
+        names = block.columns if block.columns and not block.is_span else _spanned(block) or block.names()
+        pairs = zip(names, cells, strict=True)
+        columns += [
+            Column.of_numbers(*pair) if block.domain.dims else Column.of_states(*pair, block.domain) for pair in pairs
+        ]
+    if not variables.has_time:
+        return Data(tuple(columns), count)
+    by = next(
+        name for name in ("series" + "_" * n for n in range(len(columns) + 1)) if all(c.name != name for c in columns)
+    )
+    return Data((Column.of_numbers(by, np.repeat(np.arange(1.0, count + 1), steps)), *columns), count * steps, by=by)
+
+
+def _spanned(block: Block) -> list[str]:
+    """Names from the first of a span to its last, so that the model can read its own samples."""
+    if not block.is_span or block.size == 1:
+        return list(block.columns[:1])
+    first, last = (re.fullmatch(r"(.*?)(\d+)", name) for name in block.columns)
+    if first and last and first[1] == last[1] and int(last[2]) - int(first[2]) + 1 == block.size:
+        return [f"{first[1]}{n:0{len(first[2])}}" for n in range(int(first[2]), int(last[2]) + 1)]
+    return [block.columns[0], *block.names()[1:-1], block.columns[1]]
+
+
+@built_in("explain(query)", is_query=False)
+def explain(call: Invocation) -> Answer:
+    (node,), _ = call.arguments(1, 1)
+    if isinstance(node, tree.Call) and node.name.text == "fit":
+        from pgmlang.calls.learning import explained_fit
+
+        return Answer(explained_fit(Invocation(node, call.evaluator)), is_inferred=False)
+    if not (isinstance(node, tree.Call) and node.name.text in BUILT_INS and BUILT_INS[node.name.text].is_query):
+        call.evaluator.value(node) if isinstance(node, tree.Call) and node.name.text not in BUILT_INS else None
+        raise Error("explain needs a query", node.span, "write explain(P(A | B = b))")
+    runtime = call.runtime
+    query, before = Invocation(node, call.evaluator), runtime.state
+    inquiry = query.query().inquiry
+    plan = UNKNOWN if runtime.is_check else explained(query, inquiry)
+    runtime.state = before  # a plan draws no random numbers
+    return Answer(plan, is_inferred=False)

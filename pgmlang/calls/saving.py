@@ -1,0 +1,294 @@
+"""Writes a model as a program that needs no other file: its declarations, then what has been fitted."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from pgmlang.elaborate import values
+from pgmlang.elaborate.values import Value
+from pgmlang.errors import Error
+from pgmlang.ir import evidence as ev
+from pgmlang.ir.answer import Answer
+from pgmlang.ir.arrays import Floats
+from pgmlang.ir.data import Data
+from pgmlang.ir.domain import Domain, is_plain_name, spell
+from pgmlang.ir.model import Block, Kind, Model, Variables
+from pgmlang.passes.complete import learned_params
+from pgmlang.runtime.declared import Declared, Entry, key_defined_by
+from pgmlang.runtime.marks import HEADING, marked
+from pgmlang.runtime.state import State
+from pgmlang.syntax import tree
+
+_MOST_NAMED_ROWS = 2000
+
+
+def program_text(declared: Declared) -> str:
+    lines = [HEADING]
+    lets: dict[str, Answer] = {}
+    for entry in declared.history:
+        own = list(_declaration(declared, entry))
+        for name in sorted(_lets_needed(declared, entry)) if own else ():
+            if lets.get(name) is not entry.lets[name]:
+                lets[name] = entry.lets[name]
+                lines.append(marked(f"let {spelt_name(name)} = {_value(lets[name].value, entry)}", lets[name]))
+        lines += own
+    fitted = list(_fitted(declared := declared.without_stale_fit()))
+    if fitted:
+        fitted[-1] += f"  # by {declared.fit_method}"
+    return "\n".join([*lines, *[""] * bool(fitted), *fitted, ""])
+
+
+def session_text(state: State, keep: Callable[[str, Data | list[Data]], str]) -> str:
+    """With its values and its evidence. `keep` gives the statement that gets some data back."""
+    declared, lines = state.declared, []
+    for name, statement in state.texts.items():
+        if (let := state.lets.get(name)) is None:
+            continue
+        value, text = let.value, statement.span.text
+        if isinstance(value, Data) or (isinstance(value, list) and value and all(isinstance(v, Data) for v in value)):
+            lines.append(marked(keep(name, value), let.without_fit()))
+        else:
+            plain = _literal(values.to_python(value)) if values.is_plain(value) else None
+            is_written = plain is not None and not re.search(r"\bnull\b|\{\}", plain)
+            lines.append(marked(f"let {spelt_name(name)} = {plain}", let) if is_written else text)
+    variables = declared.model.variables
+    for finding in state.evidence:
+        words = finding.span.text if finding.span else ""
+        if isinstance(finding, ev.Assignment) and not variables.has_time:
+            pairs = zip(finding.variables.tolist(), finding.states.tolist(), strict=True)
+            words = ", ".join(
+                f"{_reference(declared, variables, v)} = {_key(declared, variables.domain(v).states[s])}"
+                for v, s in pairs
+            )
+        words = f"do({words})" if ev.is_imposed(finding) and not words.startswith("do(") else words
+        lines.append(marked(f"observe({words})", state.evidence_bases.get(finding.span)))
+    return program_text(declared) + "".join(f"{line}\n" for line in lines)
+
+
+def _lets_needed(declared: Declared, entry: Entry) -> set[str]:
+    statement = entry.step.statement
+    if isinstance(statement, tree.FromData | tree.ConstDecl | tree.Import):
+        return set()
+    names = tree.names_in(statement)
+    for template in (d.value for d in declared.builder.names.values() if isinstance(d.value, tree.Template)):
+        names |= tree.names_in(template) if "use" in statement.span.text[:3] else set()
+    return {
+        name
+        for name in names & entry.lets.keys()
+        if not isinstance(entry.lets[name].value, Data) or f"{name}." in statement.span.text
+    }
+
+
+def spelt_name(name: str) -> str:
+    if "`" in name or "\n" in name:
+        hint = "rename its column, or declare it under another name with `columns`"
+        raise Error(f"a program cannot name {json.dumps(name, ensure_ascii=False)}, so nothing is saved", None, hint)
+    return name if is_plain_name(name) else f"`{name}`"
+
+
+def _literal(plain: Any) -> str:
+    if isinstance(plain, dict):
+        return (
+            "{"
+            + ", ".join(f"{json.dumps(key, ensure_ascii=False)}: {_literal(item)}" for key, item in plain.items())
+            + "}"
+        )
+    if (
+        isinstance(plain, list)
+        and plain
+        and not all(type(item) in (int, float) and abs(item) < np.inf for item in plain)
+    ):
+        return "[" + (",\n " if isinstance(plain[0], list) else ", ").join(map(_literal, plain)) + "]"
+    return (
+        {np.inf: "-log(0)", -np.inf: "log(0)"}.get(plain, repr(plain))
+        if isinstance(plain, float)
+        else json.dumps(plain, ensure_ascii=False)
+    )
+
+
+def _value(value: Value, entry: Entry) -> str:
+    if (
+        not values.is_plain(value)
+        or isinstance(value, Data)
+        or "null" in (text := _literal(values.to_python(value))).split()
+    ):
+        hint = "give the part that it uses to a const, and use that"
+        raise Error("a declaration uses a `let` that cannot be written out", None, hint).note(
+            "it is this one", entry.step.statement.span
+        )
+    return text
+
+
+def _is_superseded(declared: Declared, entry: Entry) -> bool:
+    """Whether a later input has replaced all that the entry did. A file cannot replace a part."""
+    builder, statement = declared.builder, entry.step.statement
+    if (key := key_defined_by(statement)) is not None and builder.names[key].statement is not statement:
+        return True
+    inner = statement.declaration if isinstance(statement, tree.Repeated) else statement
+    is_simple = isinstance(inner, tree.TableDecl | tree.Function | tree.PriorDecl)
+    is_live = [builder.turn_of(made) == entry.turn for made in builder.made.get(id(statement), ())]
+    if entry.step.model or (all(is_live) and (is_live or not is_simple)):
+        return False
+    if is_simple and not any(is_live):
+        return True
+    message = "a later input has replaced a part of a statement, which a file cannot say"
+    raise Error(message, None, "state the whole of it again, or edit its source").note("it is this one", statement.span)
+
+
+def _declaration(declared: Declared, entry: Entry) -> Iterator[str]:
+    """The entry's own text where that stands alone and still counts."""
+    builder, (statement, _, imported) = declared.builder, entry.step
+    name = statement.name.text if isinstance(statement, tree.ConstDecl | tree.Variable | tree.ParamDecl) else None
+    if _is_superseded(declared, entry):
+        return
+    if imported is not None:
+        yield from _imported(declared, imported.model)
+    elif isinstance(statement, tree.FromData):
+        blocks = [block for name, block in builder.blocks.items() if builder.names[name].statement is statement]
+        time = next((name for name, d in builder.names.items() if isinstance(d.value, values.Step)), None)
+        yield from (_variable(block, time) for block in blocks)
+    elif isinstance(statement, tree.ConstDecl) and name and values.is_plain(value := builder.value_of(name)):
+        is_own = name not in declared.consts and not tree.names_in(statement) & entry.lets.keys()
+        basis = builder.bases.get(id(statement))
+        text = statement.span.text if is_own else f"const {spelt_name(name)} = {_value(value, entry)}"
+        yield marked(text, basis.answer if basis else None)
+    elif isinstance(statement, tree.Variable | tree.ParamDecl) and name:
+        head = spelt_name(name) + (
+            f"[{', '.join(length.span.text for length in statement.shape)}]" if statement.shape else ""
+        )
+        if isinstance(statement, tree.ParamDecl):
+            kind, start = statement.kind, statement.start
+            yield f"param {head}{f' : {kind.text}' if kind else ''}{f' = {start.span.text}' if start else ''}"
+        else:
+            columns = (
+                f" columns {', '.join(column.span.text for column in statement.columns)}" if statement.columns else ""
+            )
+            yield f"{'latent' if statement.latent else 'var'} {head} : {statement.domain.span.text}{columns}"
+    else:
+        yield statement.span.text
+
+
+def _variable(block: Block, time: str | None) -> str:
+    if block.is_series and time is None:
+        raise Error(f"the time axis of {block.name} has no name outside its template", None, "add: time t")
+    states = "real" if block.domain.dims else "{" + ", ".join(map(spell, block.domain.states)) + "}"
+    return f"var {spelt_name(block.name)}{f'[{spelt_name(time)}]' if block.is_series and time else ''} : {states}"
+
+
+def _imported(declared: Declared, model: Model) -> Iterator[str]:
+    builder, variables = declared.builder, model.variables
+    yield from (_variable(block, None) for block in variables.blocks)
+    shift = builder.blocks[variables.blocks[0].name].first
+    for kind, scopes, _, cells, span, _ in model.plates:
+        assert isinstance(cells, np.ndarray)
+        scope = scopes[0].tolist()
+        if kind is Kind.TABLE and builder.plates[builder.table_of[scope[-1] + shift]].span == span:
+            yield f"P({_head(declared, variables, scope)}) = {_table(declared, variables, scope, cells[0])}"
+        elif kind is Kind.FACTOR and scope:
+            names = ", ".join(_reference(declared, variables, v) for v in scope)
+            yield f"factor({names}) = {_literal(cells[0].tolist())}"
+        elif kind is Kind.FACTOR:
+            yield f"energy -log({float(cells[0])!r})"
+
+
+def _reference(declared: Declared, variables: Variables, variable: int) -> str:
+    block = variables.block_of(variable)
+    assert block is not None
+    index = block.name_of(variable).removeprefix(block.name)
+    if index.startswith("[t"):
+        time = next((name for name, d in declared.builder.names.items() if isinstance(d.value, values.Step)), None)
+        index = f"[{spelt_name(time or _SPARE_TIME)}{index[2:]}"
+    is_member = (
+        all(map(is_plain_name, block.name.split("."))) and block.name.rpartition(".")[0] in declared.builder.names
+    )
+    return (block.name if is_member else spelt_name(block.name)) + index
+
+
+_SPARE_TIME = "time step"
+
+
+def _head(declared: Declared, variables: Variables, scope: Sequence[int]) -> str:
+    *parents, child = (_reference(declared, variables, variable) for variable in scope)
+    return f"{child} | {', '.join(parents)}" if parents else child
+
+
+def _key(declared: Declared, state: Any) -> str:
+    """Quoted wherever a name of the program could be meant."""
+    return (
+        json.dumps(state, ensure_ascii=False)
+        if state in declared.builder.names or state in declared.let_names
+        else spell(state)
+    )
+
+
+def _table(declared: Declared, variables: Variables, scope: Sequence[int], cells: Floats) -> str:
+    *parents, child = map(variables.domain, scope)
+    rows = [
+        _gaussian(row, child) if child.dims else _literal(row.tolist()) for row in cells.reshape(-1, cells.shape[-1])
+    ]
+    if not parents:
+        pairs = zip(child.states, cells.tolist(), strict=False)
+        return (
+            rows[0]
+            if child.dims
+            else "{" + ", ".join(f"{_key(declared, state)}: {cell!r}" for state, cell in pairs) + "}"
+        )
+    if len(rows) > _MOST_NAMED_ROWS and not child.dims:
+        return _literal(cells.tolist())
+    keys = [", ".join(setting) + ":" for setting in product(*([_key(declared, s) for s in p.states] for p in parents))]
+    width, order = (
+        max(map(len, keys)),
+        "" if child.dims else f"  # {', '.join(json.dumps(s, ensure_ascii=False) for s in child.states)[:200]}",
+    )
+    return "\n".join(["{" + order, *(f"  {key:{width}} {row}" for key, row in zip(keys, rows, strict=True)), "}"])
+
+
+def _gaussian(row: Floats, domain: Domain) -> str:
+    d = domain.dims
+    mean, matrix = (
+        (row[:d].tolist(), row[d : d + d * d].reshape(d, d).tolist()) if domain.is_vector else row[:2].tolist()
+    )
+    if len(row) > d + d * d:
+        return f"normal_wishart(mean = {mean}, scale = {matrix}, count = {float(row[-2])!r}, dof = {float(row[-1])!r})"
+    return f"normal({mean}, cov = {matrix})" if domain.is_vector else f"normal({mean}, sd = {float(np.sqrt(row[1]))!r})"
+
+
+def _fitted(declared: Declared) -> Iterator[str]:
+    variables, learned, tables = declared.model.variables, declared.learned, declared.learned_tables
+    if (
+        (tables or learned.factors or declared.edges)
+        and variables.has_time
+        and not any(isinstance(d.value, values.Step) for d in declared.builder.names.values())
+    ):
+        yield f"time {spelt_name(_SPARE_TIME)}"
+    parents: dict[int, list[str]] = {}
+    for parent, child in declared.learned_pairs.tolist():
+        parents.setdefault(child, []).append(_reference(declared, variables, parent))
+    yield from (
+        f"fitted {', '.join(own)} -> {_reference(declared, variables, child)}" for child, own in parents.items()
+    )
+    for scope, cells, posterior, _, placeholders in tables.values():
+        head = _head(declared, variables, scope)
+        yield f"fitted P({head}) = {_table(declared, variables, scope, cells)}"
+        if posterior is not None:
+            yield f"fitted posterior({head}) = {_table(declared, variables, scope, posterior)}"
+        if placeholders is not None:
+            yield f"fitted unseen({head}) = {_literal(placeholders.astype(int).tolist())}"
+    for scope, cells in learned.factors.items():
+        if scope in declared.free_scopes:
+            names = ", ".join(_reference(declared, variables, variable) for variable in scope)
+            yield f"fitted factor({names}) = {_literal(cells.tolist())}"
+    params = learned_params(declared.model, learned)
+    for name, own in params.items():
+        yield f"fitted {spelt_name(name)} = {_literal(own.values.tolist())}"
+        if own.posterior is not None:
+            yield f"fitted posterior({spelt_name(name)}) = {_literal(own.posterior.tolist())}"
+    if learned.covariance is not None and params.keys() >= set(learned.jointly_normal):
+        names = ", ".join(map(spelt_name, learned.jointly_normal))
+        yield f"fitted posterior({names}) = {_literal(learned.covariance.tolist())}"

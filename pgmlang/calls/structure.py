@@ -1,0 +1,93 @@
+"""The calls that judge and learn a graph from data."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from pgmlang.calls.predicting import bench_of
+from pgmlang.density.streaming import code_in_parts
+from pgmlang.execution.checkpoint import NO_JOURNAL, Journal
+from pgmlang.ir.answer import Answer
+from pgmlang.ir.learned import LearnedEdges
+from pgmlang.lower.encoding import EncodedData, encode
+from pgmlang.runtime.call import Invocation, Options
+from pgmlang.runtime.checkpoints import journal_of
+from pgmlang.runtime.declared import Declared
+from pgmlang.runtime.methods import as_answer, options_of
+from pgmlang.runtime.registry import built_in
+
+if TYPE_CHECKING:
+    from pgmlang.structure.learning import Learner, Search
+
+_TIMED = ("seconds", "seed")
+SEARCHES = {
+    "hill_climb": (), "tabu": _TIMED, "iterated": _TIMED, "beam": ("width", *_TIMED), "genetic": _TIMED,
+    "branch_and_bound": _TIMED,
+}  # fmt: skip
+SEARCH_OPTIONS = ("by", "max_parents", "seed")
+
+
+def search_of(call: Invocation, options: Options) -> Search:
+    from pgmlang.structure.learning import Search
+
+    call.seed, method = options.get("seed"), call.method[0]
+    by = call.word(options.get("by"), ("log_marginal", "bic", "aic")) or "log_marginal"
+    most = call.count(options["max_parents"], "the most parents", 0) if "max_parents" in options else None
+    return Search(method if method in SEARCHES else "iterated", by, most, options_of(call), call.fixed_seed())
+
+
+def _learner(call: Invocation, declared: Declared, coded: EncodedData, journal: Journal = NO_JOURNAL) -> Learner:
+    from pgmlang.structure.learning import Learner
+
+    return Learner(bench_of(call, declared)._replace(patience=np.inf, journal=journal), coded, call.runtime.progress)
+
+
+@built_in("score(data)", is_query=False, reads="declarations")
+def score(call: Invocation) -> Answer:
+    from pgmlang.structure.nodes import arcs_of
+
+    data = call.data(call.arguments(1, 1)[0][0])
+    declared = call.runtime.state.declared
+    learner = _learner(call, declared, code_in_parts(declared.model, data))
+    scores = learner.score(arcs_of(declared.model), call.fixed_seed())
+    return Answer(scores, quality="exact" if learner.is_exact else "approximate")
+
+
+@built_in("learn_edges(data, by = bic, max_parents = 3)", is_query=False, reads="declarations", methods=SEARCHES)
+def learn_edges(call: Invocation) -> Answer:
+    (node,), options = call.arguments(1, 1, (*SEARCH_OPTIONS, "checkpoint"))
+    runtime, search = call.runtime, search_of(call, options)
+    runtime.state = runtime.state._replace(is_vague=runtime.is_check)
+    data, declared = call.data(node), runtime.state.declared.with_edges(None)
+    with journal_of(call, options, declared, data) as journal:
+        answer, added = _learner(call, declared, encode(declared.model, data), journal).learn(search)
+    edges = LearnedEdges(np.array(sorted(added), np.int64).reshape(-1, 2), call.node.span, search)
+    runtime.state = runtime.state._replace(declared=declared.with_edges(edges))
+    return as_answer(answer)
+
+
+@built_in("bootstrap(data, 100)", is_query=False, reads="declarations", methods=SEARCHES)
+def bootstrap(call: Invocation) -> Answer:
+    (node, *rest), options = call.arguments(1, 2, SEARCH_OPTIONS)
+    search, count = (
+        search_of(call, options),
+        int(call.number(rest[0], "the number of replicates", 1, 1e6, True)) if rest else 100,
+    )
+    data, declared = call.data(node), call.runtime.state.declared.with_edges(None)
+    learner = _learner(call, declared, encode(declared.model, data))
+    return as_answer(learner.bootstrap(search, count, call.random(options)))
+
+
+@built_in(
+    "graph_posterior(data)", is_query=False, reads="declarations", methods={"exact": (), "mcmc": ("steps", "seed")}
+)
+def graph_posterior(call: Invocation) -> Answer:
+    from pgmlang.structure.averaging import Averager
+
+    (node,), options = call.arguments(1, 1, ("max_parents", "seed"))
+    search, data = search_of(call, options), call.data(node)
+    steps, search = search.options, search._replace(options={})
+    learner = _learner(call, declared := call.runtime.state.declared, encode(declared.model, data))
+    return as_answer(Averager(learner, search).answer(call.method[0], steps.get("steps")))

@@ -1,0 +1,85 @@
+"""`elbo`, and the product distribution that it is given."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import numpy as np
+
+from pgmlang.elaborate import values
+from pgmlang.elaborate.values import UNKNOWN, Deferred, HorizonTooShort
+from pgmlang.errors import Error, Span, did_you_mean, listing
+from pgmlang.ir import evidence as ev
+from pgmlang.ir.answer import Answer
+from pgmlang.ir.arrays import Floats
+from pgmlang.ir.domain import Domain
+from pgmlang.passes.tabulate import ROW_TOLERANCE
+from pgmlang.query import questions
+from pgmlang.query.numeric import discretised
+from pgmlang.runtime.call import Invocation
+from pgmlang.runtime.methods import asking_of
+from pgmlang.runtime.registry import built_in
+
+_USAGE = "write {A: [0.3, 0.7], B: {yes: 0.6, no: 0.4}}, or pass the value of marginals"
+
+
+@built_in("elbo(q | evidence)", is_query=False, takes_evidence=True, reads="numbers")
+def elbo(call: Invocation) -> Answer:
+    (node,), _ = call.arguments(1, 1)
+    evidence, given = call.evidence(), call.evaluator.value(node)
+    if given is UNKNOWN or call.runtime.is_check:
+        raise Deferred
+    if not isinstance(given, dict) or not values.is_plain(given):
+        raise Error(
+            f"expected a distribution for each variable, but this is {values.describe(given)}", node.span, _USAGE
+        )
+    q = _product(call, values.to_python(given), node.span)
+
+    from pgmlang.query.methods.elbo import terms
+
+    inquiry = questions.log_partition(*discretised(call.network, evidence)[:2], np.array(list(q), np.int64))
+    normaliser = questions.log_partition(*discretised(call.network, tuple(filter(ev.is_imposed, evidence)))[:2])
+    found = terms(asking_of(call, inquiry, is_own=True), normaliser, q)
+    call.vet(inquiry.posterior)
+    if found["elbo"] is None:
+        call.remark("the null terms are past the budget; `logZ(...) using mean_field` gives a bound that needs no Z")
+    return Answer(found)
+
+
+def _product(call: Invocation, given: dict[str, Any], span: Span) -> dict[int, Floats]:
+    """A key names one variable, or an array of them with a row for each. A real variable keeps its own distribution."""
+    variables, blocks = call.network.variables, call.runtime.state.declared.builder.blocks
+    indexed = filter(None, (re.match(r"(.*)\[(\d{1,9})", key) for key in given))
+    steps = max((int(key[2]) for key in indexed if key[1] in blocks and blocks[key[1]].is_series), default=1)
+    if steps > call.steps:
+        raise HorizonTooShort(steps)
+    ids = {
+        name: [v]
+        for name, v in zip(variables.describe(variables.declared.tolist())[0], variables.declared.tolist(), strict=True)
+    }
+    ids |= {block.name: list(block.ids) for block in variables.blocks}
+    q: dict[int, Floats] = {}
+    for key, rows in given.items():
+        if (own := ids.get(key.replace(", ", ",") if key.endswith("]") else key)) is None:
+            raise Error(f"there is no variable {key}", span, did_you_mean(key, ids, _USAGE))
+        if not variables.dims[own[0]]:
+            q |= zip(own, _rows(key, rows, variables.domain(own[0]), len(own), span), strict=True)
+    return q
+
+
+def _rows(name: str, rows: Any, domain: Domain, count: int, span: Span) -> Floats:
+    if isinstance(rows, dict):
+        for stranger in rows.keys() - set(domain.keys):
+            raise Error(f"{name} has no state {stranger}", span, domain.suggest(stranger))
+        rows = [rows.get(state) for state in domain.keys]
+    try:
+        chances = np.array(rows, float)
+        chances = np.broadcast_to(chances.reshape(-1, chances.shape[-1]), (count, len(domain)))
+    except (ValueError, TypeError, IndexError):
+        chances = np.array([[np.nan]])
+    sums = chances.sum(axis=1, keepdims=True)
+    if not ((chances >= 0).all() and (np.abs(sums - 1) <= ROW_TOLERANCE).all()):
+        hint = f"give a probability for each of {listing(domain.keys)}, summing to 1"
+        raise Error(f"this is no distribution for {name}", span, hint)
+    return np.array(chances / sums)

@@ -1,1 +1,0 @@
-"""Lowers energy models for learning and for use on data, and chooses their methods."""

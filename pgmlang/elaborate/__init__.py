@@ -1,0 +1,1 @@
+"""Turns syntax into the IR."""

@@ -1,0 +1,311 @@
+"""Evaluates an expression's syntax to a value, in all the lanes of a scope at once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pgmlang import limits
+from pgmlang.elaborate import functions, indexing, loops, operators, values
+from pgmlang.elaborate.builder import ModelBuilder, template_key
+from pgmlang.elaborate.library import library_names
+from pgmlang.elaborate.names import Beside, Names, Reading
+from pgmlang.elaborate.scope import TOP, Scope
+from pgmlang.elaborate.values import UNKNOWN, Array, Deferred, Namespace, Series, Split, Value, as_array, as_numbers
+from pgmlang.errors import Error, Span, did_you_mean
+from pgmlang.ir import expr as ex
+from pgmlang.ir.answer import Answer
+from pgmlang.ir.arrays import Floats, Ints
+from pgmlang.ir.domain import NAMED_DOMAINS, REAL, Domain, State, spell, state_named
+from pgmlang.syntax import tree
+
+
+class Context(NamedTuple):
+    """A declaration has only the first four. A command also has `ask`, which answers a call of one of `queries`;
+    the number of `steps` that a bare series stands for; and `theta`, which gives the params' present values."""
+
+    builder: ModelBuilder
+    lets: Mapping[str, Answer]
+    queries: Collection[str]
+    readings: list[Reading]  # where evaluation records the answers that it draws on
+    ask: Callable[[tree.Call, Evaluator], Value] | None = None
+    steps: int | None = None
+    theta: Callable[[], Floats] | None = None
+    compared: list[tuple[tree.Expr, Value]] | None = None  # where comparisons record their sides
+
+
+class Evaluator:
+    def __init__(self, context: Context, scope: Scope = TOP) -> None:
+        self.context, self.scope = context, scope
+        self.names = Names(context.builder, context.lets, scope, context.readings)
+
+    def within(self, scope: Scope) -> Evaluator:
+        return Evaluator(self.context, scope)
+
+    def replacing(self, **changes: Any) -> Evaluator:
+        return Evaluator(self.context._replace(**changes), self.scope)
+
+    def value(self, node: tree.Argument, beside: Beside | None = None) -> Value:
+        """The node's value. Names of states of the variable `beside` it stand for those states."""
+        found = self.unexpanded(node, beside)
+        return found.through(self.context.steps) if isinstance(found, Series) and self.context.steps else found
+
+    def unexpanded(self, node: tree.Argument, beside: Beside | None = None) -> Value:
+        """The same, but a bare series stays one."""
+        try:
+            return self._value(node, beside)
+        except Deferred:
+            return UNKNOWN
+
+    def _present(self, value: Value, span: Span) -> Value:
+        """In a command, a param stands for its present values."""
+        if self.context.theta is None or not isinstance(value, Array) or not ex.has_params(value.expr):
+            return value
+        bound = replace(value, expr=ex.bind(value.expr, self.context.theta()))
+        if bound.is_constant and np.isnan(bound.values).any():
+            raise Error(f"{span.brief} has no values yet", span, "`fit` the model, or give the param a start value")
+        return bound
+
+    def _value(self, node: tree.Argument, beside: Beside | None) -> Value:
+        match node:
+            case tree.Name():
+                return self._present(self.names.resolve(node, beside), node.span)
+            case tree.Number():
+                return values.number(node.value)
+            case tree.Numbers():
+                return values.numbers(node.values[None])
+            case tree.String():
+                state = state_named(node.text)
+                if beside is not None and state not in beside.domain.positions and isinstance(state, str):
+                    raise beside.lacks(state, node.span)
+                return values.states([state], ())
+            case tree.Index():
+                return indexing.index(self, node, beside)
+            case tree.Field():
+                base = self.value(node.base)
+                if isinstance(base, Namespace):
+                    return self._present(self.names.member(base, node.name), node.span)
+                return indexing.field(base, node.name.text, node.name.span)
+            case tree.Chain():
+                return operators.chain(self, node)
+            case tree.Unary():
+                return operators.unary(self, node)
+            case tree.Comparison():
+                return operators.comparison(self, node)
+            case tree.Choice():
+                return operators.choice(self, node, lambda branch: self.value(branch, beside), beside)
+            case tree.Range():
+                low, counts = self.bounds(node)
+                length = int(values.uniform(values.numbers(counts)))
+                limits.require(len(low) * length, limits.ELEMENTS, "elements", node.span)
+                return values.numbers(low[:, None] + np.arange(length))
+            case tree.List():
+                return values.gather([self.value(item, beside) for item in node.items], node.span)
+            case tree.Comprehension():
+                return loops.comprehension(self, node, beside)
+            case tree.Set():
+                return self._set(node, beside)
+            case tree.NamedRows():
+                return self._record(node)
+            case tree.Call():
+                return self._call(node)
+            case tree.All():
+                hint = "it stands in a query, as in marginals(all); for a name, write `all` in backticks"
+                raise Error("`all` cannot stand here", node.span, hint)
+            case tree.Blank():
+                raise Error("`_` cannot stand here", node.span, "it stands in a row's key, an index or evidence")
+            case tree.Equation() | tree.Weighting():
+                raise Error("expected a value here", node.span, "to compare, write ==")
+
+    def _set(self, node: tree.Set, beside: Beside | None) -> Array:
+        items: list[Array] = []
+        for item in node.items:
+            found = self.names.bound(item.text) if isinstance(item, tree.Name) else None
+            if isinstance(item, tree.Name) and beside is None and not (found and values.is_plain(found[0])):
+                items.append(values.states([state_named(item.text)], ()))
+            else:
+                items.append(as_array(self.value(item, beside), item.span))
+        return values.stack(items, node.span)
+
+    def _record(self, node: tree.NamedRows) -> dict[str, Any]:
+        record: dict[str, Any] = {}
+        for row in node.rows:
+            if len(row.keys) > 1:
+                raise Error("only a table's rows take several keys", row.span, "nest them: {a: {b: 1}}")
+            key = row.keys[0]
+            text = key.text if isinstance(key, tree.Name) else str(self.state(key))
+            if text in record:
+                raise Error(f"the key {text} is given twice", key.span, "remove one")
+            record[text] = self.value(row.value)
+        return record
+
+    def _call(self, node: tree.Call) -> Value:
+        name = node.name.text
+        if name in functions.FUNCTIONS:
+            return functions.call(self, node)
+        if name not in self.context.queries:
+            if self.context.builder.is_open or name in self.context.builder.doubtful:
+                return UNKNOWN
+            known = [*self.context.queries, *functions.FUNCTIONS]
+            hint = did_you_mean(name, known, "docs/language.md lists the functions")
+            if template_key(name) in self.context.builder.names or name in library_names():
+                hint = f"{name} is a template: write use {name}(...)"
+            elif name in ("normal", "dirichlet", "bdeu", "beta", "normal_wishart"):
+                hint = "a distribution stands in a prior, or as the table of a `real` or `vector` variable"
+            elif self.names.bound(name):
+                hint = f"to index an array, write {name}[...]"
+            raise Error(f"there is no function {name}", node.name.span, hint)
+        if self.context.ask is None:
+            hint = f"keep its value first, with: let {'d' if name == 'read' else 'p'} = {node.span.brief}"
+            raise Error(
+                f"{'`read`' if name == 'read' else 'a query'} cannot stand inside a declaration", node.span, hint
+            )
+        if self.scope.lanes > 1:
+            raise Split(np.arange(self.scope.lanes))
+        return self.context.ask(node, self)
+
+    def defined(self, array: Array, span: Span) -> Array:
+        """The array, unless it is a constant that arithmetic has left undefined."""
+        if array.is_constant and (undefined := np.isnan(array.values)).any():
+            when = self.scope.when(int(np.argwhere(undefined)[0, 0]))
+            hint = "look for a division by zero, the log or root of a negative number, or infinity times zero"
+            raise Error(f"{span.brief} is undefined{when}", span, hint)
+        return array
+
+    def constant(self, node: tree.Argument, what: str, beside: Beside | None = None) -> Array:
+        array = as_array(self.value(node, beside), node.span)
+        if not array.is_constant:
+            raise Error(f"{what} cannot depend on a variable", node.span, "use a number, a const or an index")
+        return array
+
+    def integers(self, node: tree.Argument, what: str) -> Ints:
+        """A whole number in each lane, or one for all."""
+        array = self.constant(node, what)
+        if array.shape:
+            raise Error(
+                f"{what} must be one number, not {values.describe(array)}", node.span, "an array is x[N], from 1"
+            )
+        return self.whole(array, node.span, what)
+
+    def whole(self, array: Array, span: Span, what: str) -> Ints:
+        """A constant's (lanes, *shape) values, which must be whole."""
+        found = as_numbers(array, span).values
+        if (wrong := np.floor(found) != found).any():
+            place = tuple(np.argwhere(wrong)[0])
+            message = f"{what} must be a whole number, not {found[place]:g}{self.scope.when(int(place[0]))}"
+            raise Error(message, span, "to round a / b down, write (a - a % b) / b")
+        return np.minimum(np.maximum(found, -2e18), 2e18).astype(np.int64)
+
+    def integer(self, node: tree.Argument, what: str) -> int:
+        found = self.integers(node, what)
+        if (found != found[0]).any():
+            raise Split(found)
+        return int(found[0])
+
+    def bounds(self, node: tree.Range) -> tuple[Ints, Ints]:
+        """A range's first number and its length, in each lane or one for all."""
+        low, high = np.broadcast_arrays(*(self.integers(end, "the end of a range") for end in node[1:]))
+        return low, np.maximum(high - low + 1, 0)
+
+    def state(self, node: tree.Argument) -> State:
+        return self._states(self.constant(node, "a state"), node.span, shape=())[0]
+
+    def _states(self, array: Array, span: Span, shape: tuple[int, ...]) -> list[State]:
+        if len(array.shape) != len(shape):
+            wanted = "a set of states" if shape else "a state"
+            hint = "write states as {yes, no}, 1..6, bit, spin or bool" if shape else "write a name or an integer"
+            raise Error(f"expected {wanted}, but this is {values.describe(array)}", span, hint)
+        found = values.uniform(array).ravel()
+        if array.labels is not None or array.is_truth:
+            return [(array.labels or NAMED_DOMAINS["bool"]).states[at] for at in found.astype(int).tolist()]
+        if (wrong := found[(np.abs(found) >= 1e15) | (np.floor(found) != found)]).size:
+            hint = f'a state is a name, an integer or a string: write "{wrong[0]:g}"'
+            raise Error(f"{wrong[0]:g} cannot be a state", span, hint)
+        return [int(state) for state in found.tolist()]
+
+    def domain(self, node: tree.Expr) -> Domain:
+        """The states after a declaration's colon, where a name in a set is always a state."""
+        if isinstance(node, tree.Name) and node.text in NAMED_DOMAINS:
+            return NAMED_DOMAINS[node.text]
+        if isinstance(node, tree.Name) and node.text == "real":
+            return REAL
+        if isinstance(node, tree.Call) and node.name.text == "vector" and len(node.arguments) == 1:
+            dims = self.integer(node.arguments[0], "a vector's length")
+            if not 1 <= dims <= limits.COMPONENTS:
+                raise Error(
+                    f"a vector cannot have {dims:,} components", node.span, f"the limit is {limits.COMPONENTS:,}"
+                )
+            return replace(REAL, dims=dims, is_vector=True)
+        if isinstance(node, tree.List) and any(
+            isinstance(i, tree.Name) and not self.names.may_exist(i.text) for i in node.items
+        ):
+            raise Error("a variable's states go in braces", node.span, f"write {{{node.span.brief[1:-1]}}}")
+        if isinstance(node, tree.Name) and not self.names.may_exist(node.text):
+            hint = did_you_mean(
+                node.text, [*NAMED_DOMAINS, "real"], "write {yes, no}, 1..6, bit, spin, bool, real or vector(2)"
+            )
+            raise Error(f"there is no domain {node.text}", node.span, hint)
+        if isinstance(node, tree.Range):
+            limits.require(int(self.bounds(node)[1].max()), limits.STATES, "states", node.span)
+        if isinstance(node, tree.Set):
+            found = [state_named(i.text) if isinstance(i, tree.Name) else self.state(i) for i in node.items]
+        else:
+            found = self._states(self.constant(node, "a set of states"), node.span, shape=(1,))
+        limits.require(len(found), limits.STATES, "states", node.span)
+        domain = Domain(tuple(found))
+        if not found:
+            raise Error("a variable needs at least one state", node.span, "a range runs upwards, as in 1..3")
+        if len(domain.positions) < len(found):
+            twice = next(state for at, state in enumerate(found) if domain.positions[state] != at)
+            raise Error(f"the state {spell(twice)} is listed twice", node.span, "remove one")
+        return domain
+
+    def positions(self, node: tree.Argument, beside: Beside) -> Array:
+        """Given states of the variable, as positions in its domain."""
+        return self.require_states(self.constant(node, "a state", beside), beside, node.span)
+
+    def require_states(self, array: Array, beside: Beside, span: Span) -> Array:
+        found = values.as_positions(array, beside.domain, span)
+        if array.labels is not beside.domain and (missing := np.isnan(found.values)).any():
+            place = np.argwhere(missing)[0]
+            wrong = values.to_python(array.pick(array.places()[tuple(place)][None]))
+            raise beside.lacks(wrong, span, self.scope.when(int(place[0])))
+        return found
+
+    def variables(self, nodes: Sequence[tree.Argument]) -> list[Array]:
+        """The variables that the nodes name, in order, as arrays with one domain each."""
+        found = []
+        for node in nodes:
+            pending = [self.value(node)]
+            while pending:
+                value = pending.pop()
+                if value is UNKNOWN:
+                    raise Deferred
+                if isinstance(value, list):
+                    pending += reversed(value)
+                elif isinstance(value, Array) and value.is_variables:
+                    found.append(value)
+                elif not isinstance(value, Array) or value.size:
+                    hint = "name a variable, an array of them or a list; to give an expression a name, use :="
+                    hint = "give it a step: x[t], x[t-1] or x[1]" if isinstance(value, Series) else hint
+                    raise Error(f"expected a variable, but this is {values.describe(value)}", node.span, hint)
+        return found
+
+    def ids(self, arrays: Sequence[Array]) -> Ints:
+        """(lanes, count): the ids of arrays of variables, side by side. A vector has one id."""
+        lanes = self.scope.lanes
+        limits.require(lanes * sum(array.size for array in arrays), limits.ELEMENTS, "elements", None)
+        columns = [np.zeros((lanes, 0), np.int64)]
+        for array in arrays:
+            assert isinstance(array.expr, ex.Var)
+            ids = array.expr.ids.reshape(array.lanes, array.size)
+            if array.labels is not None and array.labels.is_vector:
+                dims = array.labels.dims
+                if array.shape[-1:] != (dims,) or (np.diff(ids.reshape(-1, dims)) != 1).any():
+                    raise Error("a part of a vector cannot stand here", None, "name the whole vector")
+                ids = ids[:, ::dims]
+            columns.append(ids if array.lanes == lanes else np.broadcast_to(ids, (lanes, ids.shape[1])))
+        return np.concatenate(columns, axis=1)

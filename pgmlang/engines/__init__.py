@@ -1,0 +1,1 @@
+"""Sums hidden variables out. An engine sees only arrays and integer ids."""

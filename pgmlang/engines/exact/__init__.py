@@ -1,0 +1,1 @@
+"""Plans and runs the contraction of a factor graph."""

@@ -1,0 +1,305 @@
+"""Chooses the order in which variables are eliminated, with effort in proportion to what is at stake."""
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from pgmlang.engines.exact.support import Scopes
+from pgmlang.execution.jit import helper, kernel
+from pgmlang.execution.workers import share
+from pgmlang.ir.arrays import NO_INTS, Floats, Ints
+
+HOPELESS = 1e17  # cells: far past any budget, and still within 64 bits
+_CELLS_PER_EFFORT = 40  # at this rate, the search takes about half as long as running its best order
+_MOST_EFFORT = 60_000_000
+_MOST_TRIES = 400
+
+
+class Order(NamedTuple):
+    """`cells` is the total size of the tables that the order forms. Past HOPELESS, the order is cut short."""
+
+    variables: Ints
+    cells: float
+    widest: int
+    largest: float
+    effort: int
+
+
+class Rule(NamedTuple):
+    """Next goes the variable with the least fill_power * log(fill) + size_power * log(table) + bias.
+
+    Fill counts the pairs of neighbours not yet joined, each by the product of its two `weights`.
+    A variable with no fill goes before all others of its stage.
+    """
+
+    weights: Ints
+    fill_power: float
+    size_power: float
+    bias: Floats
+
+
+def greedy(cards: Ints, stages: Ints, scopes: Scopes, ceiling: float) -> Order:
+    """One pass by weighted fill, cut short once its tables pass `ceiling` cells."""
+    rule = Rule(np.minimum(cards, 256), 1.0, 0.01, np.zeros(len(cards)))
+    return _eliminate.costing(40 * len(scopes.axes))(cards, stages, scopes, float(ceiling), rule)
+
+
+def whole(cards: Ints, stages: Ints, scopes: Scopes, threads: int) -> Ints:
+    """An order of every variable, however wide. Past tables of about 2^200 cells, the rest go breadth first."""
+    found = search(cards, stages, scopes, threads)
+    if len(found.variables) < len(cards):
+        found = greedy(cards, stages, scopes, 1e60)
+    rest = np.setdiff1d(np.arange(len(cards)), found.variables)
+    return np.append(found.variables, rest[np.lexsort((breadth_first(len(cards), scopes)[rest], stages[rest]))])
+
+
+def breadth_first(count: int, scopes: Scopes) -> Floats:
+    return _breadth_first.costing(8 * len(scopes.axes))(count, scopes)
+
+
+def search(cards: Ints, stages: Ints, scopes: Scopes, threads: int, patience: float = 1) -> Order:
+    """The best order found that takes the stages in turn. The result depends on neither time nor threads."""
+    if (neighbours := _fewest_neighbours(len(cards), scopes)) > 60:
+        return Order(NO_INTS, 2.0**60, neighbours, 2.0**60, 0)
+    weights, best = np.minimum(cards, 256), greedy(cards, stages, scopes, HOPELESS)
+    effort, tries = best.effort, 0
+    while tries < _MOST_TRIES * patience and effort < patience * min(best.cells / _CELLS_PER_EFFORT, _MOST_EFFORT):
+        if best.cells >= HOPELESS and tries >= 4:
+            break
+        attempt = partial(_eliminate.costing(2 * best.effort), cards, stages, scopes, best.cells)
+        rules = [_rule(number, weights, scopes) for number in (tries, tries + 1)]
+        found = list(share(attempt, rules, threads if best.effort > 20_000 else 1))
+        effort += sum(order.effort for order in found)
+        best = min([best, *found], key=lambda order: order.cells)
+        tries += 2
+    return best
+
+
+def _fewest_neighbours(count: int, scopes: Scopes) -> int:
+    """Any order meets a variable with at least as many neighbours as there are distinct pairs for each variable."""
+    firsts = scopes.starts[:-1][np.diff(scopes.starts) > 1] if len(scopes.starts) > 60 * count else NO_INTS
+    ends = np.sort([scopes.axes[firsts], scopes.axes[firsts + 1]], axis=0) if len(firsts) else None
+    return 0 if ends is None else len(np.unique(ends[0] * count + ends[1])) // count
+
+
+def _rule(number: int, weights: Ints, scopes: Scopes) -> Rule:
+    """Plain min-fill and min-size; two sweeps, which suit grids and time; then random blends."""
+    ones, zeros = np.ones_like(weights), np.zeros(len(weights))
+    if number < 2:
+        return Rule(ones, 1.0, 0.01, zeros) if number == 0 else Rule(weights, 0.01, 1.0, zeros)
+    if number == 2:
+        return Rule(ones, 0.0, 0.0, np.arange(len(weights), dtype=float))
+    if number == 3:
+        return Rule(ones, 0.0, 0.0, breadth_first(len(weights), scopes))
+    random = np.random.default_rng(number)
+    noise = random.random(len(weights)) * random.choice([0.1, 0.3, 0.6, 1.0])
+    return Rule(weights if number % 2 else ones, 1.0, random.choice([0.0, 0.05, 0.3]), noise)
+
+
+@kernel
+def _breadth_first(count: int, scopes: Scopes) -> Floats:
+    """Each variable's rank in a breadth-first walk from a far end of its component."""
+    starts, axes = scopes
+    first_use, next_use = np.full(count, -1), np.empty(len(axes), np.int64)
+    user = np.empty(len(axes), np.int64)
+    for scope in range(len(starts) - 1):
+        for use in range(starts[scope], starts[scope + 1]):
+            next_use[use], user[use] = first_use[axes[use]], scope
+            first_use[axes[use]] = use
+    ranks, visits, queue = np.zeros(count), np.zeros(count, np.int64), np.empty(count, np.int64)
+    for start in range(count):
+        for visit in range(visits[start] + 1, 3):
+            queue[0], visits[start], head, tail = start, visit, 0, 1
+            while head < tail:
+                start = queue[head]
+                ranks[start], use = head, first_use[start]
+                head += 1
+                while use >= 0:
+                    for other in axes[starts[user[use]] : starts[user[use] + 1]]:
+                        if visits[other] < visit:
+                            queue[tail], visits[other] = other, visit
+                            tail += 1
+                    use = next_use[use]
+    return ranks
+
+
+# The columns of a variable's row. Its fill is (SUM^2 - SQUARES) / 2 - JOINED, where SUM and SQUARES run
+# over its neighbours' weights and JOINED over the edges among them, so that an edge updates it locally.
+_HEAD, _DEGREE, _WEIGHT, _SUM, _SQUARES, _JOINED, _LOG_CARD, _LOG_SIZE, _GONE, _TOUCHED = range(10)
+_LOG_UNIT = 1 << 20
+
+
+@kernel
+def _eliminate(cards: Ints, stages: Ints, scopes: Scopes, ceiling: float, rule: Rule) -> Order:
+    """One greedy pass, given up once its tables pass `ceiling` cells."""
+    starts = scopes.starts
+    edges = 64
+    for scope in range(len(starts) - 1):
+        edges += (starts[scope + 1] - starts[scope]) * (starts[scope + 1] - starts[scope] - 1) // 2
+    capacity = 64
+    while capacity < edges:
+        capacity *= 2
+    while True:
+        order = _try_within(capacity, cards, stages, scopes, rule, ceiling)
+        if order.widest >= 0:
+            return order
+        capacity *= 4
+
+
+@helper
+def _try_within(capacity: int, cards: Ints, stages: Ints, scopes: Scopes, rule: Rule, ceiling: float) -> Order:
+    """The pass itself, with room for `capacity` edges. `widest` is -1 if that is too few."""
+    starts, axes = scopes
+    nodes = np.zeros((len(cards), 10), np.int64)
+    links = np.empty((2 * capacity + 1, 2), np.int64)  # (neighbour, next); row 0 ends a list
+    edge_set = np.zeros(4 * capacity, np.int64)
+    heap, keys = np.empty(len(cards), np.int64), np.empty(len(cards))
+    places = np.full(len(cards), -1)
+    touched, clique = np.empty(len(cards), np.int64), np.empty(len(cards), np.int64)
+    order = np.empty(len(cards), np.int64)
+    tally = np.zeros(3, np.int64)  # edges, touched variables, effort
+    for variable in axes:
+        if not nodes[variable, _TOUCHED]:
+            nodes[variable, _WEIGHT] = rule.weights[variable]
+            nodes[variable, _LOG_CARD] = int(math.log(cards[variable]) * _LOG_UNIT)
+            nodes[variable, _LOG_SIZE] = nodes[variable, _LOG_CARD]
+            nodes[variable, _TOUCHED], touched[tally[1]] = 1, variable
+            tally[1] += 1
+    for scope in range(len(starts) - 1):
+        _join_all(axes, starts[scope], starts[scope + 1], nodes, links, edge_set, touched, tally)
+
+    waiting = done = widest = 0
+    cells = largest = 0.0
+    while True:
+        for variable in touched[: tally[1]]:
+            nodes[variable, _TOUCHED] = 0
+            if nodes[variable, _GONE]:
+                continue
+            if places[variable] < 0:
+                places[variable] = waiting
+                waiting += 1
+            fill, key = _fill(nodes, variable), nodes[variable, _LOG_SIZE] / _LOG_UNIT
+            if fill:
+                key = 1e3 + rule.fill_power * math.log(fill) + rule.size_power * key + rule.bias[variable]
+            _settle(heap, keys, places, waiting, places[variable], variable, key + 1e8 * stages[variable])
+        tally[2] += 4 * tally[1]
+        tally[1] = 0
+        if waiting == 0:
+            break
+        variable = heap[0]
+        waiting -= 1
+        _settle(heap, keys, places, waiting, 0, heap[waiting], keys[waiting])
+
+        width, size, link = 0, float(cards[variable]), nodes[variable, _HEAD]
+        while link:
+            if not nodes[links[link, 0], _GONE]:
+                clique[width] = links[link, 0]
+                size = min(size * cards[clique[width]], 1e300)
+                width += 1
+            link = links[link, 1]
+        order[done] = variable
+        done += 1
+        cells, largest, widest = cells + size, max(largest, size), max(widest, width + 1)
+        if cells >= ceiling:
+            break
+        if tally[0] + width * width // 2 > capacity:
+            return Order(order, 0.0, -1, 0.0, 0)
+        if _fill(nodes, variable):
+            _join_all(clique, 0, width, nodes, links, edge_set, touched, tally)
+        weight, nodes[variable, _GONE] = nodes[variable, _WEIGHT], 1
+        for other in clique[:width]:
+            nodes[other, _JOINED] -= weight * (nodes[variable, _SUM] - nodes[other, _WEIGHT])
+            _count_neighbour(nodes, other, variable, -1)
+            _touch(nodes, other, touched, tally)
+    return Order(order[:done], cells, widest, largest, tally[2])
+
+
+@helper
+def _fill(nodes: Ints, variable: int) -> int:
+    return int((nodes[variable, _SUM] ** 2 - nodes[variable, _SQUARES]) // 2 - nodes[variable, _JOINED])
+
+
+@helper
+def _join_all(
+    group: Ints, first: int, end: int, nodes: Ints, links: Ints, edge_set: Ints, touched: Ints, tally: Ints
+) -> None:
+    """Add the edges that `group[first:end]` lacks, and count the triangles that each one closes."""
+    for i in range(first, end):
+        tally[2] += i - first
+        for j in range(first, i):
+            a, b = group[i], group[j]
+            slot = _slot(edge_set, a, b)
+            if edge_set[slot]:
+                continue
+            if nodes[a, _DEGREE] > nodes[b, _DEGREE]:
+                a, b = b, a
+            tally[2] += nodes[a, _DEGREE]
+            link, previous = nodes[a, _HEAD], 0
+            while link:
+                other, following = links[link, 0], links[link, 1]
+                if nodes[other, _GONE] and previous:
+                    links[previous, 1] = following
+                elif nodes[other, _GONE]:
+                    nodes[a, _HEAD] = following
+                else:
+                    previous = link
+                    if edge_set[_slot(edge_set, other, b)]:
+                        nodes[other, _JOINED] += nodes[a, _WEIGHT] * nodes[b, _WEIGHT]
+                        nodes[a, _JOINED] += nodes[b, _WEIGHT] * nodes[other, _WEIGHT]
+                        nodes[b, _JOINED] += nodes[a, _WEIGHT] * nodes[other, _WEIGHT]
+                        _touch(nodes, other, touched, tally)
+                link = following
+            edge_set[slot] = (max(a, b) << 32) + min(a, b)
+            link = 2 * tally[0] + 1
+            tally[0] += 1
+            links[link, 0], links[link, 1], nodes[a, _HEAD] = b, nodes[a, _HEAD], link
+            links[link + 1, 0], links[link + 1, 1], nodes[b, _HEAD] = a, nodes[b, _HEAD], link + 1
+            _count_neighbour(nodes, a, b, 1)
+            _count_neighbour(nodes, b, a, 1)
+
+
+@helper
+def _slot(edge_set: Ints, a: int, b: int) -> int:
+    """Where the edge is in the open-addressed set, or the empty slot where it would go."""
+    high, low = max(a, b), min(a, b)
+    # Nearby pairs get nearby slots, so that a long chain stays in cache.
+    scattered = ((high >> 4) * 2654435761 + (high - low) * 2246822519) >> 11
+    slot = (scattered + 2 * (high & 15)) & (len(edge_set) - 1)
+    while edge_set[slot] and edge_set[slot] != (high << 32) + low:
+        slot = (slot + 1) & (len(edge_set) - 1)
+    return slot
+
+
+@helper
+def _count_neighbour(nodes: Ints, variable: int, neighbour: int, sign: int) -> None:
+    nodes[variable, _DEGREE] += sign
+    nodes[variable, _SUM] += sign * nodes[neighbour, _WEIGHT]
+    nodes[variable, _SQUARES] += sign * nodes[neighbour, _WEIGHT] ** 2
+    nodes[variable, _LOG_SIZE] += sign * nodes[neighbour, _LOG_CARD]
+
+
+@helper
+def _touch(nodes: Ints, variable: int, touched: Ints, tally: Ints) -> None:
+    if not nodes[variable, _TOUCHED]:
+        nodes[variable, _TOUCHED], touched[tally[1]] = 1, variable
+        tally[1] += 1
+
+
+@helper
+def _settle(heap: Ints, keys: Floats, places: Ints, size: int, at: int, variable: int, key: float) -> None:
+    """Put the variable into a binary heap whose place `at` is vacant."""
+    while at and keys[(at - 1) >> 1] > key:
+        above = (at - 1) >> 1
+        heap[at], keys[at], places[heap[above]] = heap[above], keys[above], at
+        at = above
+    while 2 * at + 1 < size:
+        below = 2 * at + 1
+        if below + 1 < size and keys[below + 1] < keys[below]:
+            below += 1
+        if keys[below] >= key:
+            break
+        heap[at], keys[at], places[heap[below]] = heap[below], keys[below], at
+        at = below
+    heap[at], keys[at], places[variable] = variable, key, at

@@ -1,0 +1,53 @@
+"""Multiplies families over the same hidden variables into one, so that a row looks up eight items at once."""
+
+from math import prod
+
+import numpy as np
+
+from pgmlang.engines.rows.model import Factor, Potentials, TimeSlice
+from pgmlang.engines.rows.stage import offsets_over, strides_of
+from pgmlang.ir.arrays import NO_INTS, Bools, Floats, Ints
+
+_MOST_CELLS = 2048
+_ROWS_A_CELL = 8  # fewer would not repay making the product
+
+
+class Bundles:
+    """The products' cells follow the model's own `cells`."""
+
+    def __init__(self, template: TimeSlice, cards: Ints, is_hidden: Bools, rows: int, cells: int) -> None:
+        self.own_cells, most = cells, min(_MOST_CELLS, rows // _ROWS_A_CELL)
+        groups: list[tuple[list[int], list[Factor]]] = []
+        latest: dict[tuple[int, ...], int] = {}
+        for family in template.families:
+            hidden = tuple(sorted(v for v in family.scope if is_hidden[v]))
+            scope = list(dict.fromkeys([*groups[latest[hidden]][0], *family.scope])) if hidden in latest else []
+            if scope and prod(cards[scope].tolist()) <= most:
+                groups[latest[hidden]] = scope, [*groups[latest[hidden]][1], family]
+            else:
+                latest[hidden] = len(groups)
+                groups.append((list(family.scope), [family]))
+
+        families, sources, targets = [], [NO_INTS], [NO_INTS]
+        for scope, members in groups:
+            if len(members) == 1:
+                families += members
+                continue
+            scope.sort(key=lambda variable: bool(is_hidden[variable]))
+            families.append(Factor(tuple(scope), cells, is_table=False))
+            for member in members:
+                sources.append(member.offset + offsets_over(scope, strides_of(member.scope, cards), cards))
+                targets.append(cells - self.own_cells + np.arange(len(sources[-1])))
+            cells += len(sources[-1])
+        self.template = TimeSlice(tuple(families), template.bells)
+        self.sources, self.targets, self.cells = np.concatenate(sources), np.concatenate(targets), cells
+
+    def widened(self, numbers: Potentials) -> Potentials:
+        logs = np.bincount(self.targets, numbers.logs[self.sources], self.cells - self.own_cells)
+        return numbers._replace(
+            cells=np.concatenate([numbers.cells, np.exp(logs)]), logs=np.concatenate([numbers.logs, logs])
+        )
+
+    def narrowed(self, counts: Floats) -> Floats:
+        shares = np.bincount(self.sources, counts[self.own_cells + self.targets], self.own_cells)
+        return np.array(counts[: self.own_cells] + shares)

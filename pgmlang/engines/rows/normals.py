@@ -1,0 +1,177 @@
+"""Gaussians over a chunk of rows: their densities, and their statistics, with any components missing.
+
+Rows are taken in groups that share their observed parents' states and their pattern of holes. With the
+observed components first, the Cholesky factor L of the covariance gives all that a group needs:
+z = L_oo^-1 (x_o - m_o), log density = -|z|^2 / 2 - log det L_oo - o log(2 pi) / 2,
+E[x_m | x_o] = m_m + L_mo z, and Cov[x_m | x_o] = L_mm L_mm'.
+"""
+
+import math
+
+import numpy as np
+
+from pgmlang.engines.rows.model import Normals, NormalSums
+from pgmlang.execution.jit import helper, vector_kernel
+from pgmlang.ir.arrays import Floats, Ints
+
+_BLOCK = 256
+
+
+class NormalBatch:
+    """`values` is (d, n). Row i may come from the settings `bases[i] + hidden`."""
+
+    def __init__(self, normals: Normals, values: Floats, bases: Ints, hidden: Ints) -> None:
+        self.normals, self.values, self.bases, self.hidden = normals, np.ascontiguousarray(values), bases, hidden
+        holes = np.isnan(values)
+        if holes.any() or bases.any():
+            self.order = np.lexsort((*np.packbits(holes, axis=0), bases))
+            keys = np.vstack([bases[self.order], np.packbits(holes[:, self.order], axis=0)])
+            self.cuts = np.flatnonzero(np.r_[True, (keys[:, 1:] != keys[:, :-1]).any(axis=0), True])
+        else:
+            self.order, self.cuts = np.arange(len(bases)), np.array([0, len(bases)])
+
+    def log_densities(self) -> Floats:
+        """(hidden, n)."""
+        found = np.empty((len(self.hidden), len(self.bases)))
+        self._sweep(found, _DENSITIES, NormalSums(np.zeros(0), np.zeros((0, 0)), np.zeros((0, 0, 0))))
+        return found
+
+    def accumulate(self, shares: Floats, sums: NormalSums) -> None:
+        """Add the statistics, where `shares` (hidden, n) is each row's weight on each setting."""
+        self._sweep(shares, _STATISTICS, sums)
+
+    def means(self, shares: Floats) -> Floats:
+        """(d, n): each cell's value if it is observed, and else its mean under the shares, which sum to 1."""
+        means = np.zeros(self.values.shape)
+        self._sweep(shares, _MEANS, NormalSums(np.zeros(0), means, np.zeros((0, 0, 0))))
+        return np.where(np.isnan(self.values), means, self.values)
+
+    def _sweep(self, by_setting: Floats, task: int, sums: NormalSums) -> None:
+        normals = Normals(*map(np.ascontiguousarray, self.normals))
+        arrays = self.values, self.order, self.cuts, self.bases, self.hidden, np.ascontiguousarray(by_setting)
+        _sweep.compiled(normals, *arrays, task, sums)
+
+
+_DENSITIES, _STATISTICS, _MEANS = range(3)
+
+
+@vector_kernel
+def _sweep(
+    normals: Normals, values: Floats, order: Ints, cuts: Ints, bases: Ints, hidden: Ints, by_setting: Floats,
+    task: int, sums: NormalSums,
+) -> None:  # fmt: skip
+    d = len(values)
+    axes, roots = np.empty(d, np.int64), np.empty((len(hidden), d, d))
+    x, centred, z, lane = np.empty((d, _BLOCK)), np.empty((d, _BLOCK)), np.empty((d, _BLOCK)), np.empty(_BLOCK)
+    for group in range(len(cuts) - 1):
+        if cuts[group] == cuts[group + 1]:
+            continue
+        leader, seen, last = order[cuts[group]], 0, d
+        for axis in range(d):
+            if math.isnan(values[axis, leader]):
+                last -= 1
+                axes[last] = axis
+            else:
+                axes[seen] = axis
+                seen += 1
+        for at in range(len(hidden)):
+            _cholesky(normals.cov[bases[leader] + hidden[at]], axes, roots[at])
+
+        for start in range(cuts[group], cuts[group + 1], _BLOCK):
+            rows = order[start : min(start + _BLOCK, cuts[group + 1])]
+            n = len(rows)
+            for i in range(seen):
+                for row in range(n):
+                    x[i, row] = values[axes[i], rows[row]]
+            for at in range(len(hidden)):
+                setting, root = bases[leader] + hidden[at], roots[at]
+                for i in range(seen):
+                    mean = normals.mean[setting, axes[i]]
+                    for row in range(n):
+                        centred[i, row] = x[i, row] - mean
+                if task == _DENSITIES or seen < d:
+                    _whiten(root, centred, z, seen, n)
+                if task == _DENSITIES:
+                    constant = normals.bonus[setting] - 0.5 * seen * math.log(2 * math.pi)
+                    for i in range(seen):
+                        constant -= math.log(root[i, i])
+                    lane[:n] = constant
+                    for i in range(seen):
+                        for row in range(n):
+                            lane[row] -= 0.5 * z[i, row] * z[i, row]
+                    for row in range(n):
+                        by_setting[at, rows[row]] = lane[row]
+                    continue
+                for i in range(seen, d):
+                    centred[i, :n] = 0.0
+                    for j in range(seen):
+                        for row in range(n):
+                            centred[i, row] += root[i, j] * z[j, row]
+                for row in range(n):
+                    lane[row] = by_setting[at, rows[row]]
+                if task == _STATISTICS:
+                    _add_statistics(centred, lane, z[0], root, axes, seen, n, setting, sums)
+                    continue
+                for i in range(seen, d):
+                    for row in range(n):
+                        sums.first[axes[i], rows[row]] += lane[row] * (normals.mean[setting, axes[i]] + centred[i, row])
+
+
+@helper
+def _cholesky(cov: Floats, axes: Ints, root: Floats) -> None:
+    for i in range(len(axes)):
+        for j in range(i + 1):
+            rest = cov[axes[i], axes[j]]
+            for k in range(j):
+                rest -= root[i, k] * root[j, k]
+            root[i, j] = math.sqrt(rest) if i == j else rest / root[j, j]
+
+
+@helper
+def _whiten(root: Floats, centred: Floats, z: Floats, seen: int, n: int) -> None:
+    """Forward substitution, all rows side by side."""
+    for i in range(seen):
+        own, inverse = z[i], 1 / root[i, i]
+        for row in range(n):
+            own[row] = centred[i, row] * inverse
+        for j in range(0, i - 1, 2):
+            a, b, za, zb = root[i, j] * inverse, root[i, j + 1] * inverse, z[j], z[j + 1]
+            for row in range(n):
+                own[row] -= a * za[row] + b * zb[row]
+        if i % 2:
+            a, za = root[i, i - 1] * inverse, z[i - 1]
+            for row in range(n):
+                own[row] -= a * za[row]
+
+
+@helper
+def _add_statistics(
+    centred: Floats,
+    shares: Floats,
+    scratch: Floats,
+    root: Floats,
+    axes: Ints,
+    seen: int,
+    n: int,
+    setting: int,
+    sums: NormalSums,
+) -> None:
+    weight = 0.0
+    for row in range(n):
+        weight += shares[row]
+    sums.weight[setting] += weight
+    for i in range(len(axes)):
+        total = 0.0
+        for row in range(n):
+            scratch[row] = shares[row] * centred[i, row]
+            total += scratch[row]
+        sums.first[setting, axes[i]] += total
+        for j in range(i + 1):
+            total, other = 0.0, centred[j]
+            for row in range(n):
+                total += scratch[row] * other[row]
+            for k in range(seen, j + 1):
+                total += weight * root[i, k] * root[j, k]
+            sums.second[setting, axes[i], axes[j]] += total
+            if i != j:
+                sums.second[setting, axes[j], axes[i]] += total

@@ -1,0 +1,1 @@
+"""The distributions, a file for each."""

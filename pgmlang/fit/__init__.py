@@ -1,0 +1,1 @@
+"""Learns a model's numbers from data."""

@@ -1,1 +1,0 @@
-"""Learning what changes Z: factors, energies, and the tables that lead into them."""

@@ -1,0 +1,1 @@
+"""Turns the IR and data into the arrays that the engines run."""

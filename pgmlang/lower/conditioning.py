@@ -1,0 +1,219 @@
+"""A model under evidence, cut down to what a question about some variables needs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pgmlang.elaborate.builder import members_of
+from pgmlang.engines.exact.graph import NO_VALUES, FactorGraph, ancestry, joined_to
+from pgmlang.engines.exact.planner import Cost, Goal, Job, Planner
+from pgmlang.errors import Error
+from pgmlang.ir import evidence as ev
+from pgmlang.ir.arrays import NO_INTS, Bools, Ints, starts_of
+from pgmlang.ir.model import Formula, Kind, Plate, Variables
+from pgmlang.lower.budget import Budget
+from pgmlang.lower.network import Network, flatten, ones, opened
+from pgmlang.passes import tabulate
+from pgmlang.passes.decompose import Decomposer
+from pgmlang.passes.terms import conjuncts
+
+_OPERATIONS_PER_LEAF = 30  # what one step of a formula costs beside one multiply-add
+
+
+class NoValues(Error):
+    """A table or a factor is needed that has no numbers yet."""
+
+
+def no_values(variables: Variables, plate: Plate, member: int = 0) -> NoValues:
+    names = [variables.name(variable) for variable in plate.scopes[member].tolist()]
+    names = names if len(names) <= 8 else [*names[:6], "...", names[-1]]
+    head = f"factor({', '.join(names)})"
+    if plate.kind.has_child:
+        head = f"P({' | '.join(filter(None, [names[-1], ', '.join(names[:-1])]))})"
+    hint = "`fit` the model to data; or write the numbers, or give its params start values"
+    error = NoValues(f"this needs {head}, which has no values", None, hint)
+    error.note("it comes from here", plate.span)
+    return error
+
+
+class Slice(NamedTuple):
+    """The product of the usable factors of a graph, over the allowed states. `plates` gave the factors."""
+
+    graph: FactorGraph
+    plates: list[Plate]
+    usable: Bools
+    allowed: Bools
+    seen: Ints  # each variable's assigned state, or -1
+
+    def plus(self, plates: Sequence[Plate], cards: Sequence[int] | None = None) -> Slice:
+        """With more factors and, if `cards` is longer than before, more variables."""
+        if not plates:
+            return self
+        plates = opened(plates)
+        graph = self.graph.extended(flatten(plates, self.graph.cards if cards is None else np.array(cards)))
+        return Slice(
+            graph,
+            self.plates + plates,
+            _padded(self.usable, len(graph.child), True),
+            _padded(self.allowed, int(graph.cards.sum()), True),
+            _padded(self.seen, len(graph.cards), -1),
+        )
+
+    def given(self, evidence: ev.Evidence, network: Network) -> Slice:
+        """With the findings imposed. Cutting the table under a `do` is the caller's job."""
+        assignments = [finding for finding in evidence if isinstance(finding, ev.Assignment)]
+        sliced = self
+        if assignments:
+            variables, states = np.concatenate([(a.variables, a.states) for a in assignments], axis=1)
+            cards, seen = self.graph.cards, self.seen.copy()
+            seen[variables] = states
+            allowed = self.allowed & np.repeat(seen < 0, cards)
+            chosen = (starts_of(cards)[:-1] + seen)[seen >= 0]
+            allowed[chosen] = self.allowed[chosen] & np.array_equal(seen[variables], states)
+            sliced = self._replace(allowed=allowed, seen=seen)
+        if len(assignments) == len(evidence):
+            return sliced
+        all_cards, plates = self.graph.cards.tolist(), []
+        for finding in evidence:
+            if isinstance(finding, ev.Likelihood):
+                weights = finding.weights
+                plates.append(Plate(Kind.FACTOR, finding.variables[None], weights.shape, weights[None], finding.span))
+            elif isinstance(finding, ev.Constraint):
+                plates += _indicators(finding, Decomposer(all_cards, finding.span, network.most_cells), network)
+        return sliced.plus(plates, all_cards)
+
+    def origin(self, factor: int) -> tuple[Plate, int]:
+        """The plate that gave the factor, and which of its members it is."""
+        firsts = starts_of(np.array([len(plate.scopes) for plate in self.plates]))
+        at = int(np.searchsorted(firsts, factor, side="right")) - 1
+        return self.plates[at], factor - int(firsts[at])
+
+    def needed(self, targets: Ints) -> Ints:
+        return ancestry(self.graph, self.usable, np.concatenate([targets, np.flatnonzero(self.seen >= 0)]))
+
+
+def _indicators(finding: ev.Constraint, wiring: Decomposer, network: Network) -> list[Plate]:
+    """A factor for each part of a conjunction; or one for the whole, where a part guards another."""
+    with suppress(tabulate.BadCell):
+        return [plate for part in conjuncts(finding.expr) for plate in wiring.plates(Kind.FACTOR, part)]
+    try:
+        return wiring.plates(Kind.FACTOR, finding.expr)
+    except tabulate.BadCell as bad:
+        raise bad.error(network.variables, finding.span, "condition") from None
+
+
+def _padded(array: NDArray[Any], length: int, filler: int) -> NDArray[Any]:
+    return np.concatenate([array, np.full(length - len(array), filler, array.dtype)])
+
+
+class Posterior:
+    """Weights are right up to a common constant or, if `is_absolute`, exactly.
+
+    `given` are those of the `targets` that the answer is conditional on. The question may also be about an `event`,
+    and about some `reals` whose parents are among the targets.
+    """
+
+    def __init__(
+        self,
+        network: Network,
+        evidence: ev.Evidence,
+        targets: Ints,
+        given: Ints = NO_INTS,
+        is_absolute: bool = False,
+        event: ev.Evidence = (),
+        reals: Ints = NO_INTS,
+    ) -> None:
+        self.network, self.evidence = network, evidence
+        self.targets, self.given, self.is_absolute = targets, given, is_absolute
+        self.event, self.reals = event, reals
+
+    @cached_property
+    def base(self) -> Slice:
+        network, graph = self.network, self.network.graph
+        usable = np.ones(len(graph.child), bool)
+        for finding in filter(ev.is_imposed, self.evidence):
+            if (touched := finding.variables[network.is_touched[finding.variables]]).size:
+                name = network.variables.name(int(touched[0]))
+                hint = "`do` replaces a table, and a factor has no cause and effect; observe it instead"
+                raise Error(f"cannot `do` {name}: a factor or an energy touches it", finding.span, hint)
+            usable &= ~np.isin(graph.child, finding.variables)
+        whole = Slice(graph, network.plates, usable, np.ones(graph.cards.sum(), bool), np.full(len(graph.cards), -1))
+        return self._without_the_irrelevant(whole.given(self.evidence, network))
+
+    def _without_the_irrelevant(self, whole: Slice) -> Slice:
+        """Drop what observed variables cut off from the targets, unless a zero there could make the evidence
+        impossible. A free factor may be dropped so too, and is otherwise an error."""
+        graph, factors, blocked = whole.graph, whole.needed(self.targets), whole.seen >= 0
+        is_valueless = graph.offsets == NO_VALUES
+        is_waiting = np.zeros(len(graph.child), bool)
+        if is_valueless[factors].any():
+            counts = [len(plate.scopes) for plate in whole.plates]
+            is_waiting = np.repeat([isinstance(plate.values, Formula) for plate in whole.plates], counts)
+            is_free = is_valueless & ~is_waiting
+            missed = is_free[factors]
+            if missed.any() and not self.is_absolute:
+                walls = blocked.copy()
+                walls[self.given] = True
+                missed &= joined_to(graph, factors, walls, self.targets, np.zeros(len(is_free), bool))
+            if missed.any():
+                plate, member = whole.origin(int(factors[missed.argmax()]))
+                raise no_values(self.network.variables, plate, member)
+            whole.usable[factors[is_free[factors]]] = False
+        if not self.is_absolute:
+            joined = joined_to(graph, factors, blocked, self.targets, graph.has_zero | is_waiting)
+            whole.usable[factors[~joined]] = False
+        return whole
+
+    def job(self, whole: Slice, goal: Goal, wanted: Ints, planner: Planner, budget: Budget) -> Job | None:
+        """The job over the factors that the `wanted` variables need; None if their product is plainly 0.
+
+        `goal.beliefs` are numbers of factors in the graph.
+        """
+        if len(goal.keep):  # a kept variable needs an axis even where no factor is left on it
+            whole = whole.plus([ones(goal.keep[at : at + 1, None], whole.graph.cards) for at in range(len(goal.keep))])
+        whole = self.filled(whole, wanted, budget)
+        factors = whole.needed(wanted)
+        if len(goal.beliefs):
+            order = np.argsort(factors)
+            goal = goal._replace(beliefs=order[np.searchsorted(factors[order], goal.beliefs)])
+        return planner.job(whole.graph, factors, whole.allowed, goal)
+
+    def filled(self, whole: Slice, wanted: Ints, budget: Budget) -> Slice:
+        """With values for the needed tables that were too large to compute before the evidence was known."""
+        if not (whole.graph.offsets[whole.usable] == NO_VALUES).any():
+            return whole
+        factors = whole.needed(wanted)
+        waiting = factors[whole.graph.offsets[factors] == NO_VALUES]
+        members = [members_of(plate, np.array([at])) for plate, at in map(whole.origin, waiting.tolist())]
+        pins, cells, operations = [], 0.0, 0.0
+        for plate in members:
+            assert isinstance(plate.values, Formula)
+            pinned = np.where(np.array(plate.shape) == 1, 0, whole.seen[plate.scopes[0]])
+            pinned[-1] = -1 if plate.kind is Kind.TABLE else pinned[-1]
+            size = min(prod(length for length, pin in zip(plate.shape, pinned, strict=True) if pin < 0), 10**300)
+            cells, operations = cells + size, operations + size * tabulate.leaves_per_cell(plate.values)
+            pins.append(pinned)
+            try:
+                budget.require(Cost(_OPERATIONS_PER_LEAF * operations, 4 * 8 * cells), "one table")
+            except Error as error:
+                error.hint = f"{error.hint}; a long sum is cheap only while its running total takes few values"
+                raise error.note("it is this one", plate.span) from None
+        usable = whole.usable.copy()
+        usable[waiting] = False
+        return whole._replace(usable=usable).plus([self._computed(*pair) for pair in zip(members, pins, strict=True)])
+
+    def _computed(self, plate: Plate, pinned: Ints) -> Plate:
+        assert isinstance(plate.values, Formula)
+        scopes, shape = plate.scopes[:, pinned < 0], tuple(np.array(plate.shape)[pinned < 0].tolist())
+        values = tabulate.compute(plate.values, 1, plate.shape, pinned).reshape(1, *shape)
+        try:
+            return Plate(plate.kind, scopes, shape, tabulate.checked(plate.kind, values, scopes), plate.span)
+        except tabulate.BadCell as bad:
+            raise bad.error(self.network.variables, plate.span) from None

@@ -1,0 +1,140 @@
+"""Reads data as a model's variables: states as small integers, and each series' steps together."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pgmlang.data.columns import bad_cell, columns_of, numbers_in, series_of, states_in, weights_of
+from pgmlang.engines.rows.parts import Partitions
+from pgmlang.errors import Error, listing
+from pgmlang.ir.arrays import Bools, Floats, Ints
+from pgmlang.ir.data import Data
+from pgmlang.ir.model import Model
+from pgmlang.ir.rows import Rows
+
+
+class EncodedData(NamedTuple):
+    """`places` gives each row's place in `data`. By id: `source` is a variable's column there, and `column_of`
+    its row of `rows.codes` or, for a real component, of `rows.reals`; both -1 if it has none.
+
+    `absent` are the variables that could have had a column and do not, each as (id, the column's name).
+    """
+
+    data: Data
+    rows: Rows
+    places: Ints
+    source: Ints
+    column_of: Ints
+    absent: list[tuple[int, str]]
+    is_real: Bools
+    column_names: list[str]
+    parts: Partitions | None = None  # where the rows truly are, if `rows` only stand for them
+
+    def place(self, rows: int | Sequence[int] | Bools) -> str:
+        """Where the first of these coded rows stands in its file."""
+        return self.data.place(self.parts.place(int(np.min(rows))) if self.parts else int(np.min(self.places[rows])))
+
+    def column_name(self, variable: int) -> str:
+        return self.column_names[int(self.source[variable])]
+
+    def take(self, at: Ints) -> EncodedData:
+        return self._replace(rows=self.rows.take(at), places=self.places[at])
+
+    def counted(self, merges: bool = True) -> EncodedData:
+        """As a likelihood sees it: without rows of weight 0, and with equal rows merged where that is possible."""
+        if self.parts:
+            return self
+        coded = self if self.rows.weights.all() else self.take(np.flatnonzero(self.rows.weights))
+        if not merges or len(coded.rows.reals) or not coded.rows.is_first.all():
+            return coded
+        rows, kept = coded.rows.merged()
+        return coded._replace(rows=rows, places=coded.places[kept])
+
+    def holes(self) -> Floats:
+        """By id: the weight of the rows that lack the variable."""
+        if self.parts:
+            return self.parts.holes
+        rows, found = self.rows, np.full(len(self.source), self.rows.weights.sum())
+        for variable in np.flatnonzero(self.source >= 0).tolist():
+            at, is_real = self.column_of[variable], self.is_real[variable]
+            found[variable] = rows.weights[np.isnan(rows.reals[at]) if is_real else rows.codes[at] < 0].sum()
+        return found
+
+    def in_file_order(self, cells: NDArray[Any]) -> NDArray[Any]:
+        ordered = np.empty_like(cells)
+        ordered[..., self.places] = cells
+        return ordered
+
+
+def encode(model: Model, data: Data) -> EncodedData:
+    variables, data = model.variables, data.whole
+    source, column_of = (np.full(len(variables.cards), -1) for _ in range(2))
+    defined = {child for plate in model.plates if plate.is_function for child in plate.scopes[:, -1].tolist()}
+    codes: list[NDArray[Any]] = []
+    reals: list[Floats] = []
+    absent, statics = [], []
+    for block in variables.blocks:
+        names = block.names()
+        wanted = list(block.columns) if block.columns and not block.is_span else names
+        for variable, at in enumerate(columns_of(block, data), block.first):
+            source[variable], name = at, names[variable - block.first]
+            if at < 0 and not block.latent and variable not in defined:
+                absent.append((variable, "..".join(block.columns) if block.is_span else wanted[variable - block.first]))
+            if block.domain.dims:
+                column_of[variable] = len(reals)
+                reals.append(numbers_in(data, data.columns[at]) if at >= 0 else np.full(data.rows, np.nan))
+            elif at >= 0:
+                column_of[variable] = len(codes)
+                codes.append(states_in(data, data.columns[at], block.domain, name))
+            statics += [variable] if at >= 0 and not block.is_series else []
+    if (source < 0).all():
+        hint = f"its columns are {listing(data.names)}; `columns` after a declaration names a variable's own"
+        hint = hint if variables.blocks else "declare its columns first, as in: var all from d"
+        raise Error("no variable of the model has a column in this data", None, hint)
+
+    rows = Rows(
+        np.array(codes or np.zeros((0, data.rows), np.int8)),
+        np.array(reals or np.zeros((0, data.rows))),
+        weights_of(data),
+        np.ones(data.rows, bool),
+    )
+    coded = EncodedData(
+        data, rows, np.arange(data.rows), source, column_of, absent, variables.dims != 0, list(data.names)
+    )
+    return _as_series(coded, statics) if variables.has_time and data.rows else coded
+
+
+def _as_series(coded: EncodedData, statics: list[int]) -> EncodedData:
+    data, series = coded.data, series_of(coded.data)
+    for gap in data.gaps[(data.gaps > 0) & (series[data.gaps] == series[data.gaps - 1])][:1].tolist():
+        hint = "delete it, or write NA in it if it is a step with no values; to tell series apart, use `by`"
+        raise Error(f"{data.place(gap)}: the empty row before it is inside a series, which is ambiguous", None, hint)
+    if (np.diff(series) < 0).any():
+        coded = coded.take(np.argsort(series, kind="stable"))
+        series = series[coded.places]
+    rows = coded.rows._replace(is_first=np.diff(series, prepend=-1) > 0)
+
+    def constant(cells: Floats, is_shown: NDArray[np.bool_], column: int) -> Floats:
+        """Each series' one value on all its rows."""
+        own = np.full(series[-1] + 1, np.nan)
+        own[series[is_shown][::-1]] = cells[is_shown][::-1]
+        if (differs := is_shown & (cells != own[series])).any():
+            hint = "a weight, or a variable with no [t], has one value for a whole series"
+            raise bad_cell(
+                data, data.columns[column], coded.in_file_order(differs), "differs from the rest of its series", hint
+            )
+        return own[series]
+
+    if data.weight is not None:
+        constant(rows.weights, np.ones(rows.size, bool), list(data.names).index(data.weight))
+    for variable in statics:
+        at, column = coded.column_of[variable], int(coded.source[variable])
+        if coded.is_real[variable]:
+            rows.reals[at] = constant(rows.reals[at], ~np.isnan(rows.reals[at]), column)
+        else:
+            rows.codes[at] = np.nan_to_num(constant(rows.codes[at], rows.codes[at] >= 0, column), nan=-1)
+    return coded._replace(rows=rows)

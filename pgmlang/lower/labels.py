@@ -1,0 +1,90 @@
+"""Which cells a prediction may see. In a series, the labels beside a step would give its own away."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from pgmlang.ir.model import BEFORE, Model, Variables
+from pgmlang.ir.rows import Rows
+from pgmlang.lower.encoding import EncodedData
+from pgmlang.passes.unroll import Steps
+
+
+class Target(NamedTuple):
+    """A variable to predict, and the variables that are `hidden` while its filled cells are."""
+
+    variable: int
+    hidden: frozenset[int] = frozenset()
+
+
+def targets_in(model: Model, coded: EncodedData, asked: list[int], sees_other_steps: bool = False) -> list[Target]:
+    """All that is asked is hidden, with what `:=` computes from it, as long as that leaves something observed.
+
+    Failing that, fewer are: one array of those asked; then without the definitions within a step, which are all that
+    is observed; and at last not the target either, which has only its other steps to go by.
+    """
+    if not model.variables.has_time:
+        return [Target(variable) for variable in asked]
+    variables, is_shown = model.variables, coded._replace(rows=_unweighted(coded.rows)).holes() < coded.rows.size
+    shown = set(variables.heads(np.flatnonzero(is_shown)).tolist())
+    definitions = _Definitions(model, shown)
+
+    def hidden(target: int) -> set[int]:
+        if not sees_other_steps:
+            array = {v for v in asked if variables.block_of(v) is variables.block_of(target)}
+            for labels in (set(asked), array):
+                if shown - (withheld := labels | definitions.copies(labels)):
+                    return withheld
+            if shown - (withheld := array | definitions.lagged(array)):
+                return withheld
+        copies = definitions.copies({target})
+        return (copies if shown - copies - {target} else definitions.lagged({target})) - {target}
+
+    return [Target(variable, frozenset(hidden(variable) & shown)) for variable in asked]
+
+
+def _unweighted(rows: Rows) -> Rows:
+    return rows._replace(weights=np.ones(rows.size))
+
+
+def without(variables: Variables, coded: EncodedData, hidden: Iterable[int]) -> Rows:
+    """The rows, each of weight 1, with those variables' cells empty."""
+    rows = _unweighted(coded.rows)
+    if hidden := [variable for variable in hidden if coded.column_of[variable] >= 0]:
+        rows = rows._replace(codes=rows.codes.copy(), reals=rows.reals.copy())
+    for variable in hidden:
+        column, dims = coded.column_of[variable], variables.dims[variable]
+        (rows.reals if dims else rows.codes)[column : column + max(dims, 1)] = np.nan if dims else -1
+    return rows
+
+
+class _Definitions:
+    """The `:=` statements whose values follow from the data alone. One with an unobserved input is a measurement."""
+
+    def __init__(self, model: Model, shown: set[int]) -> None:
+        steps = Steps(model.variables)
+        scopes = [scope for plate in model.plates if plate.is_function for scope in plate.scopes]
+        self.edges = [
+            (int(steps.now[parent]), int(steps.now[scope[-1]]), bool(steps.copy[parent] == BEFORE))
+            for scope in scopes
+            for parent in scope[:-1]
+        ]
+        self.unobserved = {parent for parent, _, _ in self.edges} - shown - {int(steps.now[s[-1]]) for s in scopes}
+
+    def _with_descendants(self, variables: set[int]) -> set[int]:
+        while more := {child for parent, child, _ in self.edges if parent in variables} - variables:
+            variables = variables | more
+        return variables
+
+    def copies(self, labels: set[int]) -> set[int]:
+        """What is computed from the labels, which it could give away."""
+        return self._with_descendants(labels) - self._with_descendants(self.unobserved)
+
+    def lagged(self, labels: set[int]) -> set[int]:
+        """The copies that hold the label of an earlier step."""
+        copies = self.copies(labels)
+        later = {child for parent, child, is_lagged in self.edges if is_lagged and parent in copies | labels}
+        return self._with_descendants(later - labels) & copies

@@ -1,0 +1,1 @@
+"""Rewrites the IR: completes, tabulates, decomposes and unrolls a model."""

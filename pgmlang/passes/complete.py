@@ -1,0 +1,170 @@
+"""Completes a model: adds the tables and factors that it leaves free, and puts in what has been learned."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import combinations
+
+import numpy as np
+
+from pgmlang.elaborate.builder import members_of
+from pgmlang.elaborate.params import theta_of
+from pgmlang.errors import Span
+from pgmlang.ir.arrays import NO_INTS, Bools, Floats, Ints
+from pgmlang.ir.learned import Learned, LearnedParam, LearnedTable
+from pgmlang.ir.model import BEFORE, NOW, Kind, Model, Plate, Variables
+from pgmlang.passes.tabulate import BadCell, with_params
+from pgmlang.passes.unroll import Steps
+
+
+def touched(model: Model) -> Bools:
+    """The variables in a factor, an energy or an undirected edge; of a series, at any step."""
+    marks = np.zeros(len(model.variables.cards), bool)
+    for plate in model.plates:
+        if not plate.kind.has_child:
+            marks[plate.scopes] = True
+    for edges in model.links:
+        marks[edges.pairs] = True
+    if model.variables.has_time:
+        now = Steps(model.variables).now
+        marks[now[marks]] = True
+        return marks[now]
+    return marks
+
+
+def free_table(variables: Variables, scopes: list[list[int]] | Ints, span: Span) -> Plate:
+    ids = np.array(scopes)
+    shape, d = variables.cards[ids[0]].tolist(), int(variables.dims[ids[0, -1]])
+    return Plate(Kind.NORMAL if d else Kind.TABLE, ids, (*shape[:-1], d + d * d if d else shape[-1]), None, span)
+
+
+def all_plates(model: Model, learned: Learned) -> list[Plate]:
+    return [*model.plates, *_free_tables(model, learned), *_free_links(model)]
+
+
+def _free_tables(model: Model, learned: Learned) -> Iterator[Plate]:
+    """A variable without a table has a free one, unless it has no parents and a factor touches it."""
+    variables = model.variables
+    has_table = np.zeros(len(variables.cards), bool)
+    has_table[np.concatenate([NO_INTS, *(p.scopes[:, -1] for p in model.plates if p.kind.has_child)])] = True
+    lacks = np.zeros(len(has_table), bool)
+    lacks[variables.declared] = True
+    lacks &= ~has_table
+    if not lacks.any() and not variables.has_time:
+        return
+    lacks &= variables.dims >= 0
+    parents: dict[int, dict[int, None]] = {}
+    for pairs, _ in model.arcs:
+        for parent, child in pairs[~has_table[pairs[:, 1]]].tolist():
+            parents.setdefault(child, {})[parent] = None
+    if variables.has_time:
+        _add_first_steps(model, has_table, parents)
+    for child, above in parents.items():
+        block = variables.block_of(child)
+        assert block is not None
+        yield free_table(variables, [[*above, child]], block.span)
+    is_undirected = touched(model)
+    is_undirected[[child for child in learned.tables if child < len(lacks)]] = False  # a fitted table still counts
+    lacks[list(parents)] = False
+    lacks &= ~is_undirected
+    for block in variables.blocks:
+        if (roots := np.flatnonzero(lacks[block.first : block.first + block.size])).size:
+            yield free_table(variables, block.first + roots[:, None], block.span)
+
+
+def _add_first_steps(model: Model, has_table: Bools, parents: dict[int, dict[int, None]]) -> None:
+    """A variable with a parent a step before needs a second table, over its other parents, for step 1."""
+    steps = Steps(model.variables)
+    scopes = [scope for p in model.plates if p.kind.has_child for scope in p.scopes.tolist()]
+    for *above, child in [*scopes, *([*own, child] for child, own in parents.items())]:
+        first = int(steps.first[child])
+        if (
+            steps.copy[child] == NOW
+            and not has_table[first]
+            and ((steps.copy[above] == BEFORE).any() or first in parents)
+        ):
+            inherited = [int(steps.first[parent]) for parent in above if steps.copy[parent] != BEFORE]
+            parents[first] = dict.fromkeys([*inherited, *parents.get(first, ())])
+
+
+def _free_links(model: Model) -> Iterator[Plate]:
+    """An undirected edge that no factor or energy covers has a free factor."""
+    count = len(model.variables.cards)
+    covered: set[int] = set()
+    for plate in model.plates if model.links else ():
+        if not plate.kind.has_child:
+            for low, high in combinations(np.sort(plate.scopes, axis=1).T, 2):
+                covered.update((low * count + high).tolist())
+    for pairs, span in model.links:
+        for a, b in pairs.tolist():
+            if (key := min(a, b) * count + max(a, b)) not in covered:
+                covered.add(key)
+                yield Plate(Kind.FACTOR, np.array([[a, b]]), tuple(model.variables.cards[[a, b]].tolist()), None, span)
+
+
+def learned_table(plate: Plate, member: int, learned: Learned) -> LearnedTable | None:
+    """What was learned for this member, if it still holds."""
+    found = learned.tables.get(int(plate.scopes[member, -1])) if plate.kind.has_child else None
+    holds = found and found.scope == tuple(plate.scopes[member].tolist())
+    return found if found and holds and found.replaces == (None if plate.values is None else plate.span) else None
+
+
+def current_tables(model: Model, learned: Learned) -> dict[int, LearnedTable]:
+    """What has been learned and still holds, by child."""
+    plates = all_plates(model, learned) if learned.tables else []
+    found = (learned_table(plate, at, learned) for plate in plates for at in range(len(plate.scopes)))
+    return {table.scope[-1]: table for table in found if table}
+
+
+def placeholders_of(model: Model, learned: Learned) -> dict[int, LearnedTable]:
+    """Those of the current tables that have placeholders."""
+    marked = {child: table for child, table in learned.tables.items() if table.placeholders is not None}
+    return current_tables(model, learned._replace(tables=marked))
+
+
+def learned_params(model: Model, learned: Learned) -> dict[str, LearnedParam]:
+    found = ((param, learned.params.get(param.name)) for param in model.params)
+    return {p.name: own for p, own in found if own and own.span == p.span and own.values.shape == p.shape}
+
+
+def present_theta(model: Model, learned: Learned) -> Floats:
+    return theta_of(model.params, {name: own.values for name, own in learned_params(model, learned).items()})
+
+
+def with_factors(plates: list[Plate], learned: Learned) -> list[Plate]:
+    """With what was learned for the free factors. The first on a scope takes all of it."""
+    if not learned.factors:
+        return plates
+    found, left = [], dict(learned.factors)
+    for plate in plates:
+        scopes = list(map(tuple, plate.scopes.tolist())) if plate.kind is Kind.FACTOR and plate.values is None else []
+        if scopes and all(scope in left and left[scope].shape == plate.shape for scope in scopes):
+            cells = np.empty((len(scopes), *plate.shape))
+            for at, scope in enumerate(scopes):
+                cells[at], left[scope] = left[scope], np.ones(plate.shape)
+            plate = plate._replace(values=cells)
+        found.append(plate)
+    return found
+
+
+def with_learned(model: Model, learned: Learned) -> list[Plate]:
+    """Every plate, with the present numbers. One that has none is valueless."""
+    plates: list[Plate] = []
+    for plate in with_factors(all_plates(model, learned), learned):
+        found = [learned_table(plate, at, learned) for at in range(len(plate.scopes))] if learned.tables else []
+        plates += [
+            plate._replace(scopes=plate.scopes[at : at + 1], values=own.values[None])
+            for at, own in enumerate(found)
+            if own
+        ]
+        rest = np.flatnonzero([own is None for own in found])
+        plates += [plate] if not any(found) else [members_of(plate, rest)] if len(rest) else []
+    if not model.params:
+        return plates
+    theta = present_theta(model, learned)
+    for at, plate in enumerate(plates):
+        try:
+            plates[at] = with_params(plate, theta)
+        except BadCell as bad:
+            raise bad.error(model.variables, plate.span) from None
+    return plates

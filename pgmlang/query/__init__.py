@@ -1,0 +1,1 @@
+"""Puts a question to the engines, and makes its answer."""

@@ -1,0 +1,80 @@
+"""The terms of log P(e) = E_q[log P(s, e)] + H(q) + KL(q || P(s | e)), for a product distribution q."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from math import prod
+
+import numpy as np
+
+from pgmlang.engines.approximate import mean_field
+from pgmlang.engines.approximate.driver import NoWeight
+from pgmlang.engines.approximate.field import LogFactorGraph
+from pgmlang.engines.approximate.search import solved
+from pgmlang.engines.exact.planner import Goal
+from pgmlang.errors import Error, listing
+from pgmlang.ir.arrays import Floats
+from pgmlang.lower.budget import TooCostly
+from pgmlang.query.conflict import impossible
+from pgmlang.query.methods.reduced import QueryContext
+from pgmlang.query.query import Query
+
+_MOST_ENUMERATED_CELLS = 1 << 18
+
+
+def terms(asking: QueryContext, normaliser: Query, q: Mapping[int, Floats]) -> dict[str, float | None]:
+    """`asking` is for the total weight of the evidence, and `normaliser` for that of the model."""
+    posterior, planner, budget = asking.posterior, asking.control.planner, asking.budget
+
+    def exactly(inquiry: Query) -> float | None:
+        try:
+            return float(inquiry.answer(planner, budget))
+        except TooCostly:
+            return None
+
+    total, whole = exactly(asking.inquiry), exactly(normaliser)
+    entropy = sum(map(mean_field.entropy, q.values()), 0.0)
+    try:
+        weight, kl = _against_the_model(asking, q)
+    except NoWeight:
+        raise impossible(posterior.network, posterior.evidence, planner, budget) from None
+    except TooCostly:
+        weight = kl = None
+    if kl is None and weight is not None and total is not None:
+        kl = max(0.0, total - weight - entropy)
+    joint = weight if weight == -np.inf else None if weight is None or whole is None else weight - whole
+    return {
+        "expected_log_joint": joint,
+        "entropy": entropy,
+        "elbo": None if joint is None else joint + entropy,
+        "log_evidence": None if total is None or whole is None else total - whole,
+        "kl": kl,
+    }
+
+
+def _against_the_model(asking: QueryContext, q: Mapping[int, Floats]) -> tuple[float | None, float | None]:
+    """E_q[log weight]; and the KL as a sum over all joint states, where those are few."""
+    core = asking.core(asking.posterior.targets, collapses=True)
+    field, log_scale, variables, support = core.compact
+    if lacking := [v for v in variables[~core.is_helper].tolist() if v not in q]:
+        names = listing(map(asking.posterior.network.variables.name, lacking[:100]))
+        raise Error(f"q has no distribution for {names}", None, "give one for every variable that is not observed")
+    if any(np.delete(chances, support.of(variable)).any() for variable, chances in q.items()):
+        return -np.inf, np.inf
+    if core.is_helper.any():
+        return None, None
+    flat, everyone = (
+        np.concatenate([np.zeros(0), *(q[v][support.of(v)] for v in variables.tolist())]),
+        np.arange(len(variables)),
+    )
+    weight = mean_field.expected_log_weight(field, flat) + log_scale
+    is_small = len(variables) > 0 and prod(field.cards[:64].tolist()) <= _MOST_ENUMERATED_CELLS
+    outcome = is_small and solved(field, asking.control, Goal(keep=everyone), asking.budget.operations)
+    if not outcome:
+        return weight, np.inf if weight == -np.inf else None
+    table, chances = (
+        outcome.weights(),
+        LogFactorGraph.over(field.cards, np.array([0, len(everyone)]), everyone).chances(flat),
+    )
+    logs = table.over(table.summed_from(0)).log_probabilities().ravel()[chances > 0]
+    return weight, max(0.0, float((chances[chances > 0] * (np.log(chances[chances > 0]) - logs)).sum()))

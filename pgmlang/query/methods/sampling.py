@@ -1,0 +1,135 @@
+"""Answers from a sampler. A standard error is the jackknife's, over independent groups of samples."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from pgmlang.engines.approximate.annealing import ais
+from pgmlang.engines.approximate.driver import Diagnostics, NoWeight, Trial, Unreliable
+from pgmlang.engines.approximate.gibbs import gibbs
+from pgmlang.engines.approximate.importance import importance
+from pgmlang.engines.approximate.loops import LANES
+from pgmlang.engines.approximate.search import solved
+from pgmlang.engines.approximate.sinks import Weighing, leaving_out, spread
+from pgmlang.engines.boltzmann import annealing
+from pgmlang.engines.boltzmann.fields import layered
+from pgmlang.engines.exact.planner import Goal, Weights
+from pgmlang.ir.arrays import NO_INTS, Floats
+from pgmlang.ir.expr import Expr
+from pgmlang.lower.budget import TooCostly
+from pgmlang.query.methods.reduced import Answer, QueryContext, ReducedModel, Summary
+from pgmlang.query.methods.tallies import Averager, Reader, Reservoir, Tallies
+from pgmlang.query.query import Run, Task
+
+SAMPLERS: dict[str, Callable[..., Trial]] = {"gibbs": gibbs, "importance": importance, "ais": ais}
+_WANTED_SIZE = 40_000  # effective samples, which put a probability's error below 0.0025
+_RARE = 0.25  # the relative error at which an event counts as too rare to be found by chance
+
+
+class Sampling:
+    def __init__(self, asking: QueryContext, method: str, options: dict[str, Any]) -> None:
+        self.asking, self.method, self.options = asking, method, options
+
+    def answer(self) -> Answer:
+        asking, task = self.asking, self.asking.inquiry.task
+        core = asking.core(NO_INTS)
+        if task is Task.TOTAL:
+            logs, diagnostics = self.log_totals(core)
+            return Answer(float(logs[0]), self.method, "estimate", diagnostics, float(spread(logs)))
+        try:
+            runs = list(asking.inquiry.runs(asking.budget))
+            readers = [] if task is Task.DRAWS else [Reader(asking, core, run) for run in runs]
+        except TooCostly:
+            if asking.inquiry.average is None:
+                raise
+            return self._averaged(core, *asking.inquiry.average)
+        return self._draws(core, runs[0]) if task is Task.DRAWS else self._means(core, readers)
+
+    def _averaged(self, core: ReducedModel, expr_of: Callable[[], Expr], finish: Callable[[Floats], Any]) -> Answer:
+        reader = Averager(self.asking, core, expr_of())
+        trial = self._run(core, lambda: Tallies([reader], core, self.asking.control.random), _WANTED_SIZE / 4)
+        means = leaving_out(trial.sink.sums[0]) / leaving_out(trial.sink.totals)
+        if (means == means[:, :1]).all() and not means.any():
+            raise Unreliable("it is 0 in every sample, and may only be rare", "ask about a likelier event")
+        return self._with_errors(map(finish, [*means.T, means[:, 0]]), trial)
+
+    def _run(self, core: ReducedModel, new_sink: Callable[[], Weighing], size: float = _WANTED_SIZE) -> Trial:
+        field, control = core.compact.field, self.asking.control
+        if self.method == "ais" and (found := layered(field)):
+            return annealing.ais(found.layers, found.transform @ field.logs, control, new_sink, size, **self.options)
+        return SAMPLERS[self.method](field, control, new_sink, size, **self.options)
+
+    def log_totals(self, core: ReducedModel) -> tuple[Floats, Diagnostics]:
+        trial = self._run(core, Weighing, 0 if self.method == "ais" else _WANTED_SIZE)
+        return trial.sink.log_means() + core.compact.log_scale, trial.diagnostics
+
+    def _draws(self, core: ReducedModel, run: Run) -> Answer:
+        rows, random = self.asking.inquiry.rows, self.asking.control.random
+        trial = self._run(core, lambda: Reservoir(core, run.whole.graph, rows, random), max(1000, 4 * rows))
+        size = trial.diagnostics["ess"]
+        remark = f"these rows are worth about {size:,.0f} independent ones" if size < rows else None
+        return Answer(
+            self.asking.finish([run], [trial.sink]), self.method, "approximate", trial.diagnostics, remark=remark
+        )
+
+    def _means(self, core: ReducedModel, readers: list[Reader]) -> Answer:
+        runs = [reader.run for reader in readers]
+        trial = self._run(core, lambda: Tallies(readers, core, self.asking.control.random))
+        tallies, last = trial.sink, runs[-1]
+        versions: Iterator[list[Any]] = tallies.versions(trial.diagnostics["ess"])
+        hits = tallies.sums[-1].sum(axis=0)
+        if last.of_event and readers[-1].is_possible and not hits.std() < _RARE * np.sqrt(LANES) * hits.mean():
+            if self.method == "gibbs" or len(last.goal.keep):
+                hint = "ask about the event alone, `using importance` or `using ais`"
+                raise Unreliable("the event is too rare for its samples", hint)
+            versions = self._by_ratio(tallies.log_means() + core.compact.log_scale, last)
+        return self._with_errors((self.asking.finish(runs, own) for own in versions), trial)
+
+    def _with_errors(self, values: Iterator[Any], trial: Trial) -> Answer:
+        """From the value with all the groups, without each, and with one more sample where there are few."""
+        value = next(values)
+        leaves = [np.fromiter(_leaves(own), float) for own in chain([value], values)]
+        if not all(np.array_equal(np.isfinite(own), np.isfinite(leaves[0])) for own in leaves):
+            reason = "a state that it must divide by, or take the log of, is too rare for its samples"
+            raise Unreliable(reason, "ask about that state alone")
+        numbers = np.nan_to_num(leaves, posinf=0, neginf=0)
+        errors = np.hypot(spread(numbers[: 1 + LANES]), numbers[-1] - numbers[0])
+        return Answer(value, self.method, "estimate", trial.diagnostics, _shaped(value, iter(errors.tolist())))
+
+    def _by_ratio(self, totals: Floats, run: Run) -> Iterator[list[Summary | None]]:
+        """A rare event's own total weight is found afresh."""
+        try:
+            core = self.asking.core(NO_INTS, run.whole)
+            exact = solved(core.compact.field, self.asking.control, Goal(), self.asking.budget.operations)
+            if exact:
+                own = np.full(1 + LANES, exact.log_total() + core.compact.log_scale)
+            else:
+                own, diagnostics = self.log_totals(core)
+                if "unseen" in diagnostics:  # too wide an error to carry through a ratio
+                    raise Unreliable("its samples of the event miss a mode", "try `logZ(event) using bounds`")
+        except NoWeight:
+            own = np.full(1 + LANES, -np.inf)
+        for at in (*range(1 + LANES), 0):
+            logs = totals[at], own[at]
+            yield [Summary(run.goal, Weights(np.array(log), 0.0, in_logs=True), np.zeros(0)) for log in logs]
+
+
+def _leaves(value: Any) -> Iterator[float]:
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(item) if isinstance(item, dict | list) else (np.nan if item is None else item,)
+    else:
+        yield value
+
+
+def _shaped(like: Any, numbers: Iterator[float]) -> Any:
+    if isinstance(like, dict):
+        return {key: _shaped(item, numbers) for key, item in like.items()}
+    if isinstance(like, list):
+        return [_shaped(item, numbers) for item in like]
+    number = next(numbers)
+    return None if like is None else number

@@ -1,0 +1,287 @@
+"""Each kind of query, as runs of the one engine and a formula over what they give."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from functools import partial, reduce
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pgmlang import limits
+from pgmlang.engines.exact.planner import Cost, Goal, Outcome, Weights
+from pgmlang.errors import Span
+from pgmlang.ir import evidence as ev
+from pgmlang.ir import expr as ex
+from pgmlang.ir.arrays import NO_INTS, Floats, Ints
+from pgmlang.lower.budget import Budget
+from pgmlang.lower.conditioning import Posterior, Slice
+from pgmlang.lower.network import Network, ones
+from pgmlang.passes import tabulate
+from pgmlang.passes.decompose import Decomposer
+from pgmlang.passes.terms import summands
+from pgmlang.query import numeric
+from pgmlang.query.query import Query, Run, Task
+
+_BYTES_PER_ENTRY = 250  # of nested Python dictionaries of floats, and their text
+_BYTES_PER_CELL = 48  # of the arrays that a formula over a joint table passes through
+
+
+def _cells(network: Network, variables: Ints) -> float:
+    return float(min(prod(network.graph.cards[variables[:2000]].tolist()), 10**300))
+
+
+def _weights(outcome: Outcome) -> Weights:
+    return outcome.weights()
+
+
+def log_partition(network: Network, evidence: ev.Evidence, targets: Ints = NO_INTS) -> Query:
+    posterior = Posterior(network, evidence, targets, is_absolute=True)
+
+    def runs(_: Budget) -> list[Run]:
+        return [Run(posterior.base, Goal(), NO_INTS, lambda outcome: outcome.log_total())]
+
+    return Query(posterior, runs, lambda found: found[0], task=Task.TOTAL)
+
+
+def probability(
+    network: Network,
+    evidence: ev.Evidence,
+    event: ev.Evidence,
+    targets: Ints,
+    given: Ints,
+    finish: Callable[[Weights], Any],
+) -> Query:
+    """P(targets, event | given, evidence), as (*given, *targets) weights: NaN where `given` is impossible."""
+    wanted = np.concatenate([given, targets, ev.mentioned(event)])
+    return ratio_of(Posterior(network, evidence, wanted, given, event=event), event, targets, finish)
+
+
+def ratio_of(posterior: Posterior, event: ev.Evidence, targets: Ints, finish: Callable[[Weights], Any]) -> Query:
+    """The same, of any event and targets among those that the posterior needs."""
+    network, given = posterior.network, posterior.given
+    keep = np.concatenate([given, targets])
+    shape = tuple(network.graph.cards[keep].tolist())
+    if _cells(network, keep) < 2**40:
+        limits.require(len(keep), 2 * limits.AXES, "axes", None, "ask for marginals")
+
+    def runs(_: Budget) -> list[Run]:
+        if not event:
+            return [Run(posterior.base, Goal(keep=keep), keep, _weights)]
+        joint = Run(posterior.base.given(event, network), Goal(keep=keep), keep, _weights, of_event=True)
+        return [Run(posterior.base, Goal(keep=given), given, _weights), joint]
+
+    def divide(found: list[Weights | None]) -> Any:
+        assert found[0] is not None
+        joint = found[-1] or Weights(np.zeros(shape), found[0].log_scale)
+        total = found[0] if event else joint.summed_from(len(given))
+        return finish(joint.over(total))
+
+    average = (
+        None
+        if len(keep) or not event
+        else (partial(_holds, event), lambda means: finish(Weights(np.array(means[0]), 0.0)))
+    )
+    return Query(posterior, runs, divide, _BYTES_PER_ENTRY * _cells(network, keep), average=average)
+
+
+def _holds(event: ev.Evidence) -> ex.Expr:
+    parts = [f.expr for f in event if isinstance(f, ev.Constraint)]
+    parts += [
+        ex.apply("==", ex.Var(f.variables), ex.Const(f.states.astype(float)))
+        for f in event
+        if isinstance(f, ev.Assignment)
+    ]
+    return ex.reduce("and", lanes := ex.merge(parts), ex.lane_count(lanes))
+
+
+def marginals(network: Network, evidence: ev.Evidence, targets: Ints, measured: numeric.Measured) -> Query:
+    """A real variable gets its mean and spread, from the belief over its parents."""
+    is_real = network.variables.dims[targets] > 0
+    discrete, families = targets[~is_real], measured.families(targets[is_real])
+    parents = np.concatenate([NO_INTS, *(scopes[:, :-1].ravel() for scopes, _, _ in families)])
+    posterior = Posterior(network, evidence, np.concatenate([discrete, parents]), numeric=targets[is_real])
+
+    def read(outcome: Outcome) -> dict[str, dict[str, float]]:
+        numbers = iter(outcome.beliefs().tolist())
+        described = zip(*network.variables.describe(outcome.goal.marginals.tolist()), strict=True)
+        return {name: dict(zip(domain.keys, numbers, strict=False)) for name, domain in described}
+
+    def runs(_: Budget) -> list[Run]:
+        base = posterior.base
+        probed = base.plus([ones(scopes[:, :-1], base.graph.cards) for scopes, _, _ in families])
+        goal = Goal(beliefs=np.arange(len(base.usable), len(probed.usable)))
+        of_reals = [Run(probed, goal, parents, lambda outcome: measured.summaries(families, outcome.beliefs()))]
+        return [*(of_reals if families else []), Run(base, Goal(marginals=discrete), discrete, read)]
+
+    answer_bytes = _BYTES_PER_ENTRY * float(network.graph.cards[targets].sum())
+    return Query(posterior, runs, lambda found: reduce(operator.ior, found[::-1]), answer_bytes)
+
+
+def most_probable(network: Network, evidence: ev.Evidence, targets: Ints) -> Query:
+    """The states of `targets` that maximise the sum over the rest, and their log probability."""
+    posterior = Posterior(network, evidence, targets)
+
+    def runs(_: Budget) -> list[Run]:
+        goal = Goal(maximise=np.concatenate([targets, determined(posterior.base, targets)]))
+        best = Run(posterior.base, goal, targets, lambda o: (o.weights(), o.best_states()[: len(targets)]))
+        return [Run(posterior.base, Goal(), NO_INTS, _weights), best]
+
+    def finish(found: list[Any]) -> dict[str, Any]:
+        total, (weight, states) = found
+        return {
+            "assignment": assignment(network, targets, states),
+            "logP": float(weight.over(total).log_probabilities()),
+        }
+
+    return Query(posterior, runs, finish, _BYTES_PER_ENTRY * len(targets), Task.BEST)
+
+
+def assignment(network: Network, targets: Ints, states: Ints) -> dict[str, Any]:
+    described = zip(*network.variables.describe(targets.tolist()), states.tolist(), strict=True)
+    return {name: domain.states[state] for name, domain, state in described}
+
+
+def determined(whole: Slice, targets: Ints) -> Ints:
+    """Other variables that the targets and the evidence fix. Maximising over them is the same as summing,
+    and leaves the order of elimination free."""
+    graph, is_fixed, found = whole.graph, whole.seen >= 0, []
+    is_fixed[targets] = True
+    tables = whole.needed(targets)
+    tables = tables[(graph.child[tables] >= 0) & graph.has_zero[tables] & ~is_fixed[graph.child[tables]]]
+    for table in tables.tolist():
+        if is_fixed[graph.scope(table)[:-1]].all() and np.isin(graph.cells(table), (0, 1)).all():
+            is_fixed[graph.child[table]] = True
+            found.append(graph.child[table])
+    return np.array(found, np.int64)
+
+
+def expectation(
+    network: Network, evidence: ev.Evidence, expr: ex.Expr, span: Span, finish: Callable[[Floats], Any]
+) -> Query:
+    """E[lane] for each lane: each summand's cells against the belief over its own few variables."""
+    targets = ex.variables_in(expr)
+    posterior = Posterior(network, evidence, targets)
+
+    def runs(budget: Budget) -> list[Run]:
+        whole, cards = posterior.base, posterior.base.graph.cards.tolist()
+        wiring, helpers, groups = Decomposer(cards, span, network.most_cells), [], []
+        for term, owners in summands(expr):
+            for group in tabulate.by_scope(term, cards):
+                for narrow, parts in wiring.narrowed_lanes(group):
+                    helpers += parts
+                    groups.append((narrow, owners[narrow.lanes]))
+        cells = sum(len(group.scopes) * min(prod(group.shape), 10**300) for group, _ in groups)
+        budget.require(Cost(cells, _BYTES_PER_CELL * cells), "the table of this expression")
+        whole = whole.plus(helpers, cards)
+        probed = whole.plus([ones(group.scopes, whole.graph.cards) for group, _ in groups])
+
+        def read(outcome: Outcome) -> Floats:
+            beliefs, totals, first = outcome.beliefs(), np.zeros(ex.lane_count(expr)), 0
+            for (term, scopes, shape, _), owners in groups:
+                cells = tabulate.compute(tabulate.formula_over(scopes, term), len(scopes), shape)
+                chances = beliefs[first : first + len(cells)]
+                with np.errstate(invalid="ignore", over="ignore"):
+                    products = np.where(chances > 0, chances * cells, 0)
+                    np.add.at(totals, owners, products.reshape(len(scopes), -1).sum(axis=1))
+                first += len(cells)
+            return totals
+
+        return [Run(probed, Goal(beliefs=np.arange(len(whole.usable), len(probed.usable))), targets, read)]
+
+    return Query(posterior, runs, lambda found: finish(found[0]), average=(lambda: expr, finish))
+
+
+def entropies(network: Network, evidence: ev.Evidence, signed_groups: list[tuple[int, Ints]]) -> Query:
+    """The sum of sign * H(group), where H = -sum of p log p over the group's joint states."""
+    is_certain = network.graph.cards == 1
+    is_certain[ev.assigned(evidence)] = True
+    signed_groups = [(sign, group[~is_certain[group]]) for sign, group in signed_groups]
+    targets = np.unique(np.concatenate([group for _, group in signed_groups]))
+    posterior = Posterior(network, evidence, targets)
+    cells = _cells(network, targets)
+    if cells > 1 << 20 and len(groups := [group for _, group in signed_groups if len(group)]) == 1:
+        whole = _whole_entropy(posterior, groups[0])
+        if whole is not None:
+            return whole
+
+    def read(outcome: Outcome) -> float:
+        weights = outcome.weights()
+        joint = weights.over(weights.summed_from(0)).probabilities()
+        total = 0.0
+        for sign, group in signed_groups:
+            chances = joint.sum(axis=tuple(np.flatnonzero(~np.isin(targets, group))))
+            total -= sign * float((chances * np.log(np.where(chances > 0, chances, 1))).sum())
+        return max(total, 0.0)
+
+    def runs(_: Budget) -> list[Run]:
+        return [Run(posterior.base, Goal(keep=targets), targets, read)]
+
+    return Query(posterior, runs, lambda found: found[0], _BYTES_PER_CELL * cells)
+
+
+def _whole_entropy(posterior: Posterior, targets: Ints) -> Query | None:
+    """With no other unknown in play, H = log Z - sum over factors of E[log weight], and needs no joint table."""
+    whole = posterior.base
+    graph, factors = whole.graph, whole.needed(targets)
+    in_play = np.unique(graph.members[np.repeat(np.isin(np.arange(len(graph.child)), factors), np.diff(graph.starts))])
+    if (graph.offsets[factors] < 0).any() or not np.isin(
+        in_play[whole.seen[in_play] < 0], np.append(targets, determined(whole, targets))
+    ).all():
+        return None
+
+    def read(outcome: Outcome) -> float:
+        cells = [graph.cells(factor) for factor in factors.tolist()]
+        values, is_energy = (
+            np.concatenate(cells),
+            np.repeat(graph.is_energy[factors], [len(c) for c in cells]),
+        )
+        chances = outcome.beliefs()
+        values, is_energy, chances = values[chances > 0], is_energy[chances > 0], chances[chances > 0]
+        log_weights = np.where(is_energy, -values, np.log(np.where(is_energy, 1, values)))
+        return max(outcome.log_total() - float(chances @ log_weights), 0.0)
+
+    return Query(
+        posterior,
+        lambda _: [Run(whole, Goal(beliefs=factors), targets, read)],
+        lambda found: found[0],
+        task=Task.ENTROPY,
+    )
+
+
+def samples(
+    network: Network, evidence: ev.Evidence, rows: int, random: np.random.Generator, measured: numeric.Measured
+) -> Query:
+    """Exact draws: the engine for the evidence's ancestors and the undirected part, then down the tables.
+
+    The answer is a (variables, rows) array for each block.
+    """
+    variables = network.variables
+    is_real = variables.dims[variables.declared] != 0
+    discrete, families = variables.declared[~is_real], measured.families(np.flatnonzero(variables.dims > 0))
+    posterior = Posterior(network, evidence, discrete, numeric=variables.declared[is_real])
+    code = np.min_scalar_type(-int(variables.cards.max(initial=1)))
+
+    def runs(budget: Budget) -> list[Run]:
+        whole = posterior.filled(posterior.base, discrete, budget)
+        needed = whole.needed(discrete)
+        below = needed[~np.isin(needed, whole.needed(NO_INTS))]
+
+        def read(outcome: Outcome) -> list[NDArray[Any]]:
+            drawn = [np.empty((b.size, rows), float if b.domain.dims else code) for b in variables.blocks]
+            first = 0
+            for states in outcome.draws(rows, below, random):
+                numbers = measured.draw(families, states, random) if families else states
+                for block, own in zip(variables.blocks, drawn, strict=True):
+                    source = numbers if block.domain.dims else states
+                    own[:, first : first + states.shape[1]] = source[block.first : block.first + block.size]
+                first += states.shape[1]
+            return drawn
+
+        return [Run(whole, Goal(draws=True), NO_INTS, read)]
+
+    answer_bytes = float(rows) * (len(discrete) * code.itemsize + 8 * is_real.sum())
+    return Query(posterior, runs, lambda found: found[0], answer_bytes, Task.DRAWS, rows)

@@ -1,0 +1,102 @@
+"""What a session knows, and what its statements run with."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from pgmlang.elaborate.values import STEP_SHIFT, is_plain
+from pgmlang.engines.exact.planner import Planner
+from pgmlang.errors import Span, listing
+from pgmlang.execution.executor import Executor
+from pgmlang.ir import evidence as ev
+from pgmlang.ir.answer import Answer
+from pgmlang.ir.evidence import Evidence
+from pgmlang.ir.learned import Learned
+from pgmlang.lower.budget import Budget
+from pgmlang.runtime.declared import Declared
+from pgmlang.syntax import tree
+
+
+class State(NamedTuple):
+    """Never edited: a statement that ends well gives the next one."""
+
+    declared: Declared
+    lets: Mapping[str, Answer]
+    files: dict[str, int]
+    evidence: Evidence = ()
+    evidence_bases: Mapping[Span | None, Answer] = {}  # by its span, what a finding was built on if not certain
+    steps: int = 1  # the latest that the evidence names
+    data_files: frozenset[str] = frozenset()
+    texts: Mapping[str, tree.Let] = {}  # the `let` statements that still hold, in order
+    is_vague: bool = False  # a check does not know all the evidence, or what has been fitted
+    is_unknowable: bool = False  # nor even the variables' states
+    turn: int = 0
+    random_calls: int = 0
+
+
+class Settings(NamedTuple):
+    planner: Planner
+    budget: Budget
+    seed: int
+    executor: Executor
+
+
+class Draw(NamedTuple):
+    """Numbers `drawn` from the posterior of those `fitted`, and the `let`s computed with them so far."""
+
+    fitted: Learned
+    drawn: Learned
+    lets: dict[int, Answer]
+
+
+@dataclass
+class Runtime:
+    """One statement's run or, if `is_check`, its rehearsal without the numbers."""
+
+    state: State
+    engine: Settings
+    remark: Callable[[str, Span], None]
+    progress: Callable[[str], None]
+    is_check: bool
+    draw: Draw | None = None
+
+    def rest_on(self, basis: Answer, findings: Iterable[ev.Finding]) -> None:
+        """Record what some standing findings were built on."""
+        bases = dict(self.state.evidence_bases)
+        bases.update((one.span, basis.fixed(one.span)) for one in findings if one.span and not basis.is_certain)
+        self.state = self.state._replace(evidence_bases=bases)
+
+    def note_read(self, paths: Iterable[Path]) -> None:
+        self.state = self.state._replace(data_files=self.state.data_files.union(map(os.path.realpath, paths)))
+
+    def adopt(self, declared: Declared, span: Span) -> None:
+        """Take a new model, and drop the evidence and the values that held a variable now replaced."""
+        blocks, former = declared.builder.blocks, self.state.declared.builder.blocks
+        self.state = state = self.state._replace(declared=declared)
+        gone = [block for name, block in former.items() if name not in blocks or blocks[name].first != block.first]
+        if not gone or declared.builder.is_partial:
+            return
+        mentioned = ev.mentioned(state.evidence)
+        dead = mentioned[np.isin(mentioned % (1 << STEP_SHIFT), np.concatenate([block.ids for block in gone]))]
+        lost = [name for name, let in state.lets.items() if not is_plain(let.value)]
+        if len(dead):
+            self.remark(f"the evidence on {listing(block.name for block in gone)} is forgotten", span)
+        if lost:
+            self.remark(f"`let` must define {listing(lost)} again", span)
+        for block in gone:
+            if (
+                block.name in blocks
+                and block.domain != (new := blocks[block.name].domain)
+                and set(block.domain.states) == set(new.states)
+            ):
+                self.remark(
+                    f"the states of {block.name} are in a new order, which its tables written as lists now follow", span
+                )
+        lets = {name: value for name, value in state.lets.items() if name not in lost}
+        self.state = state._replace(evidence=ev.without(state.evidence, dead), lets=lets)

@@ -1,0 +1,114 @@
+"""The `fitted` statement, which restores what a fit found."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from pgmlang.elaborate import params, values, weights
+from pgmlang.elaborate.declare import read_edges
+from pgmlang.elaborate.evaluator import Evaluator
+from pgmlang.elaborate.names import Beside
+from pgmlang.errors import Error
+from pgmlang.ir.domain import Domain
+from pgmlang.ir.learned import Learned, LearnedEdges, LearnedParam, LearnedTable
+from pgmlang.ir.model import Kind
+from pgmlang.passes.complete import learned_params, learned_table
+from pgmlang.query import placeholders
+from pgmlang.runtime.declared import Declared
+from pgmlang.runtime.marks import mark_on
+from pgmlang.syntax import tree
+from pgmlang.syntax.builder import table_of
+
+_USAGE = "write fitted P(A | B) = ..., fitted posterior(A | B) = ... or fitted W = ..."
+
+
+def restore(statement: tree.Fitted, evaluator: Evaluator, declared: Declared) -> Declared:
+    declared = declared.without_stale_fit()
+    if not isinstance(statement.target, tree.EdgesDecl):
+        learned = _numbers(statement, evaluator, declared)
+        return declared.with_fit(learned, _method(statement, declared))
+    pairs = read_edges(evaluator.replacing(ask=None, steps=None, theta=None), statement.target).pairs
+    restored = declared.with_edges(LearnedEdges(np.concatenate([declared.learned_pairs, pairs]), statement.span))
+    restored.require_valid()
+    return restored
+
+
+def _method(statement: tree.Fitted, declared: Declared) -> str:
+    """The fit's, as `save` notes it, or else the usual one for such a model."""
+    if mark := mark_on(statement):
+        return mark[0].method
+    return "vb" if any(block.latent for block in declared.builder.blocks.values()) else declared.fit_method
+
+
+def _numbers(statement: tree.Fitted, evaluator: Evaluator, declared: Declared) -> Learned:
+    evaluator, target, learned = (
+        evaluator.replacing(ask=None, steps=None, theta=None),
+        statement.target,
+        declared.learned,
+    )
+    if isinstance(target, tree.FactorDecl):
+        (factor, *others), free = weights.factor(evaluator, target), declared.free_scopes
+        scope = tuple(factor.scopes[0].tolist())
+        if others or scope not in free or factor.kind is not Kind.FACTOR or not isinstance(factor.values, np.ndarray):
+            raise Error(
+                "this does not give the numbers of a free factor",
+                target.span,
+                "declare it first, with its variables in this order",
+            )
+        return learned._replace(factors={**learned.factors, scope: factor.values[0]})
+    assert not isinstance(target, tree.EdgesDecl)
+    call = target.name.text if isinstance(target, tree.Call) else None
+    if call is None and (param := params.param_named(evaluator, target)):
+        own = LearnedParam(params.read_values(evaluator, param, statement.value), None, param.span)
+        return learned._replace(params={**learned.params, param.name: own})
+    if not isinstance(target, tree.Call) or call not in ("P", "posterior", "unseen") or not target.arguments:
+        raise Error("this is not something that a fit finds", target.span, _USAGE)
+    if call == "posterior" and params.param_named(evaluator, target.arguments[0]):
+        return _param_posterior(evaluator, declared, target, statement.value)
+
+    node = table_of(statement.span, target, statement.value)
+    scope = tuple(evaluator.ids(evaluator.variables([*node.parents, node.child]))[0].tolist())
+    plate, member = declared.plate_of(scope[-1]) or (None, 0)
+    if plate is None or tuple(plate.scopes[member].tolist()) != scope:
+        raise Error(
+            "these are not the variable's parents", target.span, "list them as its edges or its table do, in that order"
+        )
+    if call == "P":
+        cells = weights.table(evaluator, node)[0].values
+        if not isinstance(cells, np.ndarray):
+            raise Error("a fitted table is written out in numbers", node.value.span, _USAGE)
+        table = LearnedTable(scope, cells[0], None, None if plate.values is None else plate.span)
+    elif (known := learned_table(plate, member, learned)) is None:
+        raise Error("this follows its fitted table", target.span, "put fitted P(...) = ... before it")
+    elif call == "unseen":
+        table = placeholders.read_mask(evaluator, node.value, known)
+    else:
+        axes = params.table_axes(declared.model.variables, list(scope), "normal_wishart")
+        table = known._replace(posterior=params.read_posterior(evaluator, node.value, axes))
+    return learned._replace(tables={**learned.tables, scope[-1]: table})
+
+
+def _param_posterior(evaluator: Evaluator, declared: Declared, target: tree.Call, node: tree.Expr) -> Learned:
+    """Counts for one `unit` or `simplex` param, or the covariance of some real ones."""
+    learned, known = declared.learned, learned_params(declared.model, declared.learned)
+    named = [
+        param for item in target.arguments if (param := params.param_named(evaluator, item)) and param.name in known
+    ]
+    if len(named) < len(target.arguments):
+        raise Error("a posterior follows its params' fitted values", target.span, _USAGE)
+    if len(named) == 1 and named[0].kind in ("unit", "simplex"):
+        pair = [Beside("the pair (a, b)", Domain(("a", "b")), True)] * (named[0].kind == "unit")
+        own = known[named[0].name]._replace(
+            posterior=params.read_posterior(evaluator, node, params.param_axes(named[0]) + pair)
+        )
+        return learned._replace(params={**learned.params, named[0].name: own})
+    size, matrix = sum(known[param.name].values.size for param in named), evaluator.constant(node, "a covariance")
+    covariance = values.as_numbers(matrix, node.span).values[0]
+    try:
+        if covariance.shape != (size, size) or not np.isfinite(np.linalg.cholesky(covariance)).all():
+            raise np.linalg.LinAlgError
+    except np.linalg.LinAlgError:
+        raise Error(
+            "this is no covariance for those params", node.span, f"it is {size} x {size}, and positive definite"
+        ) from None
+    return learned._replace(jointly_normal=tuple(param.name for param in named), covariance=covariance)

@@ -1,0 +1,94 @@
+"""Brings values from Python, and from the command line, into the language."""
+
+import json
+import re
+from collections.abc import Container, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from pgmlang.elaborate import values
+from pgmlang.elaborate.builder import ModelBuilder
+from pgmlang.elaborate.evaluator import Context, Evaluator
+from pgmlang.elaborate.values import Array, Value
+from pgmlang.errors import Error, Source, Span
+from pgmlang.execution.forking import require_polars
+from pgmlang.ir.data import Data
+from pgmlang.syntax import tree
+from pgmlang.syntax.parser import parse
+
+
+def const_value(name: str, given: Any) -> Value:
+    """A number, a string, or a nested list or array of them."""
+    span = Span(Source("<python>", name), 0, len(name))
+    given = given.tolist() if isinstance(given, np.ndarray | np.generic) else given
+    if isinstance(given, Array):
+        return given
+    if isinstance(given, Mapping):
+        return {str(key): const_value(name, item) for key, item in given.items()}
+    if isinstance(given, set | frozenset):
+        given = sorted(given, key=lambda item: (isinstance(item, str), item))
+    if isinstance(given, list | tuple | range):
+        return values.gather([const_value(name, item) for item in given], span)
+    if isinstance(given, str) or (isinstance(given, int | float) and abs(given) < 1e308):
+        return values.as_array(given, span)
+    hint = "pass a finite number, a string, a list, an array or a dictionary"
+    raise Error(f"{name} cannot be {given!r:.60}", None, hint)
+
+
+def setting_value(text: str) -> Value:
+    """The right side of `--set NAME=text`: a constant expression or, failing that, a string."""
+    if re.fullmatch(r"\d{4}-\d\d-\d\d", text):  # a date, not a subtraction
+        return values.states([text], ())
+    statements, errors = parse(Source("--set", text))
+    is_bracketed = text.lstrip()[:1] in ("[", "{", '"')
+    try:
+        if errors:
+            raise errors[0]
+        if len(statements) == 1 and isinstance(statements[0], tree.Show):
+            return Evaluator(Context(ModelBuilder(), {}, (), [])).value(statements[0].value)
+    except Error:
+        if is_bracketed:
+            raise
+    return values.states([text], ())
+
+
+def data_of(frame: Any, weight: str | None, by: str | None, missing: Sequence[str]) -> Data:
+    if isinstance(frame, Data):
+        return frame
+    require_polars()
+    from pgmlang.data import reading
+
+    listed = np.ravel(np.array(list(missing) if isinstance(missing, set) else missing, object))
+    codes = [str(code).strip() for code in listed if code is not None]
+    weight, by = (None if name is None else str(name) for name in (weight, by))  # pandas may name a column by a number
+    return reading.from_frame(frame, reading.Options(weight, by, codes, decimal="."))
+
+
+def query_text(targets: Sequence[str], given: Mapping[str, Any], declared: Container[str]) -> str:
+    """The query that `Session.query` stands for."""
+    findings = [
+        f"{_variable(name, declared)} {'~' if isinstance(state, Mapping) else '='} {_literal(state)}"
+        for name, state in given.items()
+    ]
+    asked = f"P({', '.join(_variable(name, declared) for name in targets)}" if targets else "marginals(all"
+    return f"{asked} | {', '.join(findings)})" if findings else f"{asked})"
+
+
+def _variable(name: str, declared: Container[str]) -> str:
+    if not isinstance(name, str) or not name or "`" in name or "\n" in name:
+        raise Error(f"{name!r:.60} is not the name of a variable", None, 'pass a string such as "A" or "x[3]"')
+    element = re.fullmatch(r"(.+)(\[[0-9, ]+\])", name)
+    return f"`{element[1]}`{element[2]}" if element and name not in declared else f"`{name}`"
+
+
+def _literal(given: Any) -> str:
+    given = given.tolist() if isinstance(given, np.ndarray | np.generic) else given
+    if isinstance(given, Mapping):
+        return "{" + ", ".join(f"{_literal(key)}: {_literal(item)}" for key, item in given.items()) + "}"
+    if isinstance(given, list | tuple):
+        return f"[{', '.join(map(_literal, given))}]"
+    if given is not None and not isinstance(given, str | int | float):
+        hint = "pass a state, a list of states, None for unobserved, or a dictionary of likelihoods"
+        raise Error(f"{given!r:.60} cannot be evidence", None, hint)
+    return "_" if given is None else json.dumps(given, ensure_ascii=False)

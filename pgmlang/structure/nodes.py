@@ -1,0 +1,176 @@
+"""A model's variables as the nodes of a search: in the order of their names, so that no column's place matters."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+from itertools import combinations
+from math import log, prod
+
+import numpy as np
+
+from pgmlang import limits
+from pgmlang.elaborate.params import ALL_DISCRETE, ALL_REAL, normal_wishart_for
+from pgmlang.engines.exact.planner import Cost
+from pgmlang.errors import Error
+from pgmlang.ir.arrays import Floats, Ints
+from pgmlang.ir.model import BEFORE, FIRST, NOW, Model, Prior
+from pgmlang.ir.rows import Rows
+from pgmlang.lower.budget import Budget
+from pgmlang.lower.encoding import EncodedData
+from pgmlang.passes.unroll import STATIC, Steps
+from pgmlang.structure.classes import compelled
+from pgmlang.structure.counting import MOST_CELLS, ScoreRule
+from pgmlang.structure.moves import Space
+from pgmlang.structure.scoring import NumericNode, Parents, ScoredData
+
+Edge = tuple[int, int]  # the ids of a parent and a child
+
+
+def arcs_of(model: Model) -> set[Edge]:
+    """Declared, implied by a table, or learned."""
+    families = [plate.scopes for plate in model.plates if plate.kind.has_child] + [edges.pairs for edges in model.arcs]
+    return {(parent, scope[-1]) for scopes in families for scope in scopes.tolist() for parent in scope[:-1]}
+
+
+def links_of(model: Model) -> set[Edge]:
+    """The undirected edges, declared or implied by a factor or an energy; the lower id first."""
+    scopes = [p.scopes for p in model.plates if not p.kind.has_child] + [links.pairs for links in model.links]
+    return {pair for own in scopes for scope in own.tolist() for pair in combinations(sorted(scope), 2)}
+
+
+def class_of(model: Model, arcs: Iterable[Edge], known: Collection[Edge] = ()) -> tuple[set[Edge], set[Edge]]:
+    """The edges whose direction every equivalent graph shares, and the others. Time and real leaves fix a direction."""
+    arcs, copy, dims = set(arcs), Steps(model.variables).copy, model.variables.dims
+    sure = compelled(sorted(arcs), {(a, b) for a, b in arcs if dims[b] or copy[a] != copy[b] or (a, b) in known})
+    return sure, arcs - sure
+
+
+def edge_names(model: Model, directed: Iterable[Edge], undirected: Iterable[Edge] = ()) -> list[str]:
+    name = model.variables.name
+    return sorted(
+        {
+            *(f"{name(a)} -> {name(b)}" for a, b in directed),
+            *(" -- ".join(sorted(map(name, pair))) for pair in undirected),
+        }
+    )
+
+
+class Nodes:
+    def __init__(self, model: Model) -> None:
+        for span in [p.span for p in model.plates if not p.kind.has_child][:1] + [edges.span for edges in model.links]:
+            hint = "scores and searches are for directed models; `fit` learns a factor, and `loglik` judges it"
+            raise Error("this model has an undirected edge, a factor or an energy", None, hint).note("it is here", span)
+        self.model, self.steps, variables = model, Steps(model.variables), model.variables
+        heads = variables.declared[variables.dims[variables.declared] >= 0]
+        is_lagged = (self.steps.copy == BEFORE) & (variables.dims == 0)
+        self.ids: Ints = np.array(
+            sorted([*heads.tolist(), *np.flatnonzero(is_lagged).tolist()], key=variables.name), np.int64
+        )
+        limits.require(len(self.ids), limits.SEARCHED_VARIABLES, "variables to search among", None)
+        self.number = dict(zip(self.ids.tolist(), range(len(self.ids)), strict=True))
+        self.is_real, self.copy = variables.dims[self.ids] > 0, self.steps.copy[self.ids]
+        self.cards = np.where(self.is_real, 1, variables.cards[self.ids])
+        self.functions = {self.number.get(v) for p in model.plates if p.is_function for v in p.scopes[:, -1].tolist()}
+
+    def name(self, node: int) -> str:
+        return self.model.variables.name(int(self.ids[node]))
+
+    def parents(self, arcs: Iterable[Edge]) -> list[Parents]:
+        """A first step's own table follows from the later steps'."""
+        found: list[set[int]] = [set() for _ in self.ids]
+        for parent, child in arcs:
+            if self.steps.copy[child] != FIRST:
+                found[self.number[child]].add(self.number[parent])
+        for child, own in enumerate(found):
+            if (cells := prod(self.cards[[*own, child]].tolist())) > MOST_CELLS:
+                limits.require(
+                    cells, MOST_CELLS, f"cells in the table of {self.name(child)}", None, "give it fewer parents"
+                )
+        return [tuple(sorted(own)) for own in found]
+
+    def arcs(self, parents: Sequence[Parents]) -> set[Edge]:
+        return {(int(self.ids[parent]), int(self.ids[child])) for child, own in enumerate(parents) for parent in own}
+
+    def space(self, declared: Iterable[Edge] | None, most_parents: int | None) -> Space:
+        """With no `declared` edges, nothing is fixed: not even a written table's parents."""
+        model, size = self.model, len(self.ids)
+        allowed, fixed = (
+            ~np.eye(size, dtype=bool) & ~self.is_real & (self.copy != BEFORE)[:, None],
+            np.zeros((size, size), bool),
+        )
+        allowed[self.copy == STATIC] &= self.copy == STATIC
+        for tails, heads in model.forbidden:
+            allowed[
+                np.ix_(*(np.ones(size, bool) if own is None else np.isin(self.ids, own) for own in (heads, tails)))
+            ] = False
+        if declared is not None:
+            for child, own in enumerate(self.parents(declared)):
+                fixed[child, list(own)] = True
+            written = [v for plate in model.plates for v in plate.scopes[:, -1].tolist()]
+            written += [v for v, prior in model.priors.items() if isinstance(v, int) and prior.parents is not None]
+            allowed[np.isin(self.ids, self.steps.now[written]) & (self.copy != BEFORE)] = False
+        return Space(allowed, fixed, size if most_parents is None else most_parents)
+
+    def _prior(self, node: int) -> Prior | None:
+        priors = self.model.priors
+        return priors.get(int(self.ids[node])) or priors.get(ALL_REAL if self.is_real[node] else ALL_DISCRETE)
+
+    def has_row_priors(self) -> bool:
+        """Whether a prior gives each setting of some parents its own numbers."""
+        return any((prior := self._prior(node)) and prior.parents for node in range(len(self.ids)))
+
+    def rules(self, by: str, total: float) -> list[ScoreRule]:
+        """A table with no prior has bdeu(1). A prior for each setting of fixed parents adds the same to every graph."""
+        if by != "log_marginal":
+            return [ScoreRule(np.zeros(0), False, log(total) / 2 if by == "bic" else 1.0)] * len(self.ids)
+        rules = []
+        for node, card in enumerate(self.cards.tolist()):
+            prior = None if self.is_real[node] else self._prior(node)
+            is_shared = prior is None or prior.name == "bdeu" or bool(prior.parents)
+            numbers = np.ones(()) if prior is None or prior.parents else prior.numbers
+            rules.append(ScoreRule(np.array(np.broadcast_to(numbers, card)) / (card if is_shared else 1), is_shared))
+        return rules
+
+    def scores_classes(self, by: str) -> bool:
+        """Whether equivalent graphs are sure to score alike."""
+        if self.model.variables.has_time or self.is_real.any() or self.functions:
+            return False
+        sizes = {round(float(rule.counts.sum()), 9) if rule.is_shared else None for rule in self.rules(by, 1)}
+        return by != "log_marginal" or (len(sizes) == 1 and None not in sizes)
+
+    def _leaf_prior(self, node: int, d: int) -> Floats | None:
+        if (prior := self._prior(node)) is None or prior.parents:
+            return None
+        return normal_wishart_for(prior.numbers, d)
+
+    def require_few_states(self, coded: EncodedData, budget: Budget) -> None:
+        total = coded.rows.weights.sum()
+        limits.require(total, limits.SEARCHED_WEIGHT, "rows by weight", None, "scale the weights down")
+        for node in np.flatnonzero(
+            (self.cards > limits.SEARCHED_STATES) | ((self.cards > 50) & (2 * self.cards > total))
+        )[:1]:
+            hint = "if it is an id, leave it out of the model; or group its states"
+            raise Error(
+                f"{self.name(node)} has {self.cards[node]:,} states, too many to count in {total:,.0f} rows", None, hint
+            )
+        budget.require(Cost(0, float(coded.rows.size * (self.cards.sum() + 64 + 2 * len(self.cards)))), "counting")
+
+    def table(self, coded: EncodedData, rows: Rows, codes: Ints | None = None) -> ScoredData:
+        """`codes` are by id, and fill the holes of `rows`."""
+        now = self.steps.now[self.ids]
+        columns = np.where(self.is_real, -1, coded.column_of[now])
+        if codes is None:
+            codes = rows.codes[columns] if len(rows.codes) else np.zeros((len(now), rows.size), np.int8)
+            codes[columns < 0] = -1
+        else:
+            codes = codes[now]
+        codes[self.is_real], is_lag = 0, self.copy == BEFORE
+        codes[is_lag] = np.where(rows.is_first, 0, np.roll(codes[is_lag], 1, axis=1))
+        leaves = {}
+        for node in np.flatnonzero(self.is_real).tolist():
+            first, d = coded.column_of[self.ids[node]], int(self.model.variables.dims[self.ids[node]])
+            leaves[node] = NumericNode(values := rows.reals[first : first + d].T, self._leaf_prior(node, d))
+            if not (whole := values[~np.isnan(values).any(axis=1)]).size or not whole.std(axis=0).all():
+                raise Error(f"{self.name(node)} never varies in this data", None, "leave it out, or make it discrete")
+        is_static = (self.copy == STATIC) & bool((self.copy == NOW).any() and is_lag.any())
+        return ScoredData(self.cards, codes, rows.weights, leaves, rows.is_first, is_lag, is_static).merged()
