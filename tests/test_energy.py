@@ -12,8 +12,7 @@ from scipy import optimize
 from scipy.special import expit, logsumexp
 
 import pgmlang
-from pgmlang.density import likelihood
-from pgmlang.fit import energies
+from pgmlang.density import choice
 
 seeds = st.integers(0, 2**32)
 SPELLINGS = {
@@ -73,8 +72,7 @@ class Machine:
 @pytest.fixture(params=["arrays", "tables"])
 def either_path(request, monkeypatch):
     if request.param == "tables":
-        for module in (energies, likelihood):
-            monkeypatch.setattr(module, "as_machine", lambda *given, **options: None)
+        monkeypatch.setattr(choice, "as_machine", lambda *given, **options: None)
 
 
 @settings(max_examples=20)
@@ -119,8 +117,9 @@ def test_block_gibbs_draws_with_the_frequencies_of_enumeration(method):
 @pytest.mark.parametrize("spelling", ["rbm", "lateral"])
 def test_predictions_by_arrays_are_enumerations(spelling, monkeypatch):
     machine = Machine(2, spelling)
+    monkeypatch.setattr(choice, "as_machine", lambda *given: None)
     by_tables = machine.session.run("predict(d, h, v[2])").to_polars()
-    monkeypatch.setattr("pgmlang.density.choice.MOST_TABULAR_MEMBERS", 0)
+    monkeypatch.undo()
     found, chances = (
         machine.session.run("predict(d, h, v[2])").to_polars(),
         np.exp(machine.log_weights(**machine.params)),

@@ -37,7 +37,7 @@ REFUSED = {
     "undirected": NO_TABLES | {"table": "has no table"},
     "mixed": NO_TABLES,
     "time": dict.fromkeys(('save("m.bif")', 'save("m.uai")'), "cannot hold the series"),
-    "Gaussian": dict.fromkeys(('save("m.bif")', 'save("m.uai")'), "cannot hold the real variable"),
+    "Gaussian": dict.fromkeys(('save("m.bif")', 'save("m.uai")'), "cannot hold the numeric variable"),
     "energy": NO_TABLES | {"table": "has no table"},
 }
 

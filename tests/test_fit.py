@@ -5,8 +5,6 @@ from itertools import product
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from oracle import session_with
 from scipy import optimize, stats
@@ -14,8 +12,7 @@ from scipy.special import betaln, expit, gammaln, logsumexp
 
 import pgmlang
 from pgmlang.fit.em.run import EMRun
-from pgmlang.fit.fisher import Scorer
-from pgmlang.ir.derivative import differentiate
+from pgmlang.fit.fisher import FisherScoring
 
 PAIRS = {"A": [0, 0, 1, 1], "B": ["u", "v", "u", "v"], "n": [3, 1, 0, 6]}
 AB = "var A : bit; var B : {u, v}; A -> B\n"
@@ -76,7 +73,7 @@ def test_what_is_free_stays_free_and_what_is_relearned_counts_as_written():
 
 
 def test_tied_params_pool_their_counts_in_closed_form(monkeypatch):
-    monkeypatch.delattr(Scorer, "maximise")
+    monkeypatch.delattr(FisherScoring, "maximise")
     model = """
         var a, b : {x, y, z}; var g : {AA, Aa, aa}
         param T[a] : simplex; param p : unit; prior p ~ beta(2, 3)
@@ -124,22 +121,6 @@ def test_blood_groups_need_a_numerical_simplex():
 
     best = optimize.minimize(loss, [0.2, 0.06], method="Nelder-Mead", tol=1e-12).x
     assert_allclose(answers(model + "; fit(d)\nf", d={"g": ["A", "B", "AB", "O"], "n": counts})[:2], best, atol=1e-7)
-
-
-FORMS = ["a * b + 1 / a", "a ^ b - sqrt(a) * log(b)", "max(a, b, 0.4) * tanh(a - b)", "softmax([a, 2 * b, 0])[2] + sigmoid(-a)",
-         "noisy_or(a, b * a) + abs(sin(a) - cos(b))", "if a > b then exp(a) else min([a, b * b]) % 0.3", " * ".join("ab" * 6)]  # fmt: skip
-
-
-@given(st.sampled_from(FORMS), st.integers(0, 10**6))
-def test_derivatives_match_finite_differences(form, seed):
-    expr = session_with(f"param a, b; const f = {form}")._state.declared.builder.value_of("f").expr
-    theta = np.random.default_rng(seed).uniform(0.1, 0.9, 2)
-    _, slopes = differentiate(expr, theta)
-    steps = [
-        (differentiate(expr, theta + step)[0] - differentiate(expr, theta - step)[0])[0] / 2e-7
-        for step in 1e-7 * np.eye(2)
-    ]
-    assert_allclose(np.bincount(slopes.cells, slopes.amounts, 2), steps, atol=1e-6)
 
 
 @pytest.mark.parametrize(("offset", "unit"), [(0, 1), (1e9, 1), (0, 1e-9), (-3e12, 1e6)])
@@ -324,7 +305,7 @@ def test_a_collapsed_variance_wins_only_if_it_must():
 def test_an_interrupted_fit_changes_nothing(monkeypatch):
     session = session_with("var x[4] : bit; const K = 2; use latent_class(x, K); fit(d)", d=ITEMS)
     before = session.run("P(class, x)").value
-    monkeypatch.setattr(EMRun, "_leap", lambda _: (_ for _ in ()).throw(KeyboardInterrupt))
+    monkeypatch.setattr(EMRun, "_squarem_step", lambda _: (_ for _ in ()).throw(KeyboardInterrupt))
     with pytest.raises(KeyboardInterrupt):
         session.run("select(d, K = 1..3)")
     assert session.run("P(class, x)").value == before

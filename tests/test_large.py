@@ -87,8 +87,7 @@ def test_predictions_are_written_a_piece_at_a_time(file, extension):
 
 
 def test_an_rbm_learns_as_well_from_a_stream_of_sorted_rows(file, monkeypatch):
-    monkeypatch.setattr("pgmlang.fit.energies.BYTES_A_UNIT", 1000)
-    monkeypatch.setattr("pgmlang.density.likelihood.BYTES_A_UNIT", 1000)
+    monkeypatch.setattr("pgmlang.density.choice._BYTES_A_UNIT", 1000)
     monkeypatch.setattr("pgmlang.density.streamed._WINDOW_CELLS", 1)
     whole, streamed = opened(), opened(SMALL)
     ours, theirs = (

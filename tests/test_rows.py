@@ -111,8 +111,8 @@ def test_one_iteration_normalises_the_enumerated_counts(seed):
 def test_no_plain_step_loses_and_no_trace_falls(seed, estimate):
     case, objectives, attempt = Case(seed, is_directed=True, rows=40), [], EMRun._try
 
-    def recorded(climb, statistics):
-        found = attempt(climb, statistics)
+    def recorded(climb, statistics, checks):
+        found = attempt(climb, statistics, checks)
         objectives.append(found[1].loglik + found[0].penalty)
         return found
 

@@ -12,6 +12,7 @@ from pgmlang.elaborate.values import Deferred, Value
 from pgmlang.elaborate.variables import tabled
 from pgmlang.errors import Error, Span
 from pgmlang.families.normal_wishart import NormalWishart
+from pgmlang.families.registry import FAMILIES
 from pgmlang.ir.answer import Answer
 from pgmlang.ir.arrays import Floats
 from pgmlang.ir.model import Kind, Param
@@ -75,7 +76,11 @@ def table(call: Invocation) -> Answer:
             scope = plate.scopes[at].tolist()
             names, domains = list(map(variables.name, scope)), list(map(variables.domain, scope))
             cells, keys, d = plate.values[at % len(plate.values)], [own.keys for own in domains], domains[-1].dims
-            rows = _normals(cells, d, domains[-1].is_vector) if d else nested(cells.ravel().tolist(), keys[-1:], False)
+            described = (
+                FAMILIES[plate.family].describe(row, domains[-1].is_vector)
+                for row in cells.reshape(-1, cells.shape[-1])
+            )
+            rows = list(described) if d else nested(cells.ravel().tolist(), keys[-1:], False)
             if (own := marked.get(scope[-1])) and own.placeholders is not None:
                 rows = [None if is_null else row for row, is_null in zip(rows, own.placeholders.flat, strict=True)]
                 call.remark(f"the fit had no data for {placeholders.listed(variables, [own])}")
@@ -109,13 +114,6 @@ def _factor_on(call: Invocation, scope: list[int]) -> Answer:
         raise Error("no factor is on just these variables", call.node.span, "for a variable's table, name it alone")
     found = nested(np.prod(weights, axis=0).ravel().tolist(), [model.variables.domain(v).keys for v in scope])
     return _listed(call, found, tuple(map(model.variables.name, scope)), spans)
-
-
-def _normals(cells: Floats, d: int, is_vector: bool) -> list[Any]:
-    rows = cells.reshape(-1, d + d * d)
-    if is_vector:
-        return [{"mean": row[:d].tolist(), "cov": row[d:].reshape(d, d).tolist()} for row in rows]
-    return [{"mean": mean, "sd": variance**0.5} for mean, variance in rows.tolist()]
 
 
 def _normal_wisharts(numbers: Floats, d: int, is_vector: bool) -> list[Any]:

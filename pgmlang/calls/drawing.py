@@ -10,17 +10,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pgmlang.calls.files import target_of
+from pgmlang.density.predicting import shares_of_settings
 from pgmlang.elaborate import values
-from pgmlang.elaborate.values import STEP_SHIFT
 from pgmlang.errors import Error
 from pgmlang.execution.atomic import write_whole
+from pgmlang.families.registry import FAMILIES
 from pgmlang.ir import evidence as ev
 from pgmlang.ir.answer import Answer, Given
 from pgmlang.ir.arrays import Floats
 from pgmlang.ir.data import Data
-from pgmlang.ir.model import Block, Kind
-from pgmlang.lower.encoding import encode
-from pgmlang.passes.complete import with_learned
+from pgmlang.ir.model import STEP_SHIFT, Block
+from pgmlang.lower.budget import Budget
+from pgmlang.lower.context import ModelContext
+from pgmlang.lower.encoding import EncodedData, encode
 from pgmlang.runtime.call import Invocation
 from pgmlang.runtime.declared import Declared
 from pgmlang.runtime.registry import built_in
@@ -53,7 +55,7 @@ def draw(call: Invocation) -> None:
     else:
         picture = picture_of(Subject(declared, answer.given, answer.axes, shape), plain)
     if picture is None:
-        hint = "draw marginals, a table of numbers, a fit, edges, an array, or data with a real variable or a grid"
+        hint = "draw marginals, a table of numbers, a fit, edges, an array, or data with a numeric variable or a grid"
         raise Error(f"{given[0].span.brief} has no picture", given[0].span, hint)
     content = picture(path.suffix.lower())
     write_whole(path, lambda scratch: scratch.write_bytes(content))
@@ -124,8 +126,11 @@ def picture_of(subject: Subject, value: Any) -> Picture | None:
         return _of_array(value, subject.shape)
     if isinstance(value.get("trace"), list):
         across = "epoch" if "epochs" in value.get("stopped", "") else "iteration"
+        every, trace = value.get("trace_every", 1), value["trace"]
+        last = value["iterations"] if every > 1 else len(trace)
+        places = range(last - every * (len(trace) - 1), last + 1, every)
         return _plotted(
-            plots.lines({"": dict(enumerate(value["trace"], 1))}, across, value.get("measure", "objective"))
+            plots.lines({"": dict(zip(places, trace, strict=True))}, across, value.get("measure", "objective"))
         )
     if not subject.axes and (picture := _of_marginals(subject, value)):
         return picture
@@ -192,7 +197,7 @@ def _of_grid(block: Block, value: dict[str, Any], shape: Sequence[int] | None) -
 
 
 def _of_data(subject: Subject, data: Data) -> Picture | None:
-    """Each row of an array as an image; or the first real variable's Gaussians over its values."""
+    """Each row of an array as an image; or the first numeric variable's distributions over its values."""
     from pgmlang.pictures import plots
 
     model, shape = subject.declared.model, subject.shape
@@ -207,27 +212,39 @@ def _of_data(subject: Subject, data: Data) -> Picture | None:
             d = min(block.domain.dims, 2)
             points = coded.rows.reals[columns[:d]].T
             points, names = points[~np.isnan(points).any(axis=1)], coded.source[block.first :][:d].tolist()
-            parts = _gaussians(subject.declared, block.first, points[:: 1 + len(points) // 5000])
-            return _plotted(plots.mixture(points, [data.columns[at].name for at in names], parts))
+            parts = _components(subject.declared, coded, block.first, points, block.domain.support == "count")
+            return _plotted(
+                plots.mixture(points, [data.columns[at].name for at in names], parts, block.domain.support == "count")
+            )
     if shape:
         raise Error(f"no array of the model has {prod(shape):,} columns in this data", None, _SHAPE_HINT)
     return None
 
 
-def _gaussians(declared: Declared, child: int, points: Floats) -> list[tuple[str, float, Floats, Floats]]:
-    """Their shares are those that best explain the points, so a mixture and a series are drawn alike."""
-    variables, shown = declared.model.variables, points.shape[1]
-    for plate in with_learned(declared.model, declared.without_stale_fit().learned):
-        if plate.kind is Kind.NORMAL and isinstance(plate.values, np.ndarray) and child in plate.scopes[:, -1]:
-            at, d = int((plate.scopes[:, -1] == child).argmax()), int(variables.dims[child])
-            rows = plate.values[at % len(plate.values)].reshape(-1, d + d * d)
-            means, covs = rows[:, :shown], rows[:, d:].reshape(-1, d, d)[:, :shown, :shown]
-            gaps = points[:, None] - means
-            logs = -(np.einsum("nki,kij,nkj->nk", gaps, np.linalg.inv(covs), gaps) + np.linalg.slogdet(covs)[1]) / 2
-            densities, shares = np.exp(logs - logs.max(axis=1, keepdims=True)), np.full(len(rows), 1 / len(rows))
-            for _ in range(100 * bool(len(points))):
-                shares = (densities * shares / (densities @ shares)[:, None]).mean(axis=0)
-            settings = (variables.setting(plate.scopes[at, :-1].tolist(), own) for own in np.ndindex(plate.shape[:-1]))
-            parts = zip(map(", ".join, settings), shares.tolist(), means, covs, strict=True)
-            return [part for part in parts if part[1] > 1e-3]
-    return []
+def _components(
+    declared: Declared, data: EncodedData, child: int, points: Floats, is_count: bool
+) -> list[tuple[str, float, Floats]]:
+    """For each setting of the parents that explains some of the rows: its name, its share, and a (2, n) curve.
+
+    That is its part of the density; or, of two components, an ellipse at two standard deviations.
+    """
+    context, variables = ModelContext(declared.model, declared.learned, 1, Budget()), declared.model.variables
+    try:
+        plate, shares = shares_of_settings(context, data, child)
+    except Error:  # the model has no numbers yet, so the data is drawn alone
+        return []
+    if not isinstance(plate.values, np.ndarray) or not len(points):
+        return []
+    family, across = FAMILIES[plate.family], np.linspace(points.min(), points.max(), 400)
+    across, angles, parts = np.unique(np.round(across)) if is_count else across, np.linspace(0, 2 * np.pi, 200), []
+    for setting, share in zip(np.ndindex(plate.shape[:-1]), shares.tolist(), strict=True):
+        cells = plate.values[0][setting]
+        if share > 1e-3 and points.shape[1] == 1:
+            curve = np.array([across, share * np.exp(family.log_density(across[:, None], cells))])
+        elif share > 1e-3:
+            mean, cov = family.moments(cells)
+            curve = mean[:2, None] + 2 * np.linalg.cholesky(cov[:2, :2]) @ [np.cos(angles), np.sin(angles)]
+        else:
+            continue
+        parts.append((", ".join(variables.setting(plate.scopes[0, :-1].tolist(), setting)), share, curve))
+    return parts

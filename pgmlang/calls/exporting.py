@@ -7,7 +7,6 @@ from math import prod
 import numpy as np
 
 from pgmlang import limits
-from pgmlang.elaborate.builder import members_of
 from pgmlang.engines.exact.graph import ancestry
 from pgmlang.engines.exact.planner import Goal, Planner
 from pgmlang.errors import Error
@@ -28,7 +27,7 @@ def flat(model: Model, learned: Learned, extension: str) -> Flat:
         raise Error("there are no variables to save", None, "declare some")
     for block in variables.blocks:
         if block.is_series or block.domain.dims:
-            what = f"the {'series' if block.is_series else 'real variable'} {block.name}"
+            what = f"the {'series' if block.is_series else 'numeric variable'} {block.name}"
             raise Error(f"a {extension} file cannot hold {what}", None, "save as .pgm").note(
                 "it is declared here", block.span
             )
@@ -48,7 +47,7 @@ def flat(model: Model, learned: Learned, extension: str) -> Flat:
     )
     number = np.zeros(len(variables.cards), np.int64)
     number[variables.declared] = np.arange(len(variables.declared))
-    members = [members_of(plate, np.array([at])) for plate in plates for at in range(len(plate.scopes))]
+    members = [member for plate in plates for member in plate.each()]
     if is_directed := all(plate.kind.has_child for plate in plates):
         graph = flatten([member._replace(values=None) for member in members], variables.cards)
         members = [members[at] for at in ancestry(graph, np.ones(len(members), bool), variables.declared).tolist()]

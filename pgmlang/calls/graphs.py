@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from pgmlang.elaborate.values import STEP_SHIFT, Array, Deferred, HorizonTooShort
+from pgmlang.elaborate.values import Array, Deferred
 from pgmlang.errors import Error, listing
 from pgmlang.ir import evidence as ev
 from pgmlang.ir.answer import Answer
-from pgmlang.ir.model import Model, Variables
+from pgmlang.ir.model import STEP_SHIFT, HorizonTooShort, Model, Variables
 from pgmlang.passes.complete import all_plates
 from pgmlang.passes.unroll import Unrolling
 from pgmlang.runtime.call import Invocation

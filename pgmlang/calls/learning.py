@@ -3,100 +3,74 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from pgmlang.calls.predicting import bench_of, targets_of
+from pgmlang.calls.predicting import targets_of
 from pgmlang.calls.structure import SEARCH_OPTIONS, SEARCHES, search_of
 from pgmlang.data.resampling import Population
-from pgmlang.density.streaming import code_in_parts
+from pgmlang.density.perturbing import rows_resting
 from pgmlang.elaborate import values
 from pgmlang.elaborate.values import Value
 from pgmlang.elaborate.variables import tabled
 from pgmlang.errors import Error, did_you_mean
 from pgmlang.execution.checkpoint import Journal
-from pgmlang.fit import training
-from pgmlang.fit.driver import Request
-from pgmlang.fit.em.run import EMOptions
-from pgmlang.fit.training import Recipe
-from pgmlang.ir.answer import QUALITIES, Answer, collected
+from pgmlang.fit import driver
+from pgmlang.ir.answer import Answer, collected
 from pgmlang.ir.data import Data
 from pgmlang.ir.learned import Learned
+from pgmlang.lower.context import FitOptions
 from pgmlang.lower.encoding import encode
-from pgmlang.lower.layout import Wish, has_params
+from pgmlang.lower.streaming import encode_in_parts
+from pgmlang.methods import options_by_method
 from pgmlang.runtime.call import Invocation, Options
 from pgmlang.runtime.checkpoints import journal_of
 from pgmlang.runtime.declared import Declared
-from pgmlang.runtime.methods import options_of
 from pgmlang.runtime.registry import built_in
+from pgmlang.structure.folds import CrossValidation
 from pgmlang.syntax import tree
 
-_ITERATIVE = ("restarts", "iterations", "tolerance", "accelerate", "e_step", "seed")
-_CONTRASTIVE = ("k", "epochs", "batch", "rate", "seed")
-_FOR_ENERGIES: dict[str, tuple[str, ...]] = dict.fromkeys(
-    ("lbfgs", "pseudolikelihood"), ("iterations", "tolerance", "seed")
-)
-_FOR_ENERGIES |= dict.fromkeys(("cd", "pcd"), _CONTRASTIVE)
-_METHODS = {"counts": (), **_FOR_ENERGIES, "vb": _ITERATIVE, "em": (*_ITERATIVE, "decompose")}
+_METHODS = options_by_method("fit")
 _OPTIONS = ("estimate", "free", "resume", "validation", "checkpoint", "seed")
-_PASSES = 10  # that must fit in one query's budget, for the E-step to be exact
 
 
-def _settings(call: Invocation) -> EMOptions:
-    """A tolerance of 0 asks for exactly so many textbook steps."""
-    given, usual = call.method[1], EMOptions()
-    tolerance = call.number(given["tolerance"], "a tolerance", 0) if "tolerance" in given else usual.tolerance
-    decompose = call.flag(given.get("decompose"), False)
-    return EMOptions(
-        int(call.number(given["restarts"], "the number of starts", 1, 10_000, True)) if "restarts" in given else None,
-        call.count(given["iterations"], "the number of iterations", 1) if "iterations" in given else usual.iterations,
-        tolerance,
-        call.flag(given.get("accelerate"), tolerance > 0) and not decompose,
-        decompose,
-    )
-
-
-def _recipe(call: Invocation, options: Options, declared: Declared, also_freed: Collection[int] = ()) -> Recipe:
+def _fit_options(
+    call: Invocation, options: Options, declared: Declared, also_freed: Collection[int] = ()
+) -> FitOptions:
     freed: set[int] = set()
     if isinstance(node := options.get("free"), tree.All):
-        plates = [p for p in declared.model.plates if p.kind.has_child and not p.is_function and not has_params(p)]
+        plates = [p for p in declared.model.plates if p.kind.has_child and not p.is_function and not p.has_params]
         freed = {child for plate in plates for child in plate.scopes[:, -1].tolist()}
     elif node is not None:
         freed = set(tabled(call.evaluator.replacing(builder=declared.builder), [node])[0].tolist())
-    wish = Wish(freed.union(also_freed), call.flag(options.get("resume"), False))
-    estimate = call.word(options.get("estimate"), ("mle", "map", "bayes"))
-    # Every fit of one call, and of one seed, starts alike, whatever has been drawn before.
+    estimate, resume = (
+        call.word(options.get("estimate"), ("mle", "map", "bayes")),
+        call.flag(options.get("resume"), False),
+    )
     call.seed = options.get("seed")
-    random = partial(np.random.default_rng, [call.fixed_seed(), 0, 1])
-    e_step = call.word(call.method[1].get("e_step"), ("exact", "mean_field"))
-    patience = {"exact": np.inf, "mean_field": 0, None: call.budget.operations / _PASSES}[e_step]
-    request = Request(estimate, call.method[0], wish, _settings(call), random)
-    recipe = Recipe(request, patience, options_of(call) if request.method in _FOR_ENERGIES else {})
+    chosen = FitOptions(
+        estimate, call.method[0], call.settings("fit"), freed.union(also_freed), resume, call.fixed_seed()
+    )
     if (node := options.get("validation")) is None:
-        return recipe
+        return chosen
     if not (validation := encode(declared.model, call.data(node))).rows.weights.any():
         raise Error("the validation data has no rows", node.span, "check the share of a split")
-    return recipe._replace(validation=validation)
+    return chosen._replace(validation=validation)
 
 
 def _fit(
     call: Invocation, declared: Declared, data: Data, options: Options, journal: Journal, diagnoses: bool = True
 ) -> tuple[Answer, Declared]:
-    bench, recipe = bench_of(call, declared)._replace(journal=journal), _recipe(call, options, declared)
-    found = training.train(bench, code_in_parts(declared.model, data), recipe, call.runtime.progress, diagnoses)
-    return Answer(found.report, found.method, found.quality, why=found.why), declared.with_fit(
-        found.learned, found.method
-    )
+    context, encoded = call.context(declared)._replace(checkpoint=journal), encode_in_parts(declared.model, data)
+    answer, learned = driver.fit(context, encoded, _fit_options(call, options, declared), diagnoses)
+    return answer, declared.with_fit(learned, answer.method)
 
 
 def explained_fit(call: Invocation) -> dict[str, Any]:
     (node,), options = call.arguments(1, 1, _OPTIONS)
     declared, data = call.runtime.state.declared, call.data(node)
-    return training.explained(
-        bench_of(call, declared), code_in_parts(declared.model, data), _recipe(call, options, declared)
-    )
+    return driver.explain(call.context(), encode_in_parts(declared.model, data), _fit_options(call, options, declared))
 
 
 def _begin(call: Invocation, node: tree.Expr, options: Options) -> Data:
@@ -104,7 +78,7 @@ def _begin(call: Invocation, node: tree.Expr, options: Options) -> Data:
     runtime = call.runtime
     runtime.state = runtime.state._replace(is_vague=runtime.is_check)
     data = call.evaluator.value(node)
-    _recipe(call, {name: own for name, own in options.items() if name != "validation"}, runtime.state.declared)
+    _fit_options(call, {name: own for name, own in options.items() if name != "validation"}, runtime.state.declared)
     return call.data(node, data)
 
 
@@ -189,7 +163,7 @@ def crossval(call: Invocation) -> Answer:
             call.remark(
                 "each fold learns its edges by the default search; give `by` or `max_parents` if they were used"
             )
-    recipe = _recipe(call, options, declared, refitted)
+    fit_options = _fit_options(call, options, declared, refitted)
     population = Population(call.data(node), declared.builder.has_time)
     if population.total < folds:
         units = "series" if declared.builder.has_time or population.data.by else "rows"
@@ -200,14 +174,12 @@ def crossval(call: Invocation) -> Answer:
         )
 
     parts, done = population.deal([(population.total + fold) // folds for fold in range(folds)], random), []
-    bench = bench_of(call, declared.with_edges(None) if search else declared)
-    for fold in training.Validation(bench, population, recipe, search, next(iter(target), None)).folds(parts):
+    context = call.context(declared.with_edges(None) if search else declared)
+    for fold in CrossValidation(context, population, fit_options, search, next(iter(target), None)).folds(parts):
         done.append(fold)
         call.runtime.progress(f"crossval: fold {len(done):,} of {folds:,}")
-    for text in [text for fold in done for text in fold.remarks][:1]:
-        call.remark(text)
     total, rows, judged, right, resting = np.sum([fold[:5] for fold in done], axis=0).tolist()
-    if resting:
-        bench.on_placeholders(resting)
-    fits = [Answer(None, fold.method, max(fold.quality, "estimate", key=QUALITIES.index)) for fold in done]
-    return collected({"per_row": total / rows, "accuracy": right / judged if judged else None}, fits)
+    answer = collected(
+        {"per_row": total / rows, "accuracy": right / judged if judged else None}, [fold.answer for fold in done]
+    )
+    return answer._replace(notes=(*[note for fold in done for note in fold.answer.notes][:1], *rows_resting(resting)))

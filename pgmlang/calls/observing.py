@@ -4,7 +4,7 @@ import numpy as np
 
 from pgmlang.elaborate import values
 from pgmlang.elaborate.findings import read_conditions
-from pgmlang.elaborate.values import STEP_SHIFT, Array, Deferred, HorizonTooShort
+from pgmlang.elaborate.values import Array, Deferred
 from pgmlang.errors import Error, count
 from pgmlang.formats import uai
 from pgmlang.formats.files import read_source
@@ -12,6 +12,7 @@ from pgmlang.ir import evidence as ev
 from pgmlang.ir import expr as ex
 from pgmlang.ir.answer import collected
 from pgmlang.ir.arrays import NO_INTS
+from pgmlang.ir.model import STEP_SHIFT, HorizonTooShort
 from pgmlang.runtime.call import Invocation
 from pgmlang.runtime.registry import built_in
 from pgmlang.syntax import tree

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pgmlang.elaborate import values
-from pgmlang.elaborate.values import UNKNOWN, HorizonTooShort
+from pgmlang.elaborate.values import UNKNOWN
 from pgmlang.engines.exact.planner import Weights
 from pgmlang.errors import Error, count
 from pgmlang.ir import evidence as ev
@@ -19,7 +19,7 @@ from pgmlang.ir import expr as ex
 from pgmlang.ir.answer import Answer
 from pgmlang.ir.arrays import NO_INTS, Floats, Ints
 from pgmlang.ir.data import Column, Data
-from pgmlang.ir.model import Block, Variables
+from pgmlang.ir.model import Block, HorizonTooShort, Variables
 from pgmlang.query import questions
 from pgmlang.query.numeric import discretised
 from pgmlang.query.query import Query

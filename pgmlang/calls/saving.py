@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 
 from pgmlang.elaborate import values
+from pgmlang.elaborate.distributions import NORMAL_WISHART
 from pgmlang.elaborate.values import Value
 from pgmlang.errors import Error
+from pgmlang.families.registry import FAMILIES
 from pgmlang.ir import evidence as ev
 from pgmlang.ir.answer import Answer
 from pgmlang.ir.arrays import Floats
@@ -177,7 +179,7 @@ def _declaration(declared: Declared, entry: Entry) -> Iterator[str]:
 def _variable(block: Block, time: str | None) -> str:
     if block.is_series and time is None:
         raise Error(f"the time axis of {block.name} has no name outside its template", None, "add: time t")
-    states = "real" if block.domain.dims else "{" + ", ".join(map(spell, block.domain.states)) + "}"
+    states = block.domain.support or "{" + ", ".join(map(spell, block.domain.states)) + "}"
     return f"var {spelt_name(block.name)}{f'[{spelt_name(time)}]' if block.is_series and time else ''} : {states}"
 
 
@@ -185,7 +187,7 @@ def _imported(declared: Declared, model: Model) -> Iterator[str]:
     builder, variables = declared.builder, model.variables
     yield from (_variable(block, None) for block in variables.blocks)
     shift = builder.blocks[variables.blocks[0].name].first
-    for kind, scopes, _, cells, span, _ in model.plates:
+    for kind, scopes, _, cells, span, *_ in model.plates:
         assert isinstance(cells, np.ndarray)
         scope = scopes[0].tolist()
         if kind is Kind.TABLE and builder.plates[builder.table_of[scope[-1] + shift]].span == span:
@@ -227,10 +229,11 @@ def _key(declared: Declared, state: Any) -> str:
     )
 
 
-def _table(declared: Declared, variables: Variables, scope: Sequence[int], cells: Floats) -> str:
+def _table(declared: Declared, variables: Variables, scope: Sequence[int], cells: Floats, family: str = "") -> str:
     *parents, child = map(variables.domain, scope)
     rows = [
-        _gaussian(row, child) if child.dims else _literal(row.tolist()) for row in cells.reshape(-1, cells.shape[-1])
+        _distribution(family, row, child) if family else _literal(row.tolist())
+        for row in cells.reshape(-1, cells.shape[-1])
     ]
     if not parents:
         pairs = zip(child.states, cells.tolist(), strict=False)
@@ -249,14 +252,14 @@ def _table(declared: Declared, variables: Variables, scope: Sequence[int], cells
     return "\n".join(["{" + order, *(f"  {key:{width}} {row}" for key, row in zip(keys, rows, strict=True)), "}"])
 
 
-def _gaussian(row: Floats, domain: Domain) -> str:
-    d = domain.dims
-    mean, matrix = (
-        (row[:d].tolist(), row[d : d + d * d].reshape(d, d).tolist()) if domain.is_vector else row[:2].tolist()
-    )
-    if len(row) > d + d * d:
-        return f"normal_wishart(mean = {mean}, scale = {matrix}, count = {float(row[-2])!r}, dof = {float(row[-1])!r})"
-    return f"normal({mean}, cov = {matrix})" if domain.is_vector else f"normal({mean}, sd = {float(np.sqrt(row[1]))!r})"
+def _distribution(name: str, row: Floats, domain: Domain) -> str:
+    if name == NORMAL_WISHART:
+        d = domain.dims
+        mean, scale = (row[:d].tolist(), row[d:-2].reshape(d, d).tolist()) if domain.is_vector else row[:2].tolist()
+        return f"{name}(mean = {mean}, scale = {scale}, count = {float(row[-2])!r}, dof = {float(row[-1])!r})"
+    family = FAMILIES[name]
+    arguments = family.describe(row, domain.is_vector).items()
+    return f"{name}({', '.join(f'{key} = ' * (key in family.named) + repr(value) for key, value in arguments)})"
 
 
 def _fitted(declared: Declared) -> Iterator[str]:
@@ -273,11 +276,11 @@ def _fitted(declared: Declared) -> Iterator[str]:
     yield from (
         f"fitted {', '.join(own)} -> {_reference(declared, variables, child)}" for child, own in parents.items()
     )
-    for scope, cells, posterior, _, placeholders in tables.values():
+    for scope, cells, posterior, _, placeholders, family in tables.values():
         head = _head(declared, variables, scope)
-        yield f"fitted P({head}) = {_table(declared, variables, scope, cells)}"
+        yield f"fitted P({head}) = {_table(declared, variables, scope, cells, family)}"
         if posterior is not None:
-            yield f"fitted posterior({head}) = {_table(declared, variables, scope, posterior)}"
+            yield f"fitted posterior({head}) = {_table(declared, variables, scope, posterior, family and NORMAL_WISHART)}"
         if placeholders is not None:
             yield f"fitted unseen({head}) = {_literal(placeholders.astype(int).tolist())}"
     for scope, cells in learned.factors.items():

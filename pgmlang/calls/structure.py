@@ -6,16 +6,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pgmlang.calls.predicting import bench_of
-from pgmlang.density.streaming import code_in_parts
 from pgmlang.execution.checkpoint import NO_JOURNAL, Journal
 from pgmlang.ir.answer import Answer
 from pgmlang.ir.learned import LearnedEdges
 from pgmlang.lower.encoding import EncodedData, encode
+from pgmlang.lower.streaming import encode_in_parts
 from pgmlang.runtime.call import Invocation, Options
 from pgmlang.runtime.checkpoints import journal_of
 from pgmlang.runtime.declared import Declared
-from pgmlang.runtime.methods import as_answer, options_of
+from pgmlang.runtime.methods import options_of
 from pgmlang.runtime.registry import built_in
 
 if TYPE_CHECKING:
@@ -38,10 +37,10 @@ def search_of(call: Invocation, options: Options) -> Search:
     return Search(method if method in SEARCHES else "iterated", by, most, options_of(call), call.fixed_seed())
 
 
-def _learner(call: Invocation, declared: Declared, coded: EncodedData, journal: Journal = NO_JOURNAL) -> Learner:
+def _learner(call: Invocation, declared: Declared, encoded: EncodedData, journal: Journal = NO_JOURNAL) -> Learner:
     from pgmlang.structure.learning import Learner
 
-    return Learner(bench_of(call, declared)._replace(patience=np.inf, journal=journal), coded, call.runtime.progress)
+    return Learner(call.context(declared)._replace(checkpoint=journal), encoded)
 
 
 @built_in("score(data)", is_query=False, reads="declarations")
@@ -50,7 +49,7 @@ def score(call: Invocation) -> Answer:
 
     data = call.data(call.arguments(1, 1)[0][0])
     declared = call.runtime.state.declared
-    learner = _learner(call, declared, code_in_parts(declared.model, data))
+    learner = _learner(call, declared, encode_in_parts(declared.model, data))
     scores = learner.score(arcs_of(declared.model), call.fixed_seed())
     return Answer(scores, quality="exact" if learner.is_exact else "approximate")
 
@@ -65,7 +64,7 @@ def learn_edges(call: Invocation) -> Answer:
         answer, added = _learner(call, declared, encode(declared.model, data), journal).learn(search)
     edges = LearnedEdges(np.array(sorted(added), np.int64).reshape(-1, 2), call.node.span, search)
     runtime.state = runtime.state._replace(declared=declared.with_edges(edges))
-    return as_answer(answer)
+    return answer
 
 
 @built_in("bootstrap(data, 100)", is_query=False, reads="declarations", methods=SEARCHES)
@@ -77,7 +76,7 @@ def bootstrap(call: Invocation) -> Answer:
     )
     data, declared = call.data(node), call.runtime.state.declared.with_edges(None)
     learner = _learner(call, declared, encode(declared.model, data))
-    return as_answer(learner.bootstrap(search, count, call.random(options)))
+    return learner.bootstrap(search, count, call.random(options))
 
 
 @built_in(
@@ -90,4 +89,4 @@ def graph_posterior(call: Invocation) -> Answer:
     search, data = search_of(call, options), call.data(node)
     steps, search = search.options, search._replace(options={})
     learner = _learner(call, declared := call.runtime.state.declared, encode(declared.model, data))
-    return as_answer(Averager(learner, search).answer(call.method[0], steps.get("steps")))
+    return Averager(learner, search).answer(call.method[0], steps.get("steps"))

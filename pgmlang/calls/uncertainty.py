@@ -13,6 +13,7 @@ from pgmlang.calls.bayesian import BAYES_HINT
 from pgmlang.elaborate import values
 from pgmlang.elaborate.values import UNKNOWN, Deferred
 from pgmlang.errors import Error
+from pgmlang.families.dirichlet import Dirichlet
 from pgmlang.families.normal_wishart import NormalWishart
 from pgmlang.ir.answer import Answer
 from pgmlang.ir.arrays import Floats
@@ -164,29 +165,22 @@ def _refuse_fixed(node: tree.Expr, answer: Answer) -> None:
         raise error.note("it is held here", answer.fixed_at)
 
 
-def _dirichlet(counts: Floats, random: np.random.Generator) -> Floats:
-    """Through logs of gammas, as a tiny count's gamma underflows."""
-    logs = np.log(random.gamma(counts + 1)) + np.log1p(-random.random(counts.shape)) / counts
-    weights = np.exp(logs - logs.max(axis=-1, keepdims=True))
-    return np.array(weights / weights.sum(axis=-1, keepdims=True))
-
-
 def _drawn(declared: Declared, random: np.random.Generator) -> Learned:
     learned, drawn = declared.learned, {}
     # Those that a later statement has replaced come last: a `let` may still rest on them.
     for child, table in {**declared.learned_tables, **learned.tables}.items():
-        if table.posterior is not None and table.posterior.shape != table.values.shape:  # a Gaussian's d + d * d
+        if table.posterior is not None and table.family:
             own = NormalWishart.of(
                 table.posterior.reshape(-1, table.posterior.shape[-1]), isqrt(table.values.shape[-1])
             )
             table = table._replace(values=own.draw(random).reshape(table.values.shape))
         elif table.posterior is not None:
-            table = table._replace(values=_dirichlet(table.posterior, random))
+            table = table._replace(values=Dirichlet().sample(table.posterior, ..., random))
         drawn[child] = table
     params = dict(learned.params)
     for name, param in params.items():
         if param.posterior is not None:
-            chances = _dirichlet(param.posterior, random)
+            chances = Dirichlet().sample(param.posterior, ..., random)
             params[name] = param._replace(values=chances if chances.shape == param.values.shape else chances[..., 0])
     if learned.covariance is not None:
         noise = np.linalg.cholesky(learned.covariance) @ random.normal(size=len(learned.covariance))

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from pgmlang.elaborate import values
-from pgmlang.elaborate.values import UNKNOWN, Deferred, HorizonTooShort
+from pgmlang.elaborate.values import UNKNOWN, Deferred
 from pgmlang.errors import Error, Span, did_you_mean, listing
 from pgmlang.ir import evidence as ev
 from pgmlang.ir.answer import Answer
 from pgmlang.ir.arrays import Floats
 from pgmlang.ir.domain import Domain
+from pgmlang.ir.model import HorizonTooShort
 from pgmlang.passes.tabulate import ROW_TOLERANCE
 from pgmlang.query import questions
 from pgmlang.query.numeric import discretised

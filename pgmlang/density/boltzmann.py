@@ -1,14 +1,14 @@
-"""Learning on a machine, by matrix products."""
+"""A Boltzmann machine under its rows, run by matrix products."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from pgmlang.density.marginalizer import Schedule, Term
+from pgmlang.density.marginalizer import ContrastOptions, Marginalizer, Prediction, Term
 from pgmlang.engines.approximate.driver import Resources, Trial
 from pgmlang.engines.approximate.sinks import Kept
 from pgmlang.engines.boltzmann.annealing import ais, sweep_price
@@ -16,10 +16,14 @@ from pgmlang.engines.boltzmann.machine import Array, BoltzmannMachine, Coloring,
 from pgmlang.engines.boltzmann.summing import Summer, by_mean_field, of_nothing
 from pgmlang.ir.arrays import NO_INTS, Floats, Ints
 from pgmlang.ir.rows import Rows
+from pgmlang.lower.encoding import EncodedData
+from pgmlang.lower.labels import Target
 
 _MEASURED_ROWS = 300
 _CLAMPED_SWEEPS = 2
 _NOISES = 1 << 20
+_MOST_ROUNDS = 20
+_MOST_EXACT_COST = 1e11  # of a prediction
 
 
 def evenly(totals: Floats, count: int, offset: float) -> Ints:
@@ -48,24 +52,47 @@ def unit_codes(rows: Rows, columns: Ints) -> Array:
     return np.ascontiguousarray(np.where(columns[:, None] >= 0, rows.codes[columns], -1).astype(np.int8).T)
 
 
-class LayeredTarget:
-    """`codes` are (n, units): 0, 1, or -1 for hidden."""
+class Units(NamedTuple):
+    """A machine's colouring, with each unit's variable and its column of codes or -1."""
 
-    def __init__(self, layers: Coloring, codes: Array, weights: Floats) -> None:
-        self.layers, self.codes, self.weights, self.total = layers, codes, weights, float(weights.sum())
-        self.has_hidden, self.sweep, self._whole = bool((codes < 0).all(axis=0).any()), layers.sweep, of_nothing(layers)
-        self.model_cost = self._whole.cost
+    coloring: Coloring
+    ids: Ints
+    columns: Ints
+
+
+class BoltzmannMarginalizer(Marginalizer):
+    """`codes` are (n, units): 0, 1, or -1 for hidden. Unless it `is_exact`, it predicts by mean field."""
+
+    is_exact = True
+
+    def __init__(self, units: Units, codes: Array, weights: Floats) -> None:
+        self.units, self.coloring, self.codes, self.weights = units, units.coloring, codes, weights
+        self.total, self.sweep, self._whole = float(weights.sum()), units.coloring.sweep, of_nothing(units.coloring)
+
+    def on(self, data: EncodedData) -> BoltzmannMarginalizer:
+        columns = data.column_of[self.units.ids]
+        return BoltzmannMarginalizer(
+            self.units._replace(columns=columns), unit_codes(data.rows, columns), data.rows.weights
+        )
+
+    @cached_property
+    def has_hidden(self) -> bool:
+        return bool((self.codes < 0).all(axis=0).any())
+
+    @property
+    def model_cost(self) -> float:
+        return self._whole.cost
 
     @cached_property
     def summer(self) -> Summer:
-        return Summer(self.layers, self.codes)
+        return Summer(self.coloring, self.codes)
 
     @property
     def data_cost(self) -> float:
         return self.summer.cost
 
     def _term(self, summer: Summer, logs: Floats, weights: Floats) -> Term:
-        found = summer.run(self.layers.machine(logs), weights)
+        found = summer.run(self.coloring.machine(logs), weights)
         return float(weights @ (found.logs + logs[-1])), found.statistics
 
     def data_term(self, logs: Floats) -> Term:
@@ -73,7 +100,7 @@ class LayeredTarget:
 
     def lower_bound(self, logs: Floats) -> float:
         """On the data's term, by mean field."""
-        return float(self.weights @ (by_mean_field(self.layers.machine(logs), self.codes)[0] + logs[-1]))
+        return float(self.weights @ (by_mean_field(self.coloring.machine(logs), self.codes)[0] + logs[-1]))
 
     def model_term(self, logs: Floats) -> Term:
         return self._term(self._whole, logs, np.array([self.total]))
@@ -85,7 +112,7 @@ class LayeredTarget:
         if (cost := 2 * self.data_cost * is_shown.any(axis=0).sum()) > 1e13:
             return self.data_term, cost
         blanked = [
-            (Summer(self.layers, np.where(units == unit, -1, self.codes[rows])), self.weights[rows])
+            (Summer(self.coloring, np.where(units == unit, -1, self.codes[rows])), self.weights[rows])
             for unit, rows in enumerate(is_shown.T)
             if rows.any()
         ]
@@ -99,33 +126,33 @@ class LayeredTarget:
         return objective, cost
 
     def _fields(self, machine: BoltzmannMachine, states: Array) -> Array:
-        if self.layers.is_bipartite:
-            return np.concatenate([machine.fields(states, colour) for colour in self.layers.colours], axis=1)
-        return machine.fields(states, self.layers.left)
+        if self.coloring.is_bipartite:
+            return np.concatenate([machine.fields(states, colour) for colour in self.coloring.colours], axis=1)
+        return machine.fields(states, self.coloring.left)
 
     def _of_whole_rows(self, logs: Floats) -> Term:
         """The sum of x f - softplus(f) over units, whose slope by the log odds f is x - sigmoid(f)."""
-        states, (left, right) = self.codes.astype(float), (self.layers.left, self.layers.right)
-        fields = self._fields(self.layers.machine(logs), states)
+        states, (left, right) = self.codes.astype(float), (self.coloring.left, self.coloring.right)
+        fields = self._fields(self.coloring.machine(logs), states)
         misses = (states - sigmoid(fields)) * self.weights[:, None]
         pairs = misses[:, left].T @ states[:, right] + states[:, left].T @ misses[:, right]
-        gradient = np.r_[np.ravel(pairs if self.layers.is_bipartite else np.triu(pairs, 1)), misses.sum(axis=0), 0]
+        gradient = np.r_[np.ravel(pairs if self.coloring.is_bipartite else np.triu(pairs, 1)), misses.sum(axis=0), 0]
         return float(self.weights @ (states * fields - softplus(fields)).sum(axis=1)), gradient
 
-    def contrast(self, logs: Floats, schedule: Schedule, control: Resources) -> Phases:
-        return Phases(self, schedule, control.random)
+    def contrast(self, logs: Floats, options: ContrastOptions, resources: Resources) -> Phases:
+        return Phases(self, options, resources.random)
 
     @cached_property
     def _measured(self) -> Array:
         return self.codes[next(Batches(self.weights, _MEASURED_ROWS, np.random.default_rng(0)))]
 
     def measure(self, logs: Floats) -> tuple[str, float]:
-        return self.measure_machine(self.layers.machine(logs, np.float32))
+        return self.measure_machine(self.coloring.machine(logs, np.float32))
 
     def measure_machine(self, machine: BoltzmannMachine) -> tuple[str, float]:
         """The log probability of the shown cells, each given the others and a draw of the hidden ones."""
         codes, random = self._measured, np.random.default_rng(0)
-        states, (*others, last) = (codes > 0).astype(np.float32), self.layers.colours
+        states, (*others, last) = (codes > 0).astype(np.float32), self.coloring.colours
         for _ in range(5 if (codes[:, : last.start] < 0).any() else 1):
             noise = self._noise if _ == 0 else logistic_noise(random, states.shape)
             machine.sweep(states, noise, (last, *others) if _ else (last,), codes < 0)
@@ -137,12 +164,52 @@ class LayeredTarget:
     def _noise(self) -> Array:
         return logistic_noise(np.random.default_rng(1), self._measured.shape)
 
-    def annealed(self, logs: Floats, control: Resources, with_states: bool, **options: int) -> Trial:
-        watched = self.layers.order[: len(self.layers.order) * with_states]
-        return ais(self.layers, logs, control, lambda: Kept(watched), 20_000 * with_states, **options)
+    def annealed(self, logs: Floats, resources: Resources, with_states: bool, **options: int) -> Trial:
+        watched = self.coloring.order[: len(self.coloring.order) * with_states]
+        return ais(self.coloring, logs, resources, lambda: Kept(watched), 20_000 * with_states, **options)
 
     def statistics(self, states: Floats, weights: Floats) -> Floats:
-        return self.layers.statistics(states.T.astype(float), weights)
+        return self.coloring.statistics(states.T.astype(float), weights)
+
+    def _means(self, machine: BoltzmannMachine, codes: Array, runs: int) -> Floats:
+        summer = Summer(self.coloring, codes)
+        if self.is_exact and summer.cost * runs <= _MOST_EXACT_COST:
+            return summer.run(machine, with_means=True).means
+        self.is_approximate = True
+        return by_mean_field(machine, codes)[1]
+
+    def predict(self, logs: Floats, targets: Sequence[Target], given: str) -> list[Prediction]:
+        """The targets that no row shows share one run."""
+        machine, unit_of = (
+            self.coloring.machine(logs),
+            {variable: at for at, variable in enumerate(self.units.ids.tolist())},
+        )
+        units = [unit_of[target.variable] for target in targets]
+        is_shown = (self.codes[:, units] >= 0).any(axis=0)
+        shared, predictions = None if is_shown.all() else self._means(machine, self.codes, 1), []
+        for unit, has_cells in zip(units, is_shown.tolist(), strict=True):
+            blanked = np.where(np.arange(len(unit_of)) == unit, -1, self.codes) if has_cells else self.codes
+            on = (self._means(machine, blanked, int(is_shown.sum())) if has_cells or shared is None else shared)[
+                :, unit
+            ]
+            predictions.append(Prediction(np.stack([1 - on, on]), (on > 0.5).astype(np.int8)))
+        return predictions
+
+    def impute(self, logs: Floats, rows: Rows) -> Rows:
+        """From mean field, each hole takes its likelier state given the latent units' means, until none moves."""
+        machine, columns, codes = self.coloring.machine(logs), self.units.columns, self.codes.copy()
+        if not (is_hole := (codes < 0) & (columns >= 0)).any():
+            return rows
+        self.is_approximate, codes[is_hole] = True, by_mean_field(machine, codes)[1][is_hole] > 0.5
+        for _ in range(_MOST_ROUNDS):
+            states, before = by_mean_field(machine, codes)[1], codes.copy()
+            machine.sweep(states, np.zeros(states.shape), self.coloring.colours, is_hole)
+            codes[is_hole] = states[is_hole]
+            if np.array_equal(before, codes):
+                break
+        filled = rows.codes.copy()
+        filled[columns[columns >= 0]] = codes.T[columns >= 0]
+        return rows._replace(codes=filled)
 
 
 class Phases:
@@ -159,20 +226,20 @@ class Phases:
     )
 
     def __init__(
-        self, target: LayeredTarget, schedule: Schedule, random: np.random.Generator,
+        self, marginalizer: BoltzmannMarginalizer, options: ContrastOptions, random: np.random.Generator,
         window: Callable[[np.random.Generator], Array] | None = None,
     ) -> None:  # fmt: skip
         """`window` gives as many other rows, after each pass over the present ones."""
-        self.layers, self.schedule, self.random, size = target.layers, schedule, random, schedule.batch
-        weights = np.ones(len(target.codes)) if window else target.weights
-        self._batches, self._last, self._window = Batches(weights, size, random), self.layers.colours[-1], window
-        self._take(target.codes)
-        self.states = np.zeros((2 * size, len(self.layers.order)), np.float32)
+        self.coloring, self.options, self.random, size = marginalizer.coloring, options, random, options.batch
+        weights = np.ones(len(marginalizer.codes)) if window else marginalizer.weights
+        self._batches, self._last, self._window = Batches(weights, size, random), self.coloring.colours[-1], window
+        self._take(marginalizer.codes)
+        self.states = np.zeros((2 * size, len(self.coloring.order)), np.float32)
         self.signs = np.repeat(np.array([1, -1], np.float32) / size, size)
         # Slices of one long run of noise, at random places, cost nothing to draw.
         self._noises, self._has_begun = logistic_noise(random, (_NOISES + self.states.size,)), False
         self._uniforms = sigmoid(self._noises)
-        self.price = sweep_price(self.layers, size) * (1.6 + schedule.k + _CLAMPED_SWEEPS * self._has_holes)
+        self.price = sweep_price(self.coloring, size) * (1.6 + options.k + _CLAMPED_SWEEPS * self._has_holes)
 
     def _take(self, codes: Array) -> None:
         self._is_hidden = codes < 0
@@ -190,18 +257,18 @@ class Phases:
     def advance(self, machine: BoltzmannMachine) -> None:
         if self._window and self._has_begun and not len(self._batches.pending):
             self._take(self._window(self.random))
-        rows, last, colours = next(self._batches), self._last, self.layers.colours
+        rows, last, colours = next(self._batches), self._last, self.coloring.colours
         data, chains = self.states[: len(rows)], self.states[len(rows) :]
         data[:] = self._rows[rows]
         if self._has_holes:
             for _ in range(_CLAMPED_SWEEPS):
                 machine.sweep(data, self._draw(self._noises), colours[::-1], self._is_hidden[rows])
             self._rows[rows] = data
-        is_fresh = not (self.schedule.is_persistent and self._has_begun)
+        is_fresh = not (self.options.is_persistent and self._has_begun)
         if is_fresh:
             self._fill_in(rows, sigmoid(machine.fields(data, last)))
             chains[:], self._has_begun = data, True
-        for left in reversed(range(self.schedule.k)):
+        for left in reversed(range(self.options.k)):
             chains[:, last] = chains[:, last] > self._draw(self._uniforms)[:, last]
             machine.sweep(chains, self._draw(self._noises), colours[:-1])
             is_shared = not (is_fresh or left)  # one product for the rows and the chains is quicker than two
@@ -215,5 +282,5 @@ class Phases:
         own[:] = means if self._is_layer_hidden else np.where(self._is_hidden[rows, self._last], means, own)
 
     def step(self, logs: Floats) -> Floats:
-        self.advance(self.layers.machine(logs, np.float32))
-        return self.layers.statistics(self.states, self.signs)
+        self.advance(self.coloring.machine(logs, np.float32))
+        return self.coloring.statistics(self.states, self.signs)

@@ -1,186 +1,207 @@
-"""The likelihood of a model with factors, and its gradient: exactly, or with log Z by annealing."""
+"""`loglik` and `gradient`: the likelihood of rows under a model's present numbers, exactly or with log Z by annealing."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pgmlang.density import scoring
-from pgmlang.density.boltzmann import LayeredTarget
-from pgmlang.density.choice import BYTES_A_UNIT, MOST_TABULAR_MEMBERS, Lowered, as_machine, as_tables, member_count
-from pgmlang.density.marginalizer import Schedule, Target
-from pgmlang.density.scoring import Bench
-from pgmlang.density.streaming import gathered
-from pgmlang.density.tables import TabularTarget
+from pgmlang.density.boltzmann import BoltzmannMarginalizer
+from pgmlang.density.choice import INSISTED_COST, MOST_EXACT_COST, Lowered, as_tables, lowered
+from pgmlang.density.marginalizer import ContrastOptions, Marginalizer
+from pgmlang.density.parameterization import Parameterization
+from pgmlang.density.perturbing import differ, perturbed, resting
 from pgmlang.engines.approximate.driver import Diagnostics, Resources, Unreliable
 from pgmlang.engines.approximate.loops import LANES
 from pgmlang.engines.approximate.sinks import spread
 from pgmlang.errors import Error, listing
-from pgmlang.families.normal_wishart import slopes_of_density
-from pgmlang.fit.contrastive import likelihood
+from pgmlang.families.normal_moments import ColumnScale
+from pgmlang.ir.answer import Answer
 from pgmlang.ir.arrays import Floats
-from pgmlang.ir.derivative import differentiate
-from pgmlang.lower.budget import TooCostly
+from pgmlang.lower.context import ModelContext
 from pgmlang.lower.encoding import EncodedData
-from pgmlang.lower.problem import FitError, Statistics
-from pgmlang.passes.complete import present_theta
-from pgmlang.query.methods.reduced import Answer
+from pgmlang.methods import SEED, Method, MethodPlan, Refusal, chosen, whole
 
-MOST_EXACT_COST = 1e11  # about nanoseconds
-_CHEAP = 1e8
+PRIOR_HINT = "a prior, such as `prior all ~ dirichlet(1)`, keeps a fit from ruling out what it has not seen"
 _GROUPS = 16
 _PAST = "summing Z exactly is past the budget"
+_AIS = {"chains": whole("chains", 2, 4096), "temperatures": whole("temperatures", 2, 1e8), "seed": SEED}
+
+
+class Scoring(NamedTuple):
+    """A model under some rows, at its present `logs`. `finish` makes the value from a total, or a gradient by those."""
+
+    lowered: Lowered
+    logs: Floats
+    method: str | None
+    settings: Mapping[str, Any]
+    resources: Resources
+    finish: Callable[[Any], Any] = float
+
+    @property
+    def marginalizer(self) -> Marginalizer:
+        return self.lowered.marginalizer
 
 
 def annealed_loglik(
-    target: Target, logs: Floats, control: Resources, **options: int
+    marginalizer: Marginalizer, logs: Floats, resources: Resources, **options: int
 ) -> tuple[float, float, Diagnostics]:
     """With its standard error."""
-    trial = target.annealed(logs, control, False, **options)
-    totals = trial.sink.log_means()
-    return (
-        target.data_term(logs)[0] - target.total * float(totals[0]),
-        target.total * float(spread(totals)),
-        trial.diagnostics,
-    )
+    trial = marginalizer.annealed(logs, resources, False, **options)
+    totals, rows = trial.sink.log_means(), marginalizer.total
+    return marginalizer.data_term(logs)[0] - rows * float(totals[0]), rows * float(spread(totals)), trial.diagnostics
 
 
-def loglik(bench: Bench, coded: EncodedData, method: str | None, control: Resources, options: dict[str, Any]) -> Answer:
-    coded, is_large = (
-        gathered(coded, BYTES_A_UNIT, bench.budget.memory_bytes).counted(),
-        member_count(bench.model) > MOST_TABULAR_MEMBERS,
-    )
-    machine = as_machine(bench, coded, None, keeps_params=False) if method != "mean_field" else None
-    if machine and method != "ais":
-        cost = machine.target.model_cost + machine.target.data_cost
-        if cost <= (_CHEAP if not is_large else 1e14 if method else MOST_EXACT_COST):
-            return Answer(
-                likelihood(machine.target)(machine.surface.logs(np.zeros(machine.surface.size))[0])[0],
-                "exact",
-                "exact",
-                {},
-            )
-    if method != "ais" and not (machine and is_large):
-        try:
-            return Answer(scoring.loglik(bench, coded), "exact", "exact", {})
-        except TooCostly:
-            if method or bench.model.variables.has_time:
-                raise
-    if method == "exact":
-        raise Error(_PAST, None, "leave out `using exact`")
-    lowered = machine or as_tables(bench, coded, None)
-    target, logs = lowered.target, lowered.surface.logs(lowered.surface.point(_theta(bench, lowered)))[0]
+def _lowered(context: ModelContext, data: EncodedData, method: str | None, keeps_params: bool) -> Lowered:
+    if method == "mean_field":
+        return as_tables(context._replace(max_exact_cost=0), data.counted())
+    most_cost = {None: MOST_EXACT_COST, "exact": INSISTED_COST}.get(method, 0)
+    may_bound = method is None and not keeps_params
+    context = context._replace(max_exact_cost=context.budget.operations if may_bound else np.inf)
+    return lowered(context, data.counted(), most_cost, keeps_params=keeps_params)
+
+
+def _answer(topic: str, scoring: Scoring) -> Answer:
+    method, plan = chosen(topic, scoring.method, scoring)
     try:
-        if isinstance(target, LayeredTarget) and target.data_cost > MOST_EXACT_COST:
-            trial = target.annealed(logs, control, False, **options)
-            total = float(target.lower_bound(logs) - target.total * trial.sink.log_means()[0])
-            why = f"{_PAST}, as is summing each row's hidden units: this estimates a lower bound"
-            return Answer(
-                total,
-                "ais",
-                "approximate",
-                trial.diagnostics,
-                why=why,
-                remark="this is a lower bound, and may be far below the truth",
-            )
-        total, error, diagnostics = annealed_loglik(target, logs, control, **options)
+        answer: Answer = method.run(scoring)
     except Unreliable as fault:
-        raise Error(
-            f"ais gives no answer here: {fault.reason}", None, "try `using ais(temperatures = 100000)`"
-        ) from None
-    except FitError as unfit:
-        raise Error("ais cannot run on a model in time", None, "leave out `using`") from unfit
-    return Answer(total, "ais", "estimate", diagnostics, error, None if method else _PAST)
+        raise Error(f"{method.name} gives no answer here: {fault.reason}", None, fault.hint) from None
+    return answer._replace(why=answer.why or plan.why or None)
 
 
-def _theta(bench: Bench, lowered: Lowered) -> Floats:
-    theta = present_theta(bench.model, bench.learned)
-    if lacking := [param.name for param in lowered.surface.params if np.isnan(theta[param.cells]).any()]:
-        raise Error(f"{listing(lacking)} must have values first", None, "`fit` the model, or give start values")
-    return np.nan_to_num(theta)
+def loglik(
+    context: ModelContext, data: EncodedData, method: str | None, settings: Mapping[str, Any], resources: Resources, checks: bool = True
+) -> Answer:  # fmt: skip
+    """The total. If it `checks`, it is marked where it rests on placeholders."""
+    present = _lowered(context, data, method, keeps_params=False)
+    answer = _answer("loglik", Scoring(present, present.present_logs(), method, settings, resources))
+    other = perturbed(context) if checks else None
+    if other and (
+        not answer.is_exact or differ(answer.value, loglik(other, data, method, settings, resources, False).value)
+    ):
+        note = resting(f"the likelihood {'rests' if answer.is_exact else 'may rest'}")
+        return answer._replace(quality="approximate", notes=(*answer.notes, note))
+    return answer
+
+
+def _plan_exact(scoring: Scoring) -> MethodPlan | Refusal:
+    """Where Z is 1, or cannot be annealed, the engine itself refuses what is past its budget."""
+    layout, most_cost = scoring.lowered.layout, INSISTED_COST if scoring.method else MOST_EXACT_COST
+    marginalizer, can_anneal = scoring.marginalizer, layout.in_factors.any() and not layout.model.variables.has_time
+    cost = marginalizer.cost if isinstance(marginalizer, BoltzmannMarginalizer) else marginalizer.model_cost
+    return Refusal(_PAST, "leave out `using exact`") if can_anneal and cost > most_cost else MethodPlan("")
+
+
+def _plan_estimate(scoring: Scoring) -> MethodPlan:
+    return MethodPlan("" if scoring.method else _PAST)
+
+
+def _exact_loglik(scoring: Scoring) -> Answer:
+    total, impossible = scoring.marginalizer.loglik(scoring.logs)
+    notes = (
+        (f"the model makes {scoring.lowered.layout.data.place(impossible)} impossible; {PRIOR_HINT}",)
+        if impossible
+        else ()
+    )
+    return Answer(total, *("mean_field", "lower_bound") * scoring.marginalizer.is_approximate, notes=notes)
+
+
+def _annealed_loglik(scoring: Scoring) -> Answer:
+    marginalizer, logs = scoring.marginalizer, scoring.logs
+    if isinstance(marginalizer, BoltzmannMarginalizer) and marginalizer.data_cost > MOST_EXACT_COST:
+        trial = marginalizer.annealed(logs, scoring.resources, False, **scoring.settings)
+        total = float(marginalizer.lower_bound(logs) - marginalizer.total * trial.sink.log_means()[0])
+        why = f"{_PAST}, as is summing each row's hidden units: this estimates a lower bound"
+        note = "this is a lower bound, and may be far below the truth"
+        return Answer(total, "ais", "approximate", trial.diagnostics, why=why, notes=(note,))
+    total, error, diagnostics = annealed_loglik(marginalizer, logs, scoring.resources, **scoring.settings)
+    return Answer(total, "ais", "approximate" if marginalizer.is_approximate else "estimate", diagnostics, error)
 
 
 def gradient(
-    bench: Bench, coded: EncodedData, method: str | None, control: Resources, options: dict[str, Any]
+    context: ModelContext, data: EncodedData, method: str | None, settings: Mapping[str, Any], resources: Resources
 ) -> Answer:
-    """By each param's own values. An estimate's error is the spread over independent groups."""
-    if not bench.model.params:
+    """By each param's own values."""
+    if not context.model.params:
         raise Error("the model has no params", None, "declare them with `param`")
-    coded = coded.counted()
-    lowered = as_machine(bench, coded, None)
-    cost = lowered.target.model_cost + lowered.target.data_cost if lowered else np.inf
-    if lowered is None or (
-        cost > _CHEAP and member_count(bench.model) <= MOST_TABULAR_MEMBERS and method in (None, "exact")
-    ):
-        tables = as_tables(bench, coded, None)
-        own = tables.target.model_cost + tables.target.data_cost
-        lowered, cost = (lowered, cost) if lowered and cost < own else (tables, own)
-    target, surface, theta = lowered.target, lowered.surface, _theta(bench, lowered)
-    cells, to_theta = surface.by_theta(theta)
-    logs = cells if surface.transform is None else surface.transform @ cells
+    present = _lowered(context, data, method, keeps_params=True)
+    layout = present.layout.parameters
+    if lacking := [param.name for param in layout.params if param.start is None]:
+        raise Error(f"{listing(lacking)} must have values first", None, "`fit` the model, or give start values")
+    theta, no_columns = np.nan_to_num(layout.theta), ColumnScale(np.zeros(0), np.zeros(0))
+    logs, pull_back = Parameterization(
+        layout, layout.cells, theta, no_columns, present.marginalizer.transform
+    ).by_theta(theta)
+    answer = _answer("gradient", Scoring(present, logs, method, settings, resources, pull_back))
 
     def shaped(numbers: Floats) -> dict[str, Any]:
-        return {param.name: numbers[param.cells].reshape(param.shape).tolist() for param in bench.model.params}
+        return {param.name: numbers[param.cells].reshape(param.shape).tolist() for param in context.model.params}
 
-    def pulled(slopes: Floats) -> Floats:
-        return to_theta(slopes if surface.transform is None else slopes @ surface.transform) + of_gaussians
-
-    of_gaussians = _of_gaussians(target, logs, theta) if isinstance(target, TabularTarget) else np.zeros(len(theta))
-    if method == "exact" or (method is None and cost <= MOST_EXACT_COST):
-        if cost > 1e14:
-            raise Error(_PAST, None, "leave out `using exact`")
-        value, slopes = likelihood(target)(logs)
-        if not value > -np.inf:
-            raise Error("the model makes a row impossible, so there is no gradient", None, "loglik names the row")
-        return Answer(shaped(pulled(slopes)), "exact", "exact", {})
-    try:
-        groups, diagnostics = (
-            _contrasts(target, logs, control, options) if method == "cd" else _annealed(target, logs, control, options)
-        )
-    except FitError as unfit:
-        raise Error(unfit.message, None, "leave out `using`") from None
-    except Unreliable as fault:
-        raise Error(f"{method or 'ais'} gives no answer here: {fault.reason}", None, fault.hint) from None
-    found = np.array(list(map(pulled, groups)))
-    errors = shaped(found.std(axis=0, ddof=1) / np.sqrt(len(found)))
-    quality = "approximate" if method == "cd" else "estimate"
-    return Answer(shaped(found.mean(axis=0)), method or "ais", quality, diagnostics, errors, None if method else _PAST)
+    answer = answer._replace(
+        value=shaped(answer.value), std_error=None if answer.std_error is None else shaped(answer.std_error)
+    )
+    if perturbed(context) and not present.marginalizer.is_complete:  # type: ignore[attr-defined]
+        return answer._replace(quality="approximate", notes=(resting("the gradient may rest"),))
+    return answer
 
 
-def _of_gaussians(target: TabularTarget, logs: Floats, theta: Floats) -> Floats:
-    problem = target.problem
-    if problem.formula is None or not problem.gaussians:
-        return np.zeros(len(theta))
-    values, (lanes, cells, amounts) = differentiate(problem.formula, theta)
-    target.cells[problem.formula_cells] = values
-    numbers, slopes = problem.numbers(target.cells), np.zeros(len(target.cells))
-    moments = Statistics.of(target.run(target.engine, logs), numbers).moments
-    for table, own, normals in zip(problem.gaussians, moments, numbers.normals, strict=True):
-        table.of(slopes)[:] = slopes_of_density(own, normals)
-    return np.bincount(cells, slopes[problem.formula_cells[lanes]] * amounts, len(theta)).astype(float)
+def _exact_gradient(scoring: Scoring) -> Answer:
+    value, by_logs = scoring.marginalizer.likelihood(scoring.logs)
+    if not value > -np.inf:
+        raise Error("the model makes a row impossible, so there is no gradient", None, "loglik names the row")
+    return Answer(scoring.finish(by_logs))
 
 
-def _contrasts(
-    target: Target, logs: Floats, control: Resources, options: dict[str, Any]
-) -> tuple[list[Floats], Diagnostics]:
-    contrast = target.contrast(logs, Schedule(False, options.get("k", 1), batch=1024), control)
+def _from_groups(scoring: Scoring, groups: list[Floats], method: str, quality: str, diagnostics: Diagnostics) -> Answer:
+    """The error is the spread over independent groups."""
+    gradients = np.array(list(map(scoring.finish, groups)))
+    return Answer(
+        gradients.mean(axis=0), method, quality, diagnostics, gradients.std(axis=0, ddof=1) / np.sqrt(len(groups))
+    )
+
+
+def _contrasted_gradient(scoring: Scoring) -> Answer:
+    marginalizer, logs = scoring.marginalizer, scoring.logs
+    contrast = marginalizer.contrast(
+        logs, ContrastOptions(False, scoring.settings.get("k", 1), batch=1024), scoring.resources
+    )
     steps = int(np.clip(2e9 / _GROUPS / contrast.price, 1, 32))
-    groups = [target.total * np.mean([contrast.step(logs) for _ in range(steps)], axis=0) for _ in range(_GROUPS)]
-    return groups, {"chains": 1024 * steps * _GROUPS}
+    groups = [marginalizer.total * np.mean([contrast.step(logs) for _ in range(steps)], axis=0) for _ in range(_GROUPS)]
+    return _from_groups(scoring, groups, "cd", "approximate", {"chains": 1024 * steps * _GROUPS})
 
 
-def _annealed(
-    target: Target, logs: Floats, control: Resources, options: dict[str, Any]
-) -> tuple[list[Floats], Diagnostics]:
+def _annealed_gradient(scoring: Scoring) -> Answer:
     """Each group's term is the whole ratio, moved by its own share of the numerator and of the denominator."""
-    if target.data_cost > MOST_EXACT_COST:
+    marginalizer, logs = scoring.marginalizer, scoring.logs
+    if marginalizer.data_cost > MOST_EXACT_COST:
         raise Unreliable("summing each row's hidden units is past the budget", "use cd")
-    trial = target.annealed(logs, control, True, **options)
+    trial = marginalizer.annealed(logs, scoring.resources, True, **scoring.settings)
     states, log_weights = np.concatenate(trial.sink.states, axis=1), np.concatenate(trial.sink.log_weights)
     weights = np.exp(log_weights - np.logaddexp.reduce(log_weights))
     places = [np.flatnonzero(np.arange(len(weights)) % LANES % _GROUPS == group) for group in range(_GROUPS)]
-    sums = [target.statistics(states[:, at], weights[at]) for at in places]
-    mean, shown = np.sum(sums, axis=0), target.data_term(logs)[1]
-    moved = (mean + _GROUPS * (own - weights[at].sum() * mean) for own, at in zip(sums, places, strict=True))
-    return [shown - target.total * own for own in moved], trial.diagnostics
+    sums = [marginalizer.statistics(states[:, at], weights[at]) for at in places]
+    mean, shown = np.sum(sums, axis=0), marginalizer.data_term(logs)[1]
+    moved = (mean + _GROUPS * (part - weights[at].sum() * mean) for part, at in zip(sums, places, strict=True))
+    return _from_groups(
+        scoring, [shown - marginalizer.total * part for part in moved], "ais", "estimate", trial.diagnostics
+    )
+
+
+Method("loglik", "exact", "Sums out all that each row hides.", {}, _plan_exact, _exact_loglik, rank=1)
+Method("loglik", "mean_field", "A lower bound, by mean field in each row.", {}, _plan_exact, _exact_loglik)
+Method(
+    "loglik", "ais", "Estimates log Z by annealed importance sampling.", _AIS, _plan_estimate, _annealed_loglik, rank=2
+)
+Method("gradient", "exact", "The data's expectation less the model's.", {}, _plan_exact, _exact_gradient, rank=1)
+Method(
+    "gradient",
+    "ais",
+    "Estimates the model's expectation by annealing.",
+    _AIS,
+    _plan_estimate,
+    _annealed_gradient,
+    rank=2,
+)
+Method("gradient", "cd", "The mean of contrastive divergence.", {"k": whole("k", 1, 1e6), "seed": SEED}, _plan_estimate, _contrasted_gradient)  # fmt: skip

@@ -1,114 +1,189 @@
-"""`predict` and `impute`: on tables; or by matrix products, for a machine that is large or too wide as tables."""
+"""`predict` and `impute`: new columns for some data, a piece at a time."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
-from pgmlang.density import scoring
-from pgmlang.density.boltzmann import LayeredTarget
-from pgmlang.density.choice import MOST_TABULAR_MEMBERS, as_machine, member_count
-from pgmlang.density.likelihood import MOST_EXACT_COST
-from pgmlang.density.scoring import Bench
-from pgmlang.engines.boltzmann.machine import Array, BoltzmannMachine
-from pgmlang.engines.boltzmann.summing import Summer, by_mean_field
-from pgmlang.ir.arrays import Floats, Ints
+from pgmlang.data.stream import Partition, Stream
+from pgmlang.density.choice import INSISTED_COST, MOST_EXACT_COST, as_tables, lowered
+from pgmlang.density.likelihood import PRIOR_HINT
+from pgmlang.density.marginalizer import Marginalizer, Prediction
+from pgmlang.density.perturbing import differ, perturbed, rests_on_placeholders, rows_resting
+from pgmlang.density.tables import TableMarginalizer
+from pgmlang.engines.rows.model import Factor
+from pgmlang.ir.answer import Answer
+from pgmlang.ir.arrays import Bools, Floats
 from pgmlang.ir.data import Column, Data
-from pgmlang.lower.budget import TooCostly
-from pgmlang.lower.encoding import EncodedData
+from pgmlang.ir.model import Plate
+from pgmlang.lower.context import ModelContext
+from pgmlang.lower.encoding import EncodedData, encode
+from pgmlang.lower.labels import Target, targets_in
+from pgmlang.methods import Method, MethodPlan
 
-_MOST_ROUNDS = 20
-
-
-def predict(
-    bench: Bench, coded: EncodedData, may_move: bool, targets: list[int], given: str, sees_other_steps: bool
-) -> Data:
-    on_tables = partial(scoring.predict, bench, coded, targets, given, sees_other_steps)
-    return _on_tables_or_machine(bench, coded, may_move, on_tables, lambda machine: machine.predict(targets))
+_EXACT_FILLING_COST = 4e8  # of a pass: a joint maximum in each row costs many times that
 
 
-def impute(bench: Bench, coded: EncodedData, may_move: bool) -> Data:
-    return _on_tables_or_machine(bench, coded, may_move, partial(scoring.impute, bench, coded), OnRows.impute)
+class Filling(NamedTuple):
+    """Data, and the `targets` to predict in it from what is `given`; with none, its holes are to be filled."""
+
+    context: ModelContext
+    data: Data
+    is_insisted: bool = False
+    targets: Sequence[int] = ()
+    given: str = "all"
+    sees_other_steps: bool = False
 
 
-def _on_tables_or_machine(
-    bench: Bench,
-    coded: EncodedData,
-    may_move: bool,
-    on_tables: Callable[[], Data],
-    on_machine: Callable[[OnRows], Data],
-) -> Data:
-    if may_move and member_count(bench.model) > MOST_TABULAR_MEMBERS / 10 and (machine := OnRows.of(bench, coded)):
-        return on_machine(machine)
-    try:
-        return on_tables()
-    except TooCostly:
-        if may_move and (machine := OnRows.of(bench, coded)):
-            return on_machine(machine)
-        raise
+class _Remarks(NamedTuple):
+    """On one piece: a note on a row that is impossible, and how many rows rest on placeholders."""
+
+    impossible: str | None
+    is_approximate: bool
+    resting: int
 
 
-class OnRows(NamedTuple):
-    bench: Bench
-    coded: EncodedData
-    machine: BoltzmannMachine
-    codes: Array
-    ids: Ints  # of the units
+Work = Callable[[Filling, EncodedData], tuple[Data, _Remarks]]
 
-    @staticmethod
-    def of(bench: Bench, coded: EncodedData) -> OnRows | None:
-        if (lowered := as_machine(bench, coded, None, keeps_params=False)) is None:
-            return None
-        target, surface = lowered.target, lowered.surface
-        assert isinstance(target, LayeredTarget)
-        machine = target.layers.machine(surface.logs(np.zeros(surface.size))[0])
-        return OnRows(bench, coded, machine, target.codes, bench.model.variables.declared[target.layers.order])
 
-    def _means(self, codes: Array, runs: int) -> Floats:
-        summer = Summer(self.machine.layers, codes)
-        if summer.cost * runs <= MOST_EXACT_COST and self.bench.patience:
-            return summer.run(self.machine, with_means=True).means
-        self.bench.on_variational()
-        return by_mean_field(self.machine, codes)[1]
-
-    def predict(self, targets: list[int]) -> Data:
-        """The targets that data never shows share one run."""
-        units, columns = np.argsort(self.ids)[np.searchsorted(np.sort(self.ids), targets)], []
-        is_shown, shared = (self.codes[:, units] >= 0).any(axis=0), None
-        for target, unit, is_own in zip(targets, units.tolist(), is_shown.tolist(), strict=True):
-            if is_own:
-                on = self._means(np.where(np.arange(len(self.ids)) == unit, -1, self.codes), int(is_shown.sum()))[
-                    :, unit
-                ]
-            else:
-                shared = self._means(self.codes, 1) if shared is None else shared
-                on = shared[:, unit]
-            columns += scoring.predicted(
-                self.bench, self.coded, target, np.stack([1 - on, on]), (on > 0.5).astype(np.int8)
-            )
-        return self.coded.data.with_columns(columns)
-
-    def impute(self) -> Data:
-        """From mean field, each hole takes its likelier state given the latent units' means, until none moves."""
-        is_hole, codes = (self.codes < 0) & (self.coded.source[self.ids] >= 0), self.codes.copy()
-        if is_hole.any():
-            self.bench.on_variational()
-            codes[is_hole] = by_mean_field(self.machine, self.codes)[1][is_hole] > 0.5
-        for _ in range(_MOST_ROUNDS * bool(is_hole.any())):
-            states, before = by_mean_field(self.machine, codes)[1], codes.copy()
-            self.machine.sweep(states, np.zeros(states.shape), self.machine.layers.colours, is_hole)
-            codes[is_hole] = states[is_hole]
-            if np.array_equal(before, codes):
-                break
-        variables, coded = self.bench.model.variables, self.coded
-        shown = [
-            (coded.data.columns[coded.source[v]].name, at, v)
-            for at, v in enumerate(self.ids.tolist())
-            if coded.source[v] >= 0
-        ]
-        return coded.data.with_columns(
-            [Column.of_states(name, codes[:, at], variables.domain(v)) for name, at, v in shown]
+def _piecewise(work: Work, filling: Filling) -> Answer:
+    """A model in time takes the rows whole."""
+    context, data = filling.context, filling.data
+    if not isinstance(data, Stream) or context.model.variables.has_time:
+        value, *remarks = work(filling, encode(context.model, data))
+    else:
+        shared = data.executor.shared(filling._replace(context=context.portable(), data=data.head))
+        value = stream = Stream(
+            data.hold(_on_piece, shared, work, progress=context.progress), data.executor, data.memory_bytes
         )
+        remarks = list(stream.reports)
+    notes, resting = [one.impossible for one in remarks if one.impossible][:1], sum(one.resting for one in remarks)
+    is_approximate = any(one.is_approximate for one in remarks)
+    quality = "approximate" if is_approximate or resting else "exact"
+    return Answer(value, "mean_field" if is_approximate else "exact", quality, notes=(*notes, *rows_resting(resting)))
+
+
+def _on_piece(data: Data, filling: Filling, work: Work) -> Partition:
+    return Partition(*work(filling, encode(filling.context.model, data)))
+
+
+def predictions(
+    context: ModelContext, data: EncodedData, targets: Sequence[Target], given: str = "all", is_insisted: bool = False
+) -> tuple[list[Prediction], bool, Bools]:
+    """And whether they rest on mean field; and for each row, whether its own rest on placeholders."""
+    most_cost, seeds = INSISTED_COST if is_insisted else MOST_EXACT_COST, [target.variable for target in targets]
+
+    def run(context: ModelContext, given: str) -> tuple[list[Prediction], bool]:
+        present = lowered(context, data, most_cost, seeds=seeds, cost_of=lambda marginalizer: marginalizer.data_cost)
+        return present.marginalizer.predict(present.present_logs(), targets, given), present.marginalizer.is_approximate
+
+    (answers, is_approximate), is_resting = run(context, given), np.zeros(data.rows.size, bool)
+    if other := perturbed(context):
+        for one, another in zip(answers, run(other, "past" if given == "past" else "all")[0], strict=True):
+            is_resting |= differ(one.values, another.values).any(axis=0)
+    return answers, is_approximate, is_resting
+
+
+def _predicted(filling: Filling, data: EncodedData) -> tuple[Data, _Remarks]:
+    variables, columns, is_null = filling.context.model.variables, list[Column](), np.zeros(data.rows.size, bool)
+    targets = targets_in(filling.context.model, data, list(filling.targets), filling.sees_other_steps)
+    answers, is_approximate, is_resting = predictions(
+        filling.context, data, targets, filling.given, filling.is_insisted
+    )
+    for (variable, _), (values, best) in zip(targets, answers, strict=True):
+        block = variables.block_of(variable)
+        assert block is not None
+        is_null |= np.isnan(values).all(axis=0)
+        values, names = data.in_file_order(values), block.names()[variable - block.first :]
+        if best is None:
+            for name, mean, variance in zip(names, *np.split(values, 2), strict=False):
+                columns += [
+                    Column.of_numbers(f"{name}_predicted", mean),
+                    Column.of_numbers(f"{name}_sd", np.sqrt(variance)),
+                ]
+        else:
+            columns.append(Column.of_states(f"{names[0]}_predicted", data.in_file_order(best), block.domain))
+            columns += [
+                Column.of_numbers(f"P({names[0]}={key})", row)
+                for key, row in zip(block.domain.keys, values, strict=True)
+            ]
+    note = f"the model makes {data.place(is_null)} impossible; {PRIOR_HINT}" if is_null.any() else None
+    return data.data.with_columns(columns), _Remarks(note, is_approximate, int(is_resting.sum()))
+
+
+def _exact_filling_cost(marginalizer: Marginalizer) -> float:
+    return marginalizer.data_cost if isinstance(marginalizer, TableMarginalizer) else np.inf
+
+
+def _imputed(filling: Filling, data: EncodedData) -> tuple[Data, _Remarks]:
+    """A count's mean is rounded."""
+    context, present = filling.context, np.flatnonzero(data.source >= 0).tolist()
+    most_cost = INSISTED_COST if filling.is_insisted else _EXACT_FILLING_COST
+    model = lowered(context, data, most_cost, seeds=present, cost_of=_exact_filling_cost)
+    rows = model.marginalizer.impute(model.present_logs(), data.rows._replace(weights=np.ones(data.rows.size)))
+    columns, is_left, resting = [], np.zeros(rows.size, bool), 0
+    for variable in present:
+        name, at, domain = (
+            data.column_name(variable),
+            data.column_of[variable],
+            context.model.variables.domain(variable),
+        )
+        cells = rows.reals[at] if domain.dims else rows.codes[at]
+        cells = rows.of_whole_series(cells) if model.layout.steps.copy[variable] < 0 else cells
+        is_left |= np.isnan(cells) if domain.dims else cells < 0
+        cells = data.in_file_order(np.round(cells) if domain.support == "count" else cells)
+        columns.append(Column.of_numbers(name, cells) if domain.dims else Column.of_states(name, cells, domain))
+    if perturbed(context):  # the states that were chosen may pass through one, or those that they beat
+        is_resting = rests_on_placeholders(context, data) | rests_on_placeholders(context, data._replace(rows=rows))
+        resting = int(
+            (is_resting & ((rows.codes != data.rows.codes).any(axis=0) | np.isnan(data.rows.reals).any(axis=0))).sum()
+        )
+    note = (
+        f"the model makes {data.place(is_left)} impossible, so its holes stay; {PRIOR_HINT}" if is_left.any() else None
+    )
+    return data.data.with_columns(columns), _Remarks(note, model.marginalizer.is_approximate, resting)
+
+
+def shares_of_settings(context: ModelContext, data: EncodedData, child: int) -> tuple[Plate, Floats]:
+    """A numeric variable's table, and the share of the rows that each setting of its parents explains."""
+    present = as_tables(context, data := data.counted())
+    layout, potentials = present.layout, present.layout.parameters.potentials(present.present_logs())
+    members = [m for m in (*layout.tabled, *layout.termed) if m.plate.family and layout.steps.now[m.child] == child]
+    member, model = max(members, key=lambda member: member.is_later), layout.row_model
+    probe, ones = (
+        Factor(layout.own_ids(member.plate.scopes[0, :-1]), model.cells, is_table=False),
+        np.ones(prod(member.plate.shape[:-1])),
+    )
+    first, *later = (
+        part._replace(factors=(*part.factors, *[probe] * holds))
+        for part, holds in zip(model.slices, member[1:3], strict=False)
+    )
+    layout.row_model = model._replace(cells=model.cells + len(ones), first=first, later=next(iter(later), None))
+    potentials = potentials._replace(cells=np.append(potentials.cells, ones), logs=np.append(potentials.logs, 0 * ones))
+    counts = TableMarginalizer(layout, data).engine.run(potentials)[0].counts[model.cells :]
+    return member.plate, counts / max(counts.sum(), 1e-300)
+
+
+def _by_mean_field(filling: Filling) -> Answer:
+    return _piecewise(_predicted, filling._replace(context=filling.context._replace(max_exact_cost=0)))
+
+
+def _plan(_: Filling) -> MethodPlan:
+    return MethodPlan("")
+
+
+Method("predict", "exact", "Sums out all else that each row hides.", {}, _plan, partial(_piecewise, _predicted), rank=1)
+Method("predict", "mean_field", "Mean field in each row, for a model too wide for that.", {}, _plan, _by_mean_field)
+Method(
+    "impute",
+    "exact",
+    "The most probable joint states of each row's holes.",
+    {},
+    _plan,
+    partial(_piecewise, _imputed),
+    rank=1,
+)

@@ -1,4 +1,4 @@
-"""Learning on a machine whose rows are too many to hold: sums go by chunks, and batches by windows drawn from many."""
+"""A Boltzmann machine whose rows are too many to hold: sums go by chunks, and batches by windows drawn from many."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pgmlang.density.boltzmann import LayeredTarget, Phases, evenly, unit_codes
-from pgmlang.density.marginalizer import Schedule, Term
+from pgmlang.density.boltzmann import BoltzmannMarginalizer, Phases, Units, evenly, unit_codes
+from pgmlang.density.marginalizer import ContrastOptions, Term
 from pgmlang.engines.approximate.driver import Resources
-from pgmlang.engines.boltzmann.machine import Array, Coloring
+from pgmlang.engines.boltzmann.machine import Array
 from pgmlang.engines.rows.parts import Partitions
 from pgmlang.ir.arrays import Floats, Ints
 from pgmlang.ir.rows import Rows
@@ -22,22 +22,22 @@ def _drawn(rows: Rows, columns: Ints, count: int, offset: float) -> Array:
     return unit_codes(rows.take(evenly(np.cumsum(rows.weights), count, offset)), columns)
 
 
-def _term(rows: Rows, layers: Coloring, columns: Ints, logs: Floats, name: str) -> Term:
+def _term(rows: Rows, units: Units, logs: Floats, name: str) -> Term:
     if not rows.size:
         return 0.0, np.zeros(len(logs))
-    target = LayeredTarget(layers, unit_codes(rows, columns), rows.weights)
+    marginalizer = BoltzmannMarginalizer(units, unit_codes(rows, units.columns), rows.weights)
     if name == "bound":
-        return target.lower_bound(logs), np.zeros(len(logs))
-    return (target.data_term if name == "data" else target.pseudolikelihood()[0])(logs)
+        return marginalizer.lower_bound(logs), np.zeros(len(logs))
+    return (marginalizer.data_term if name == "data" else marginalizer.pseudolikelihood()[0])(logs)
 
 
-class StreamedTarget(LayeredTarget):
-    """`columns` are the units'. Its own `codes` are one window, from which starts and quick measures are taken."""
+class StreamedMarginalizer(BoltzmannMarginalizer):
+    """Its own `codes` are one window, from which starts and quick measures are taken."""
 
-    def __init__(self, layers: Coloring, parts: Partitions, columns: Ints) -> None:
-        self.parts, self.columns = parts, columns
+    def __init__(self, units: Units, parts: Partitions) -> None:
+        self.parts, self.columns = parts, units.columns
         codes = self.window(np.random.default_rng(0))
-        super().__init__(layers, codes, np.full(len(codes), parts.weights.sum() / len(codes)))
+        super().__init__(units, codes, np.full(len(codes), parts.weights.sum() / len(codes)))
         self.total = float(parts.weights.sum())
 
     def window(self, random: np.random.Generator) -> Array:
@@ -53,8 +53,8 @@ class StreamedTarget(LayeredTarget):
 
     def _summed(self, logs: Floats, name: str) -> Term:
         total, gradient = 0.0, np.zeros(len(logs))
-        for value, slopes in self.parts.map(_term, self.layers, self.columns, logs, name):
-            total, gradient = total + value, gradient + slopes
+        for value, part in self.parts.map(_term, self.units, logs, name):
+            total, gradient = total + value, gradient + part
         return total, gradient
 
     @property
@@ -70,5 +70,5 @@ class StreamedTarget(LayeredTarget):
     def pseudolikelihood(self) -> tuple[Callable[[Floats], Term], float]:
         return lambda logs: self._summed(logs, "pseudo"), super().pseudolikelihood()[1]
 
-    def contrast(self, logs: Floats, schedule: Schedule, control: Resources) -> Phases:
-        return Phases(self, schedule, control.random, self.window)
+    def contrast(self, logs: Floats, options: ContrastOptions, resources: Resources) -> Phases:
+        return Phases(self, options, resources.random, self.window)

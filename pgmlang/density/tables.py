@@ -1,69 +1,95 @@
-"""Learning on any factor graph: the row engine gives both terms of the likelihood, or Gibbs chains give one."""
+"""Any model as tables under its rows: the row engine gives both terms of the likelihood, or Gibbs chains give one."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
 
 from pgmlang.density.boltzmann import Batches
-from pgmlang.density.marginalizer import Schedule, Term
+from pgmlang.density.marginalizer import ContrastOptions, Marginalizer, Prediction, Term
+from pgmlang.density.statistics import Statistics
 from pgmlang.engines.approximate.annealing import ais
 from pgmlang.engines.approximate.chains import Chains
+from pgmlang.engines.approximate.conditionals import conditionals
 from pgmlang.engines.approximate.driver import Resources, Trial
 from pgmlang.engines.approximate.field import LogFactorGraph
-from pgmlang.engines.approximate.loops import LANES, log_sum
+from pgmlang.engines.approximate.loops import LANES
 from pgmlang.engines.approximate.search import start_apart
 from pgmlang.engines.approximate.sinks import Kept
-from pgmlang.engines.rows.engine import RowEngine
-from pgmlang.engines.rows.model import SufficientStats
-from pgmlang.execution.jit import kernel
+from pgmlang.engines.rows.engine import RowEngine, TooWide
+from pgmlang.engines.rows.model import Potentials, Requested
+from pgmlang.engines.rows.patterns import row_engine
+from pgmlang.errors import Error
 from pgmlang.ir.arrays import NO_INTS, Floats, Ints, States, ranks_within, starts_of
 from pgmlang.ir.rows import Rows
-from pgmlang.lower.problem import FitError, Problem
+from pgmlang.lower.encoding import EncodedData
+from pgmlang.lower.labels import Target, without
+from pgmlang.lower.layout import Layout
 
 _MOST_BLANKED = 400  # columns of a pseudolikelihood with anything hidden
 
 
-class TabularTarget:
-    """`cells` holds the Gaussians. `blank` are rows that show nothing, or None if Z is 1."""
+class TableMarginalizer(Marginalizer):
+    """If it `prunes`, its counts leave out each variable where nothing that a row shows depends on it."""
 
     sweep = "single-site sweeps, with blocks over tight factors"
 
-    def __init__(
-        self, problem: Problem, engine: RowEngine, blank: Rows | None, engine_for: Callable[[Rows], RowEngine]
-    ) -> None:
-        self.problem, self.engine, self.cells, self.engine_for = problem, engine, problem.cells.copy(), engine_for
-        self._blank, rows = blank and engine_for(blank), engine.own_rows
-        self.total, self.data_cost = float(rows.weights.sum()), engine.cost
-        self.model_cost = self._blank.cost if self._blank else 0.0
-        self._firsts = np.array([table.offset for table in problem.tables if table.rows * table.width], np.int64)
-        model, self._is_factor = engine.whole_model, np.isin(np.arange(len(self.cells)), problem.exact_logs[0])
-        self._families = model.first.families
-        self._variables = np.unique(np.array([v for family in self._families for v in family.scope], np.int64))
-        self._columns = model.column_of[self._variables]
-        self.codes = np.where(self._columns[:, None] >= 0, rows.codes[self._columns], -1).astype(np.int32)
-        self.has_hidden = bool((self.codes < 0).all(axis=1).any())
-        self.is_complete = bool((self.codes >= 0).all())
+    def __init__(self, layout: Layout, data: EncodedData, prunes: bool = False) -> None:
+        self.layout, self.parameters, self.data = layout, layout.parameters, data
+        self.prunes = prunes and not layout.in_factors.any()
+        self.total = float(data.rows.weights.sum())
 
-    def run(self, engine: RowEngine, logs: Floats) -> SufficientStats:
-        """Each factor is scaled to at most 1, which its counts then undo."""
-        numbers, end = self.problem.numbers(self.cells), self.problem.tables[-1].cells.stop
-        peaks = np.zeros(len(logs))
-        peaks[:end] = np.repeat(
-            np.maximum.reduceat(logs[:end], self._firsts).clip(min=-1e300), np.diff(self._firsts, append=end)
-        )
-        peaks *= self._is_factor
-        tally = engine.run(numbers._replace(cells=np.exp(logs - peaks), logs=logs - peaks))[0]
-        tally.loglik += float(tally.counts @ peaks)
-        return tally
+    def on(self, data: EncodedData) -> TableMarginalizer:
+        return TableMarginalizer(self.layout, data, self.prunes)
+
+    def engine_for(
+        self,
+        rows: Rows,
+        requested: Requested = Requested(),  # noqa: B008
+        max_exact_cost: float | None = None,
+        prunes: bool = False,
+    ) -> RowEngine:
+        context = self.layout.context
+        most = context.max_exact_cost if max_exact_cost is None else max_exact_cost
+        patient, parts = context.budget._replace(operations=most), self.data.parts if rows is self.data.rows else None
+        is_too_dear = (lambda cost: not patient.allows(cost)) if 0 < most < np.inf else most == 0
+        model, require = self.layout.row_model, context.budget.require
+        engine = row_engine(model, rows, context.threads, require, requested, is_too_dear, parts, prunes)
+        self.is_approximate |= engine.is_variational
+        return engine
+
+    @cached_property
+    def engine(self) -> RowEngine:
+        return self.engine_for(self.data.rows, prunes=self.prunes)
+
+    @cached_property
+    def _blank(self) -> RowEngine | None:
+        """On as many rows, or series of the same lengths, with nothing shown; None if Z is 1."""
+        if not self.layout.in_factors.any():
+            return None
+        rows, firsts = self.data.rows, np.flatnonzero(self.data.rows.is_first)
+        lengths, inverse = np.unique(np.diff(firsts, append=rows.size), return_inverse=True)
+        weights, size = np.repeat(np.bincount(inverse, rows.weights[firsts]).astype(float), lengths), int(lengths.sum())
+        is_first = np.isin(np.arange(size), np.cumsum(lengths) - lengths)
+        blank = Rows(np.full((len(rows.codes), size), -1), np.full((len(rows.reals), size), np.nan), weights, is_first)
+        return self.engine_for(blank, max_exact_cost=np.inf)
+
+    @property
+    def data_cost(self) -> float:
+        return self.engine.cost
+
+    @property
+    def model_cost(self) -> float:
+        return self._blank.cost if self._blank else 0.0
 
     def _term(self, engine: RowEngine | None, logs: Floats) -> Term:
-        tally = engine and self.run(engine, logs)
-        return (tally.loglik, tally.counts) if tally else (0.0, np.zeros(len(logs)))
+        if engine is None:
+            return 0.0, np.zeros(len(logs))
+        sums = engine.run(potentials := self.parameters.potentials(logs))[0]
+        return sums.loglik, Statistics.of(sums, potentials).gradient(self.parameters, potentials)
 
     def data_term(self, logs: Floats) -> Term:
         return self._term(self.engine, logs)
@@ -71,43 +97,133 @@ class TabularTarget:
     def model_term(self, logs: Floats) -> Term:
         return self._term(self._blank, logs)
 
+    def log_normaliser(self, logs: Floats) -> float:
+        """The rows' total log Z."""
+        total = self._blank.run(self.parameters.potentials(logs), counts=False)[0].loglik if self._blank else 0.0
+        if total == -np.inf:
+            message = "the model is impossible: it gives every state a weight of zero"
+            raise Error(message, None, "look at its factors' zeros")
+        return total
+
+    def loglik(self, logs: Floats) -> tuple[float, list[int]]:
+        normaliser, sums = self.log_normaliser(logs), self.engine.run(self.parameters.potentials(logs), counts=False)[0]
+        return sums.loglik - normaliser, sums.impossible
+
+    def row_roots(self, logs: Floats, entries: Ints) -> list[Floats]:
+        if not self.parameters.has_row_params:
+            return []
+        return self.engine.run(self.parameters.potentials(logs)._replace(entries=entries))[0].roots
+
+    def predict(self, logs: Floats, targets: Sequence[Target], given: str) -> list[Prediction]:
+        potentials = self.parameters.potentials(logs)
+        try:
+            return [self._predict(potentials, target, given) for target in targets]
+        except TooWide:
+            if not self.layout.context.max_exact_cost:
+                raise Error(
+                    "mean field cannot filter, or leave a series' own cells out", None, "leave out `using`"
+                ) from None
+            hint = (
+                "it needs a scan, whose state may have 256 settings; leave the target's column out, or ask with P(...)"
+            )
+            raise Error("this model's hidden state is too large to predict from in this way", None, hint) from None
+
+    def _predict(self, potentials: Potentials, target: Target, given: str) -> Prediction:
+        """A filled cell is predicted with the target's `hidden` variables left out, and an empty one from all."""
+        (variable, hidden), data, variables = target, self.data, self.layout.model.variables
+        block, dims, column = variables.block_of(variable), int(variables.dims[variable]), int(data.column_of[variable])
+        assert block is not None
+        columns = tuple(range(column, column + dims))
+        is_shown = ~np.isnan(data.rows.reals[list(columns)]) if dims else data.rows.codes[column : column + 1] >= 0
+        is_filled, series = is_shown.any(axis=0) & bool(hidden), data.rows.series_of()  # a column of -1 gives no cells
+        values, best = np.empty((2 * dims or len(block.domain), data.rows.size)), np.empty(data.rows.size, np.int64)
+        for left_out, is_wanted in ((hidden, is_filled), (frozenset[int](), ~is_filled)):
+            if not is_wanted.any():
+                continue
+            left_out |= set() if block.is_series else {variable}  # the engine leaves out only a step's own cell
+            is_run = slice(None) if is_wanted.all() else np.isin(series, series[is_wanted])
+            rows = without(variables, data, left_out).take(is_run)
+            engine = self.engine_for(rows, Requested(-1 if dims else variable, columns, only_past=given == "past"))
+            answers = engine.run(potentials, counts=False)[1]
+            answers = answers if block.is_series or given == "past" else rows.of_whole_series(answers)
+            states = np.where(np.isnan(answers).any(axis=0), -1, answers.argmax(axis=0))
+            if given == "path":  # a path goes through every cell that it sees
+                is_seen = is_shown.any(axis=0)[is_run] & (variable not in left_out)
+                states = states if is_seen.all() else np.where(is_seen, states, engine.path(potentials, variable))
+            if is_wanted.all():
+                return Prediction(answers, None if dims else states)
+            values[:, is_wanted], best[is_wanted] = answers[:, is_wanted[is_run]], states[is_wanted[is_run]]
+        return Prediction(values, None if dims else best)
+
+    def impute(self, logs: Floats, rows: Rows) -> Rows:
+        rows = self.engine_for(rows).completed(potentials := self.parameters.potentials(logs))
+        for variable in np.flatnonzero((self.layout.steps.copy < 0) & (self.data.source >= 0) & ~self.data.is_real):
+            rows.codes[self.data.column_of[variable]] = rows.of_whole_series(rows.codes[self.data.column_of[variable]])
+        if not np.isnan(rows.reals).any():
+            return rows
+        filled = self.engine_for(rows, Requested(fills=True)).run(potentials, counts=False)[1]
+        return rows._replace(reals=np.where(np.isnan(rows.reals), filled, rows.reals))
+
     @cached_property
-    def _layout(self) -> tuple[LogFactorGraph, Ints]:
-        """A field with a flat factor for each variable, and then the families; and the places of their cells."""
-        if self.engine.whole_model.later:
-            raise FitError("a model in time is fitted only by its exact likelihood", "use lbfgs, with a narrower step")
-        count, members = len(self._variables), [v for family in self._families for v in family.scope]
-        widths = np.array([1] * count + [len(family.scope) for family in self._families], np.int64)
+    def _variables(self) -> Ints:
+        scopes = self.layout.row_model.first.scopes()
+        return np.unique(np.array([v for scope in scopes for v in scope], np.int64))
+
+    @cached_property
+    def codes(self) -> States:
+        """(variables, n): their states in the rows, or -1."""
+        columns, rows = self.layout.row_model.column_of[self._variables], self.data.rows
+        return np.append(rows.codes, np.full((1, rows.size), -1), axis=0)[columns].astype(np.int32)
+
+    @property
+    def has_hidden(self) -> bool:
+        return bool((self.codes < 0).all(axis=1).any())
+
+    @cached_property
+    def is_complete(self) -> bool:
+        return bool((self.codes >= 0).all())
+
+    @cached_property
+    def _flat(self) -> tuple[LogFactorGraph, Ints]:
+        """A field with a flat factor for each variable, and then the model's own; and the places of their cells."""
+        model = self.layout.row_model
+        if model.later or not all(emission.columns for emission in model.first.emissions):
+            what = "in time" if model.later else "with a table that is computed for each row"
+            raise Error(f"a model {what} is run only by its exact likelihood", None, "leave out `using`")
+        count, members = len(self._variables), [v for factor in model.first.factors for v in factor.scope]
+        widths = np.array([1] * count + [len(factor.scope) for factor in model.first.factors], np.int64)
         members = [*range(count), *np.searchsorted(self._variables, members).tolist()]
-        field = LogFactorGraph.over(
-            self.engine.whole_model.cards[self._variables], starts_of(widths), np.array(members, np.int64)
-        )
+        field = LogFactorGraph.over(model.cards[self._variables], starts_of(widths), np.array(members, np.int64))
         sizes = np.diff(field.offsets)[count:]
-        return field, np.repeat([family.offset for family in self._families], sizes) + ranks_within(sizes)
+        return field, np.repeat([factor.offset for factor in model.first.factors], sizes) + ranks_within(sizes)
 
     def field(self, logs: Floats) -> LogFactorGraph:
-        field, places = self._layout
-        return field._replace(logs=np.append(np.zeros(field.state_count), logs[places]))
+        field, places = self._flat
+        return field._replace(
+            logs=np.append(np.zeros(field.state_count), self.parameters.potentials(logs).logs[places])
+        )
 
     def _by_cell(self, sums: Floats) -> Floats:
-        field, places = self._layout
-        return np.bincount(places, sums[field.state_count :], len(self.cells)).astype(float)
+        field, places = self._flat
+        return np.bincount(
+            places, sums[field.state_count :], len(self.parameters.cells) + len(self.parameters.theta)
+        ).astype(float)
 
     def statistics(self, states: States, weights: Floats) -> Floats:
-        sums = np.zeros((len(self._layout[0].logs), LANES))
-        self._layout[0].tally(np.ascontiguousarray(states, np.int32), np.ascontiguousarray(weights), sums)
+        sums = np.zeros((len(self._flat[0].logs), LANES))
+        self._flat[0].tally(np.ascontiguousarray(states, np.int32), np.ascontiguousarray(weights), sums)
         return self._by_cell(sums.sum(axis=1))
 
     def _of_whole_rows(self, logs: Floats, at: slice = slice(None)) -> Term:
-        field, weights = self.field(logs), self.engine.own_rows.weights[at]
-        total, gradient = _conditionals.compiled(field, np.ascontiguousarray(self.codes[:, at]), weights.copy())
+        field, weights = self.field(logs), self.data.rows.weights[at]
+        total, gradient = conditionals.compiled(field, np.ascontiguousarray(self.codes[:, at]), weights.copy())
         return total, self._by_cell(gradient)
 
     def pseudolikelihood(self) -> tuple[Callable[[Floats], Term], float]:
-        rows = self.engine.own_rows
-        if self.is_complete and not self.problem.gaussians:
-            return self._of_whole_rows, 20.0 * len(self._layout[0].members) * rows.size
-        self._layout  # noqa: B018  (refuses a model in time)
+        rows = self.data.rows
+        if self.is_complete and not self.layout.row_model.first.emissions:
+            return self._of_whole_rows, 20.0 * len(self._flat[0].members) * rows.size
+        self._flat  # noqa: B018  (refuses a model in time)
         if len(rows.codes) > _MOST_BLANKED:
             return self.data_term, np.inf
         columns, is_shown = np.arange(len(rows.codes))[:, None], rows.codes >= 0
@@ -125,23 +241,23 @@ class TabularTarget:
 
         return objective, sum(engine.cost for engine in blanked)
 
-    def contrast(self, logs: Floats, schedule: Schedule, control: Resources) -> _Contrast:
-        if not schedule.is_persistent and not self.is_complete:
-            raise FitError("cd needs whole rows, unless the model is of two-state units in pairs", "use pcd")
-        return _Contrast(self, logs, schedule, control)
+    def contrast(self, logs: Floats, options: ContrastOptions, resources: Resources) -> _Contrast:
+        if not options.is_persistent and not self.is_complete:
+            raise Error("cd needs whole rows, unless the model is of two-state units in pairs", None, "use pcd")
+        return _Contrast(self, logs, options, resources)
 
     def measure(self, logs: Floats) -> tuple[str, float]:
         if not self.is_complete:  # the data's weight beside that of a row at random, which needs no Z
-            random = np.random.default_rng(0).integers(self._layout[0].cards[:, None], size=(len(self._variables), 64))
+            random = np.random.default_rng(0).integers(self._flat[0].cards[:, None], size=(len(self._variables), 64))
             return "log weight over noise", self.data_term(logs)[0] / self.total - float(
                 np.median(self.field(logs).log_weights(random))
             )
         some = slice(None, None, -(-self.codes.shape[1] // 300))
-        return "pseudolikelihood", self._of_whole_rows(logs, some)[0] / float(self.engine.own_rows.weights[some].sum())
+        return "pseudolikelihood", self._of_whole_rows(logs, some)[0] / float(self.data.rows.weights[some].sum())
 
-    def annealed(self, logs: Floats, control: Resources, with_states: bool, **options: int) -> Trial:
+    def annealed(self, logs: Floats, resources: Resources, with_states: bool, **options: int) -> Trial:
         watched = np.arange(len(self._variables)) if with_states else NO_INTS
-        return ais(self.field(logs), control, lambda: Kept(watched), 20_000 * with_states, **options)
+        return ais(self.field(logs), resources, lambda: Kept(watched), 20_000 * with_states, **options)
 
 
 class _Contrast:
@@ -149,49 +265,28 @@ class _Contrast:
 
     KEPT: ClassVar[tuple[str, ...]] = ("_steps", "_shown", "_chains.states", "_chains.streams", "_batches.pending")
 
-    def __init__(self, target: TabularTarget, logs: Floats, schedule: Schedule, control: Resources) -> None:
-        self.target, self.schedule, self._steps, self._shown = target, schedule, 0, np.zeros(len(logs))
-        self._chains = Chains(target.field(logs), control, -(-schedule.batch // LANES))
+    def __init__(
+        self, marginalizer: TableMarginalizer, logs: Floats, options: ContrastOptions, resources: Resources
+    ) -> None:
+        self.marginalizer, self.options, self._steps, self._shown = marginalizer, options, 0, np.zeros(len(logs))
+        self._chains = Chains(marginalizer.field(logs), resources, -(-options.batch // LANES))
         self._count = len(self._chains.streams) * LANES
-        self._batches = Batches(target.engine.own_rows.weights, self._count, control.random)
-        self._chains.start(target.codes[:, next(self._batches)]) if target.is_complete else start_apart(self._chains)
-        self.price = (schedule.k + 2) * self._chains.price + 3e5 + 100 * len(logs)
-        self._period = int(np.clip(target.data_cost / self.price, 1, 20))
+        self._batches = Batches(marginalizer.data.rows.weights, self._count, resources.random)
+        self._chains.start(marginalizer.codes[:, next(self._batches)]) if marginalizer.is_complete else start_apart(
+            self._chains
+        )
+        self.price = (options.k + 2) * self._chains.price + 3e5 + 100 * len(logs)
+        self._period = int(np.clip(marginalizer.data_cost / self.price, 1, 20))
 
     def step(self, logs: Floats) -> Floats:
-        target, shares = self.target, np.full(self._count, 1 / self._count)
-        if not self.schedule.is_persistent:
-            self._chains.start(target.codes[:, next(self._batches)])
-            self._shown = target.statistics(self._chains.present(), shares)
-        elif self._steps == 0 or (not target.is_complete and self._steps % self._period == 0):
-            self._shown = target.data_term(logs)[1] / target.total
+        marginalizer, shares = self.marginalizer, np.full(self._count, 1 / self._count)
+        if not self.options.is_persistent:
+            self._chains.start(marginalizer.codes[:, next(self._batches)])
+        has_emissions = bool(marginalizer.layout.row_model.first.emissions)  # whose derivatives no chain gives
+        if not self.options.is_persistent and not has_emissions:
+            self._shown = marginalizer.statistics(self._chains.present(), shares)
+        elif self._steps == 0 or has_emissions or (not marginalizer.is_complete and self._steps % self._period == 0):
+            self._shown = marginalizer.data_term(logs)[1] / marginalizer.total
         self._steps += 1
-        self._chains.advance("", np.ones(self.schedule.k), target.field(logs).logs)
-        return self._shown - target.statistics(self._chains.present(), shares)
-
-
-@kernel
-def _conditionals(field: LogFactorGraph, states: States, weights: Floats) -> tuple[float, Floats]:
-    """The weighted sum of log P(variable | the others) over rows and variables, and its gradient by the logs."""
-    cards, starts, members, offsets, logs, use_starts, uses, owners = field
-    total, gradient, odds = 0.0, np.zeros(len(logs)), np.empty(cards.max())
-    places, strides = np.empty(len(starts) - 1, np.int64), np.empty(len(members), np.int64)
-    for row in range(states.shape[1]):
-        for factor in range(len(places)):
-            places[factor], stride = offsets[factor], 1
-            for member in range(starts[factor + 1] - 1, starts[factor] - 1, -1):
-                places[factor] += stride * states[members[member], row]
-                strides[member], stride = stride, stride * cards[members[member]]
-        for variable in range(len(cards)):
-            own, card = states[variable, row], cards[variable]
-            odds[:card] = 0
-            for member in uses[use_starts[variable] : use_starts[variable + 1]]:
-                for state in range(card):
-                    odds[state] += logs[places[owners[member]] + (state - own) * strides[member]]
-            normaliser = log_sum(odds, 0, card, 1.0)
-            total += weights[row] * (odds[own] - normaliser)
-            for state in range(card):
-                miss = weights[row] * ((state == own) - math.exp(odds[state] - normaliser))
-                for member in uses[use_starts[variable] : use_starts[variable + 1]]:
-                    gradient[places[owners[member]] + (state - own) * strides[member]] += miss
-    return total, gradient
+        self._chains.advance("", np.ones(self.options.k), marginalizer.field(logs).logs)
+        return self._shown - marginalizer.statistics(self._chains.present(), shares)

@@ -16,7 +16,7 @@ from pgmlang.errors import Error, Span, listing
 from pgmlang.ir import expr as ex
 from pgmlang.ir.answer import Answer
 from pgmlang.ir.arrays import Ints
-from pgmlang.ir.model import Block, Edges, Formula, Model, Param, Plate, Prior, Variables
+from pgmlang.ir.model import Block, Edges, Model, Param, Plate, Site, TablePrior, Variables
 from pgmlang.syntax import tree
 
 
@@ -65,7 +65,7 @@ class ModelBuilder:
     forbidden: list[tuple[Ints | None, Ints | None]] = field(default_factory=list)
     parents: dict[int, dict[int, None]] = field(default_factory=dict)  # by declared edges
     params: dict[str, Param] = field(default_factory=dict)
-    priors: dict[int | str | None, tuple[Prior, int]] = field(default_factory=dict)  # each with its turn
+    priors: dict[int | str | None, tuple[Site | TablePrior, int]] = field(default_factory=dict)  # each with its turn
     reals: set[int] = field(default_factory=set)
     has_time: bool = False
     made: dict[int, list[Made]] = field(default_factory=dict)  # by the id() of the statement
@@ -177,11 +177,17 @@ class ModelBuilder:
         scopes = self.plates[self.table_of[child]].scopes
         return list(scopes[scopes[:, -1] == child][0, :-1].tolist())
 
+    def has_states_from_data(self, variable: int) -> bool:
+        block = self.variables().block_of(variable)
+        return block is not None and block.is_from_data
+
     def refuse_reals(self, ids: Ints, span: Span) -> None:
         for real in sorted(self.reals.intersection(ids.ravel().tolist()))[:1] if self.reals else ():
             name = self.variables().name(real)
-            hint = "a real variable is a Gaussian leaf; to use it so, give it states such as {low, high}"
-            raise Error(f"{name} is real: giving it children, or putting it in a factor, is not supported", span, hint)
+            hint = "a numeric variable is a leaf; to use it so, give it states such as {low, high}"
+            raise Error(
+                f"{name} is numeric: giving it children, or putting it in a factor, is not supported", span, hint
+            )
 
     def add_helpers(self, count: int, card: int, span: Span) -> int:
         """Reserve ids, and give the first."""
@@ -250,15 +256,17 @@ class ModelBuilder:
 
     def freeze(self) -> Model:
         plates = tuple(self._current_plates() if self.has_replaced_tables else self.plates)
-        priors = {key: prior for key, (prior, _) in self.priors.items()}
+        priors = {key: prior for key, (prior, _) in self.priors.items() if isinstance(prior, TablePrior)}
+        sites = {str(key): prior for key, (prior, _) in self.priors.items() if isinstance(prior, Site)}
         return Model(
             self.variables(),
             plates,
             tuple(self.arcs),
             tuple(self.links),
             tuple(self.params.values()),
-            priors,
+            priors,  # type: ignore[arg-type]
             tuple(self.forbidden),
+            sites,
         )
 
     def _current_plates(self) -> Iterator[Plate]:
@@ -266,16 +274,6 @@ class ModelBuilder:
             if plate.kind.has_child:
                 kept = np.flatnonzero([self.table_of[child] == at for child in plate.scopes[:, -1].tolist()])
                 if len(kept):
-                    yield members_of(plate, kept)
+                    yield plate.members(kept)
             else:
                 yield plate
-
-
-def members_of(plate: Plate, kept: Ints) -> Plate:
-    values = plate.values
-    if isinstance(values, Formula):
-        lanes = (kept[:, None] * values.width + np.arange(values.width)).ravel()
-        values = Formula(ex.take(values.expr, lanes), values.width)
-    elif isinstance(values, np.ndarray) and len(values) > 1:
-        values = values[kept]
-    return plate._replace(scopes=plate.scopes[kept], values=values)

@@ -9,7 +9,7 @@ import numpy as np
 
 from pgmlang import limits
 from pgmlang.elaborate import operators, values
-from pgmlang.elaborate.distributions import read_gaussian
+from pgmlang.elaborate.distributions import read_distribution
 from pgmlang.elaborate.evaluator import Evaluator
 from pgmlang.elaborate.names import Beside
 from pgmlang.elaborate.values import Array, Value
@@ -22,22 +22,22 @@ _NESTED = tree.List | tree.Numbers | tree.NamedRows
 
 def read_cells(evaluator: Evaluator, node: tree.Expr, axes: Sequence[Beside], is_whole: bool = True) -> Array:
     """Numbers whose shape is that of the last few axes. If `is_whole`, a plain list must cover all."""
-    is_gaussian = bool(axes and axes[-1].leaf)
+    is_numeric = bool(axes and axes[-1].leaf)
     if isinstance(node, tree.NamedRows):
         # In a branch of `if`, named numbers are for the innermost axes, as a list there would be.
-        is_innermost = not is_whole and not is_gaussian and not any(isinstance(row.value, _NESTED) for row in node.rows)
+        is_innermost = not is_whole and not is_numeric and not any(isinstance(row.value, _NESTED) for row in node.rows)
         return _rows(evaluator, node, axes[-len(node.rows[0].keys) :] if is_innermost else axes)
     if isinstance(node, tree.Choice):
         chosen = operators.choice(evaluator, node, lambda branch: read_cells(evaluator, branch, axes, False))
-        return _fitted(chosen, axes, node.span, is_whole and not is_gaussian)
+        return _fitted(chosen, axes, node.span, is_whole and not is_numeric)
     items = node.items if isinstance(node, tree.List) and is_whole and axes else ()
-    is_nested = len(axes) > 1 if is_gaussian else any(isinstance(item, _NESTED) for item in items)
+    is_nested = len(axes) > 1 if is_numeric else any(isinstance(item, _NESTED) for item in items)
     if is_nested and items and len(items) == len(axes[0].domain):
         rest = tuple(len(axis.domain) for axis in axes[1:])
         rows = [_row(evaluator, item, axes[1:]) for item in items]
         return values.stack([row.broadcast(row.lanes, rest, node.span) for row in rows], node.span)
-    if is_gaussian:
-        return read_gaussian(evaluator, node, axes)
+    if is_numeric:
+        return read_distribution(evaluator, node, axes)
     return _fitted(evaluator.value(node), axes, node.span, is_whole)
 
 

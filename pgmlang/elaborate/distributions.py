@@ -1,8 +1,8 @@
-"""Reads `normal(...)` and `normal_wishart(...)` as one axis of numbers, so that tables can hold them."""
+"""Reads a distribution, such as `poisson(2)` or `normal(0, sd = 1)`, as one axis of numbers that a table can hold."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from math import prod
 
 import numpy as np
@@ -12,38 +12,83 @@ from pgmlang.elaborate.arguments import refuse_query_parts, split_options
 from pgmlang.elaborate.evaluator import Evaluator
 from pgmlang.elaborate.names import Beside
 from pgmlang.elaborate.values import Array, elementwise
-from pgmlang.errors import Error, count
+from pgmlang.errors import Error, Span, count, listing
+from pgmlang.families.family import Family
+from pgmlang.families.registry import FAMILIES, families_for
 from pgmlang.ir import expr as ex
 from pgmlang.ir.domain import Domain
 from pgmlang.syntax import tree
 
-_USAGE = {
-    "normal": "write normal(mean, sd = 1), or normal(mean, cov = ...) for a vector",
-    "normal_wishart": "write normal_wishart(mean = ..., scale = ..., count = 1, dof = 4), each part optional",
-}
+NORMAL_WISHART = "normal_wishart"
+_WISHART_USAGE = "normal_wishart(mean = ..., scale = ..., count = 1, dof = 4), each part optional"
 
 
-def gaussian_axis(name: str, dims: int, leaf: str) -> Beside:
-    """The axis that holds the numbers of `normal` or `normal_wishart` for d components."""
-    return Beside(name, Domain(tuple(range(dims + dims * dims + 2 * (leaf != "normal")))), True, leaf)
+def argument_axis(name: str, dims: int, leaf: str) -> Beside:
+    """The axis that holds the numbers of a family, or of `normal_wishart`, for d components."""
+    width = dims + dims * dims + 2 if leaf == NORMAL_WISHART else FAMILIES[leaf].width(dims)
+    return Beside(name, Domain(tuple(range(width))), True, leaf)
 
 
-def _options(node: tree.Expr, name: str, leaf: str) -> dict[str, tree.Expr]:
+def _leaves(node: tree.Expr) -> Iterator[tree.Expr]:
+    """What stands at the ends of a table's rows, lists and branches."""
+    match node:
+        case tree.NamedRows():
+            parts = [row.value for row in node.rows]
+        case tree.List():
+            parts = list(node.items)
+        case tree.Choice():
+            parts = [node.then, node.otherwise]
+        case _:
+            yield node
+            return
+    for part in parts:
+        yield from _leaves(part)
+
+
+def family_in(node: tree.Expr, name: str, domain: Domain) -> Family:
+    """The one family that the right side of a numeric variable's table names."""
+    allowed = {family.name: family for family in families_for(domain.support)[: 1 if domain.is_vector else None]}
+    chosen = None
+    for leaf in _leaves(node):
+        family = allowed.get(leaf.name.text) if isinstance(leaf, tree.Call) else None
+        if family is None:
+            message = f"{name} is {domain.support if domain.support != 'count' else 'a count'}, so this must be a {' or '.join(allowed)}"
+            raise Error(message, leaf.span, f"write {next(iter(allowed.values())).usage}")
+        if chosen not in (None, family):
+            hint = "for a mixture of families, give each its own variable"
+            raise Error(
+                f"one table has one family, and this has {listing([chosen.name, family.name])}", leaf.span, hint
+            )  # type: ignore[union-attr]
+        chosen = family
+    return chosen or next(iter(allowed.values()))
+
+
+def arguments_of(node: tree.Expr, name: str, leaf: str) -> dict[str, tree.Expr]:
+    """By name, in the family's order. One that is written with its name, as a spread is, takes no position."""
+    usage = f"write {_WISHART_USAGE if leaf == NORMAL_WISHART else FAMILIES[leaf].usage}"
     if not isinstance(node, tree.Call) or node.name.text != leaf:
-        raise Error(f"{name} is real, so this must be a {leaf}", node.span, _USAGE[leaf])
+        raise Error(f"for {name}, this must be a {leaf}", node.span, usage)
     refuse_query_parts(node)
-    plain, named = split_options(node, ("mean", "sd", "cov") if leaf == "normal" else ("mean", "scale", "count", "dof"))
-    means = len(plain) + ("mean" in named)
-    if means > 1 or (leaf == "normal" and (means, len(named) + len(plain)) != (1, 2)):
-        raise Error(f"{leaf} takes a mean, and its spread by name", node.span, _USAGE[leaf])
-    return named | dict(zip(["mean"], plain, strict=False))
+    by_name = ("scale", "count", "dof") if leaf == NORMAL_WISHART else FAMILIES[leaf].named
+    by_place = (
+        ["mean"] if leaf in ("normal", NORMAL_WISHART) else [a for a in FAMILIES[leaf].arguments if a not in by_name]
+    )
+    plain, named = split_options(node, (*by_place, *by_name))
+    given = dict(zip(by_place, plain, strict=False)) | named
+    is_whole = leaf == NORMAL_WISHART or (len(given) == len(FAMILIES[leaf].arguments) and given.keys() >= set(by_place))
+    if len(given) < len(plain) + len(named) or not is_whole:
+        takes = " and ".join(by_place) + (
+            f", and its {'spread' if leaf == 'normal' else by_name[0]} by name" if by_name else ""
+        )
+        raise Error(f"{leaf} takes {'a ' * (len(by_place) == 1)}{takes.removeprefix(', and ')}", node.span, usage)
+    return {key: given[key] for key in (*by_place, *by_name) if key in given}
 
 
-def read_gaussian(evaluator: Evaluator, node: tree.Expr, axes: Sequence[Beside]) -> Array:
-    """Each part may be one number, or have the components' axes; and before those, the last few parents' axes."""
+def read_distribution(evaluator: Evaluator, node: tree.Expr, axes: Sequence[Beside]) -> Array:
+    """Each argument may be one number, or have the axes of the last few parents; for a vector, then its components'."""
     *parents, (name, numbers, _, leaf) = axes
-    d, named, span = int(np.sqrt(len(numbers) - 2 * (leaf != "normal"))), _options(node, name, leaf), node.span
-    outer = tuple(len(axis.domain) for axis in parents)
+    named, span, outer = arguments_of(node, name, leaf), node.span, tuple(len(axis.domain) for axis in parents)
+    d = int(np.sqrt(len(numbers) - 2 * (leaf != "normal"))) if leaf in ("normal", NORMAL_WISHART) else 1
 
     def part(option: str, inner: tuple[int, ...]) -> Array:
         given = named.get(option)
@@ -58,6 +103,8 @@ def read_gaussian(evaluator: Evaluator, node: tree.Expr, axes: Sequence[Beside])
         array = array.reshape((*lead, prod(inner) if has_inner else 1))
         return array.broadcast(array.lanes, (*lead, prod(inner)), span)
 
+    if leaf not in ("normal", NORMAL_WISHART):
+        return _side_by_side([part(option, ()) for option in FAMILIES[leaf].arguments], span)
     if "sd" in named:
         variances = elementwise("^", [elementwise("positive", [part("sd", (d,))], span), values.number(2)], span)
         repeated = variances.pick(np.repeat(variances.places(), d, axis=-1))
@@ -67,7 +114,12 @@ def read_gaussian(evaluator: Evaluator, node: tree.Expr, axes: Sequence[Beside])
         if ex.has_params(matrix.expr):  # a fit then keeps it symmetric
             mirror = matrix.pick(matrix.places()[..., np.arange(d * d).reshape(d, d).T.ravel()])
             matrix = elementwise("/", [elementwise("+", [matrix, mirror], span), values.number(2)], span)
-    parts = [part("mean", (d,)), matrix, *([] if leaf == "normal" else [part("count", ()), part("dof", ())])]
+    rest = [] if leaf == "normal" else [part("count", ()), part("dof", ())]
+    return _side_by_side([part("mean", (d,)), matrix, *rest], span)
+
+
+def _side_by_side(parts: list[Array], span: Span) -> Array:
+    """Joined along their last axis."""
     lead, lanes = max((array.shape[:-1] for array in parts), key=len), max(array.lanes for array in parts)
     parts = [array.broadcast(lanes, (*lead, array.shape[-1]), span) for array in parts]
     joined = values.concatenate(parts, span)

@@ -16,10 +16,12 @@ from pgmlang.elaborate.names import Beside, Names, Reading
 from pgmlang.elaborate.scope import TOP, Scope
 from pgmlang.elaborate.values import UNKNOWN, Array, Deferred, Namespace, Series, Split, Value, as_array, as_numbers
 from pgmlang.errors import Error, Span, did_you_mean
+from pgmlang.families.constraints import SUPPORTS
+from pgmlang.families.registry import FAMILIES
 from pgmlang.ir import expr as ex
 from pgmlang.ir.answer import Answer
 from pgmlang.ir.arrays import Floats, Ints
-from pgmlang.ir.domain import NAMED_DOMAINS, REAL, Domain, State, spell, state_named
+from pgmlang.ir.domain import NAMED_DOMAINS, REAL, Domain, State, numeric, spell, state_named
 from pgmlang.syntax import tree
 
 
@@ -153,8 +155,8 @@ class Evaluator:
             hint = did_you_mean(name, known, "docs/language.md lists the functions")
             if template_key(name) in self.context.builder.names or name in library_names():
                 hint = f"{name} is a template: write use {name}(...)"
-            elif name in ("normal", "dirichlet", "bdeu", "beta", "normal_wishart"):
-                hint = "a distribution stands in a prior, or as the table of a `real` or `vector` variable"
+            elif name in (*FAMILIES, "bdeu", "normal_wishart"):
+                hint = "a distribution stands in a prior, or as the table of a numeric variable"
             elif self.names.bound(name):
                 hint = f"to index an array, write {name}[...]"
             raise Error(f"there is no function {name}", node.name.span, hint)
@@ -230,8 +232,8 @@ class Evaluator:
         """The states after a declaration's colon, where a name in a set is always a state."""
         if isinstance(node, tree.Name) and node.text in NAMED_DOMAINS:
             return NAMED_DOMAINS[node.text]
-        if isinstance(node, tree.Name) and node.text == "real":
-            return REAL
+        if isinstance(node, tree.Name) and node.text in SUPPORTS and not self._names_states(node.text):
+            return numeric(node.text)
         if isinstance(node, tree.Call) and node.name.text == "vector" and len(node.arguments) == 1:
             dims = self.integer(node.arguments[0], "a vector's length")
             if not 1 <= dims <= limits.COMPONENTS:
@@ -245,7 +247,9 @@ class Evaluator:
             raise Error("a variable's states go in braces", node.span, f"write {{{node.span.brief[1:-1]}}}")
         if isinstance(node, tree.Name) and not self.names.may_exist(node.text):
             hint = did_you_mean(
-                node.text, [*NAMED_DOMAINS, "real"], "write {yes, no}, 1..6, bit, spin, bool, real or vector(2)"
+                node.text,
+                [*NAMED_DOMAINS, *SUPPORTS],
+                "write {yes, no}, 1..6, bit, spin, bool, real, count or vector(2)",
             )
             raise Error(f"there is no domain {node.text}", node.span, hint)
         if isinstance(node, tree.Range):
@@ -262,6 +266,11 @@ class Evaluator:
             twice = next(state for at, state in enumerate(found) if domain.positions[state] != at)
             raise Error(f"the state {spell(twice)} is listed twice", node.span, "remove one")
         return domain
+
+    def _names_states(self, name: str) -> bool:
+        """A program's own set of states may be called `count`."""
+        value = bound[0] if name != "real" and (bound := self.names.bound(name)) else None
+        return isinstance(value, Array) and value.is_constant and len(value.shape) == 1
 
     def positions(self, node: tree.Argument, beside: Beside) -> Array:
         """Given states of the variable, as positions in its domain."""

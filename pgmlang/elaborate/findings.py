@@ -13,12 +13,14 @@ from pgmlang.elaborate.arguments import refuse_query_parts
 from pgmlang.elaborate.cells import read_cells
 from pgmlang.elaborate.evaluator import Evaluator
 from pgmlang.elaborate.names import Beside
-from pgmlang.elaborate.values import UNKNOWN, Array, Deferred, HorizonTooShort, Series, Value
+from pgmlang.elaborate.values import UNKNOWN, Array, Deferred, Series, Value
 from pgmlang.errors import Error, Span
+from pgmlang.families.constraints import SUPPORTS
 from pgmlang.ir import expr as ex
 from pgmlang.ir.arrays import NO_INTS, Ints
 from pgmlang.ir.domain import state_named
 from pgmlang.ir.evidence import Assignment, Constraint, Evidence, Finding, Fixing, Likelihood, Measurement
+from pgmlang.ir.model import HorizonTooShort
 from pgmlang.syntax import tree
 
 
@@ -155,6 +157,9 @@ def _match(
         numbers = values.as_numbers(given, node.span).broadcast(1, subject.shape).values.ravel()
         if not np.isfinite(numbers).all():
             raise Error(f"{name} cannot be infinite", node.span, "write a number, or _ for unobserved")
+        if not (support := SUPPORTS[beside.domain.support]).holds(numbers).all():
+            wrong = numbers[~support.holds(numbers)][0]
+            raise Error(f"{name} cannot be {wrong:g}", node.span, f"it is {support.words}")
         return [Measurement(ids, numbers, span)]
     states = evaluator.require_states(given, beside, node.span).broadcast(1, subject.shape)
     return [Assignment(ids, states.values.ravel().astype(np.int64), span)]

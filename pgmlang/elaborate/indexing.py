@@ -10,13 +10,13 @@ import numpy as np
 from pgmlang import limits
 from pgmlang.elaborate import values
 from pgmlang.elaborate.names import Beside
-from pgmlang.elaborate.values import STEP_SHIFT, UNKNOWN, Array, Deferred, Series, Step, Value, as_numbers, elementwise
+from pgmlang.elaborate.values import UNKNOWN, Array, Deferred, Series, Step, Value, as_numbers, elementwise
 from pgmlang.errors import Error, Span, count, did_you_mean, listing
 from pgmlang.ir import expr as ex
 from pgmlang.ir.arrays import Ints
 from pgmlang.ir.data import Data
 from pgmlang.ir.domain import Domain
-from pgmlang.ir.model import BEFORE, FIRST, NOW
+from pgmlang.ir.model import BEFORE, FIRST, NOW, STEP_SHIFT
 from pgmlang.syntax import tree
 
 if TYPE_CHECKING:

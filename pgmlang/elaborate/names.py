@@ -28,7 +28,7 @@ class Beside(NamedTuple):
     name: str
     domain: Domain
     is_fixed: bool = False
-    leaf: str = ""  # for a real variable: the distribution whose numbers are this axis
+    leaf: str = ""  # for a numeric variable: the distribution whose numbers are this axis
 
     def lacks(self, state: object, span: Span, when: str = "") -> Error:
         shown = str(state).lower() if isinstance(state, bool) else spell(state) if isinstance(state, str) else state

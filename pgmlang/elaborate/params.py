@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from math import prod
 
 import numpy as np
@@ -12,38 +11,40 @@ from pgmlang.elaborate import values
 from pgmlang.elaborate.arguments import refuse_query_parts, require_count, split_options
 from pgmlang.elaborate.builder import ModelBuilder
 from pgmlang.elaborate.cells import read_cells
-from pgmlang.elaborate.distributions import gaussian_axis
+from pgmlang.elaborate.distributions import NORMAL_WISHART, argument_axis, arguments_of
 from pgmlang.elaborate.evaluator import Evaluator
 from pgmlang.elaborate.names import Beside
 from pgmlang.elaborate.values import Array, Series, Split
 from pgmlang.elaborate.variables import read_shape, tabled
 from pgmlang.errors import Error, Span, did_you_mean, listing
+from pgmlang.families.constraints import PARAM_KINDS
+from pgmlang.families.registry import FAMILIES, families_for
 from pgmlang.ir import expr as ex
 from pgmlang.ir.arrays import Floats, normalisers
-from pgmlang.ir.domain import Domain
-from pgmlang.ir.model import Param, Plate, Prior, Variables
-from pgmlang.passes.tabulate import BadCell, with_params
+from pgmlang.ir.domain import Domain, spell
+from pgmlang.ir.model import ALL_DISCRETE, ALL_REAL, Param, Plate, Site, TablePrior, Variables
+from pgmlang.passes.complete import theta_of
+from pgmlang.passes.tabulate import FEW_CELLS, BadCell, with_params
 from pgmlang.syntax import tree
 
-ALL_DISCRETE, ALL_REAL = None, -1  # the keys of `prior all`
-_KINDS = {"real": "finite", "positive": "above 0", "unit": "from 0 to 1", "simplex": "0 or more, each row summing to 1"}
-_PRIORS = {
+_TABLE_PRIORS = {
     "dirichlet": "dirichlet(2), or dirichlet([3, 1]) with a count for each state",
     "bdeu": "bdeu(10)",
     "beta": "beta(2, 2)",
-    "normal": "normal(0, sd = 1)",
-    "normal_wishart": "normal_wishart()",
+    NORMAL_WISHART: "normal_wishart()",
 }
-_SUITS = {"real": ("normal",), "positive": ("normal",), "unit": ("beta", "dirichlet"), "simplex": ("dirichlet", "bdeu")}
+_PRIORS = {name: family.usage for name, family in FAMILIES.items() if family.support != "count"} | _TABLE_PRIORS
+_PRIORS["normal"] = "normal(0, sd = 1)"
+_WIDER = {"real": ("real",), "positive": ("positive", "real"), "unit": ("unit", "simplex"), "simplex": ("simplex",)}
 
 
 def read_param(evaluator: Evaluator, node: tree.ParamDecl) -> Param:
     kind = node.kind.text if node.kind else "real"
-    if node.kind and kind not in _KINDS:
+    if node.kind and kind not in PARAM_KINDS:
         raise Error(
             f"there is no kind of param {kind}",
             node.kind.span,
-            did_you_mean(kind, _KINDS, f"there are {listing(_KINDS)}"),
+            did_you_mean(kind, PARAM_KINDS, f"there are {listing(PARAM_KINDS)}"),
         )
     axes = tuple(_axis(evaluator, length) for length in node.shape)
     shape = tuple(
@@ -89,27 +90,17 @@ def _constants(array: Array, shape: tuple[int, ...], span: Span) -> Floats:
 def read_values(evaluator: Evaluator, param: Param, node: tree.Expr) -> Floats:
     """A number fills the array, and a shorter array fills its last axes."""
     found = _constants(read_cells(evaluator, node, param_axes(param), is_whole=False), param.shape, node.span)
-    low, high = (-np.inf if param.kind == "real" else 0), (1 if param.kind == "unit" else np.inf)
-    is_valid = (np.isfinite(found) & (found >= low) & (found <= high)).all() and (
-        param.kind != "positive" or found.all()
-    )
-    if not is_valid or (param.kind == "simplex" and (np.abs(found.sum(axis=-1) - 1) > 0.001 + 1e-12).any()):
-        raise Error(f"this does not suit a {param.kind} param", node.span, f"its values are {_KINDS[param.kind]}")
+    if not PARAM_KINDS[param.kind].holds(found).all():
+        hint = f"its values are {PARAM_KINDS[param.kind].words}"
+        raise Error(f"this does not suit a {param.kind} param", node.span, hint)
     return found / normalisers(found.sum(axis=-1))[..., None] if param.kind == "simplex" else found
-
-
-def theta_of(params: Sequence[Param], known: dict[str, Floats]) -> Floats:
-    """Every param end to end: its known values, or its start, or NaN."""
-    found = (known.get(param.name, param.start) for param in params)
-    parts = [np.full(p.shape, np.nan) if own is None else own for p, own in zip(params, found, strict=True)]
-    return np.concatenate([np.zeros(0), *parts], axis=None)
 
 
 def check_start(builder: ModelBuilder, plate: Plate) -> None:
     """The params' start values must make the plate valid."""
     try:
         if builder.params and not isinstance(plate.values, np.ndarray):
-            with_params(plate, theta_of(list(builder.params.values()), {}))
+            with_params(plate, theta_of(list(builder.params.values()), {}), FEW_CELLS)
     except BadCell as bad:
         error = bad.error(builder.variables(), plate.span)
         error.message = f"at the params' start values, {error.message}"
@@ -127,7 +118,7 @@ def param_named(evaluator: Evaluator, node: tree.Argument) -> Param | None:
     raise Error("expected a whole param", node.span, "name it alone; an array of numbers gives each entry its own")
 
 
-def read_priors(evaluator: Evaluator, node: tree.PriorDecl) -> list[tuple[int | str | None, Prior]]:
+def read_priors(evaluator: Evaluator, node: tree.PriorDecl) -> list[tuple[int | str | None, Site | TablePrior]]:
     if evaluator.scope.lanes > 1:
         raise Split(np.arange(evaluator.scope.lanes))
     call = node.distribution
@@ -137,7 +128,7 @@ def read_priors(evaluator: Evaluator, node: tree.PriorDecl) -> list[tuple[int | 
             f"there is no prior {word}", call.span, did_you_mean(word, _PRIORS, f"there are {listing(_PRIORS)}")
         )
     refuse_query_parts(call)
-    found: list[tuple[int | str | None, Prior]] = []
+    found: list[tuple[int | str | None, Site | TablePrior]] = []
     for item in node.items:
         if isinstance(item, tree.All):
             found.append(_on_all(evaluator, call))
@@ -168,55 +159,74 @@ def _counts(evaluator: Evaluator, call: tree.Call, axes: list[Beside]) -> Floats
     return counts
 
 
-def _on_all(evaluator: Evaluator, call: tree.Call) -> tuple[int | None, Prior]:
+def _on_all(evaluator: Evaluator, call: tree.Call) -> tuple[int | None, TablePrior]:
     if call.name.text == "normal":
         raise Error(
             "`all` stands for the free tables, and normal is for params", call.span, "name them: prior W, b ~ ..."
         )
     _require_suits(call, ("dirichlet", "bdeu", "normal_wishart"), "all tables")
     if call.name.text != "normal_wishart":
-        return ALL_DISCRETE, Prior(call.name.text, _counts(evaluator, call, []), call.span)
-    return ALL_REAL, Prior(
-        "normal_wishart", _normal_wishart(evaluator, call, [gaussian_axis("all", 1, "normal_wishart")]), call.span
+        return ALL_DISCRETE, TablePrior(call.name.text, _counts(evaluator, call, []), call.span)
+    return ALL_REAL, TablePrior(
+        "normal_wishart", _normal_wishart(evaluator, call, [argument_axis("all", 1, "normal_wishart")]), call.span
     )
 
 
-def _on_param(evaluator: Evaluator, call: tree.Call, param: Param) -> Prior:
-    _require_suits(call, _SUITS[param.kind], f"a {param.kind} param")
-    axes = param_axes(param)
-    if call.name.text != "normal":
-        counts = _counts(evaluator, call, axes if param.kind == "simplex" or call.name.text == "beta" else [])
-        return Prior("dirichlet", counts / prod(param.shape) if call.name.text == "bdeu" else counts, call.span)
-    plain, named = split_options(call, ("mean", "sd"))
-    parts = [*plain, *(named[option] for option in ("mean", "sd") if option in named)]
-    if len(parts) != 2 or "sd" not in named:
-        raise Error("normal takes a mean, and its spread by name", call.span, f"write {_PRIORS['normal']}")
-    mean, sd = (_constants(read_cells(evaluator, node, axes, is_whole=False), param.shape, node.span) for node in parts)
-    if not (np.isfinite(mean) & (sd > 0) & (sd < 1e150)).all():
-        raise Error("a normal prior needs a finite mean and an sd above 0", call.span, f"write {_PRIORS['normal']}")
-    return Prior("normal", np.stack([mean, sd], axis=-1), call.span)
+def _on_param(evaluator: Evaluator, call: tree.Call, param: Param) -> Site:
+    suits = [name for support in _WIDER[param.kind] for name, family in FAMILIES.items() if family.support == support]
+    _require_suits(call, (*suits, *["bdeu"] * (param.kind == "simplex")), f"a {param.kind} param")
+    name, axes = call.name.text, param_axes(param)
+    if name in _TABLE_PRIORS:
+        counts = _counts(evaluator, call, axes if param.kind == "simplex" or name == "beta" else [])
+        name, counts = (
+            "beta" if param.kind == "unit" else "dirichlet",
+            counts / prod(param.shape) if name == "bdeu" else counts,
+        )
+        cells = np.broadcast_to(counts, (*param.shape, 2) if name == "beta" else param.shape)
+    else:
+        named = arguments_of(call, param.name, name)
+        parts = {
+            key: _constants(read_cells(evaluator, n, axes, is_whole=False), param.shape, n.span)
+            for key, n in named.items()
+        }
+        if name == "normal":
+            with np.errstate(over="ignore"):
+                parts["variance"] = parts.pop("cov") if "cov" in parts else parts["sd"] * np.abs(parts["sd"])
+        cells = np.stack([parts[key] for key in FAMILIES[name].arguments], axis=-1)
+        if not FAMILIES[name].is_valid(cells).all():
+            raise Error(f"this is no {name} distribution", call.span, FAMILIES[name].rule)
+    child = ex.Theta(ex.Const(np.arange(param.cells.start, param.cells.stop, dtype=float)))
+    return Site(name, child, ex.Const(cells.ravel()), call.span)
 
 
 def table_axes(variables: Variables, scope: list[int], leaf: str) -> list[Beside]:
     """The axes of a variable's table, with those of `leaf` for a real one."""
     *axes, child = [Beside(variables.name(variable), variables.domain(variable), True) for variable in scope]
-    return [*axes, gaussian_axis(child.name, child.domain.dims, leaf) if child.domain.dims else child]
+    return [*axes, argument_axis(child.name, child.domain.dims, leaf) if child.domain.dims else child]
 
 
-def _on_table(evaluator: Evaluator, call: tree.Call, child: int) -> Prior:
+def _on_table(evaluator: Evaluator, call: tree.Call, child: int) -> TablePrior:
     parents = evaluator.context.builder.parents_of(child)
     axes = table_axes(evaluator.context.builder.variables(), [*parents, child], "normal_wishart")
     name, domain, _, leaf = axes[-1]
+    if (support := evaluator.context.builder.variables().domain(child).support) not in ("", "real"):
+        hint = (
+            f"name its numbers with `param`, as in P({name}) = {families_for(support)[0].usage}, and give those priors"
+        )
+        raise Error(f"the table of {name} takes no prior", call.span, hint)
     _require_suits(call, (leaf,) if leaf else ("dirichlet", "bdeu", "beta")[: 2 + (len(domain) == 2)], name)
     if leaf:
         numbers = _normal_wishart(evaluator, call, axes)
     elif call.name.text == "beta":
+        if evaluator.context.builder.has_states_from_data(child) and set(domain.numbers.tolist()) != {0, 1}:
+            hint = f"name them: dirichlet({{{', '.join(f'{spell(s)}: {c}' for s, c in zip(domain.states[::-1], 'ab', strict=True))}}})"
+            raise Error(f"the states of {name} came from data, so beta cannot tell which is its first", call.span, hint)
         # beta(a, b) is about the probability of 1 or true if there is such a state, and else of the first.
         numbers = _counts(evaluator, call, axes[:-1])[..., :: -1 if domain.numbers[1] == 1 else 1]
     else:
         numbers = _counts(evaluator, call, axes)
     kind = "dirichlet" if call.name.text == "beta" else call.name.text
-    return Prior(kind, numbers, call.span, tuple(parents) if numbers.ndim > 1 else None)
+    return TablePrior(kind, numbers, call.span, tuple(parents) if numbers.ndim > 1 else None)
 
 
 def _normal_wishart(evaluator: Evaluator, node: tree.Expr, axes: list[Beside]) -> Floats:
@@ -234,15 +244,6 @@ def _normal_wishart(evaluator: Evaluator, node: tree.Expr, axes: list[Beside]) -
     return numbers
 
 
-def normal_wishart_for(numbers: Floats, d: int) -> Floats:
-    """In a prior for all, one number stands for each of the d components."""
-    if numbers.shape[-1] == d + d * d + 2:
-        return numbers
-    return np.concatenate(
-        [np.full(d, numbers[0]), (numbers[1] * np.eye(d)).ravel(), numbers[2:3], np.maximum(numbers[3:], d)]
-    )
-
-
 def read_posterior(evaluator: Evaluator, node: tree.Expr, axes: list[Beside]) -> Floats:
     """The whole of a saved posterior."""
     shape = tuple(len(axis.domain) for axis in axes)
@@ -256,7 +257,7 @@ def read_posterior(evaluator: Evaluator, node: tree.Expr, axes: list[Beside]) ->
     return np.array(np.broadcast_to(found, shape))
 
 
-def add_prior(builder: ModelBuilder, key: int | str | None, prior: Prior) -> None:
+def add_prior(builder: ModelBuilder, key: int | str | None, prior: Site | TablePrior) -> None:
     if key in builder.priors and builder.priors[key][1] == builder.turn:
         name = (
             builder.variables().name(key)

@@ -21,9 +21,7 @@ from pgmlang.ir import expr as ex
 from pgmlang.ir.arrays import Floats, Ints
 from pgmlang.ir.data import Data
 from pgmlang.ir.domain import Domain, State, spell, state_named
-from pgmlang.ir.model import Block
-
-STEP_SHIFT = 32
+from pgmlang.ir.model import STEP_SHIFT, Block
 
 
 class Split(Exception):
@@ -35,13 +33,6 @@ class Split(Exception):
 
 class Deferred(Exception):
     """A check has met a value that only running, or mending an earlier error, will give."""
-
-
-class HorizonTooShort(Exception):
-    """A query names a later step than it has been given, and must be read again with that many."""
-
-    def __init__(self, steps: int) -> None:
-        self.steps = steps
 
 
 class Unknown(Enum):

@@ -89,7 +89,10 @@ def from_data(evaluator: Evaluator, node: tree.FromData, remark: Callable[[str, 
         wanted.append((name.text, at, name.span, is_series))
 
     domains = zip(wanted, domains_of(data, [at for _, at, _, _ in wanted]), strict=True)
-    blocks = [Block(name, (), domain, 0, span, is_series=is_series) for (name, _, span, is_series), domain in domains]
+    blocks = [
+        Block(name, (), domain, 0, span, is_series=is_series, is_from_data=True)
+        for (name, _, span, is_series), domain in domains
+    ]
     reals = [block.name for block in blocks if block.domain.dims]
     coded = [b.name for b in blocks if not b.domain.dims and all(isinstance(state, int) for state in b.domain.states)]
     labels = [

@@ -10,11 +10,12 @@ import numpy as np
 
 from pgmlang.elaborate import functions, values
 from pgmlang.elaborate.cells import locate, read_cells
-from pgmlang.elaborate.distributions import gaussian_axis
+from pgmlang.elaborate.distributions import argument_axis, family_in
 from pgmlang.elaborate.evaluator import Evaluator
 from pgmlang.elaborate.names import Beside
 from pgmlang.elaborate.values import Array
 from pgmlang.errors import Error, Span, listing
+from pgmlang.families.registry import families_for
 from pgmlang.ir import expr as ex
 from pgmlang.ir.arrays import Ints
 from pgmlang.ir.model import Circuit, Formula, Kind, Plate
@@ -30,12 +31,13 @@ def table(evaluator: Evaluator, node: tree.TableDecl) -> list[Plate]:
     """An array as the child gives each of its variables the same table."""
     children, child = _child(evaluator, node.child)
     parents, axes = _axes(evaluator, node.parents)
-    kind = Kind.NORMAL if child.domain.dims else Kind.TABLE
+    kind, family = Kind.DENSITY if child.domain.dims else Kind.TABLE, ""
     if child.domain.dims:
         if node.state is not None:
-            hint = f"write P({child.name}) = normal(0, sd = 1)"
-            raise Error(f"{child.name} is real, so it has no states", node.state.span, hint)
-        child = gaussian_axis(child.name, child.domain.dims, "normal")
+            hint = f"write P({child.name}) = {families_for(child.domain.support)[0].usage}"
+            raise Error(f"{child.name} is numeric, so it has no states", node.state.span, hint)
+        family = family_in(node.value, child.name, child.domain).name
+        child = argument_axis(child.name, child.domain.dims, family)
     copies = np.repeat(np.arange(evaluator.scope.lanes), children.shape[1])
     scopes = _distinct(evaluator, np.column_stack([parents[copies], children.ravel()]), node.head.span)
     shape = tuple(len(axis.domain) for axis in (*axes, child))
@@ -50,9 +52,9 @@ def table(evaluator: Evaluator, node: tree.TableDecl) -> list[Plate]:
             formula_over(parents, chance.broadcast(len(parents), chance.shape).expr, chance.size)
             cells = _with_complement(chance, on, node.span)
         expr = _spread(cells, copies, node.span).expr
-        if kind is Kind.NORMAL:
+        if family:
             formula_over(scopes[:, :-1], expr, cells.size)
-        return [make_plate(kind, scopes, shape, formula_over(scopes, expr, cells.size), node.span)]
+        return [make_plate(kind, scopes, shape, formula_over(scopes, expr, cells.size), node.span, family)]
 
 
 def _spread(array: Array, lanes: Ints, span: Span) -> Array:
@@ -144,7 +146,7 @@ def function(evaluator: Evaluator, node: tree.Function) -> list[Plate]:
         raise Error("`:=` takes an expression, not rows", node.value.span, "write: if A == a then ... else ...")
     result = values.as_array(evaluator.value(node.value, child), node.value.span)
     if child.domain.dims or ex.has_params(result.expr):
-        hint = "write a table, P(...) = ..., which may be a Gaussian and may use params"
+        hint = "write a table, P(...) = ..., which may be a distribution and may use params"
         raise Error("`:=` gives a discrete variable from others, with no params", node.span, hint)
     builder.refuse_reals(ex.variables_in(result.expr), node.value.span)
     target = evaluator.variables([node.child])[0]

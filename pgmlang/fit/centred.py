@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pgmlang.density.boltzmann import LayeredTarget, Phases
-from pgmlang.density.parameters import Surface
+from pgmlang.density.boltzmann import BoltzmannMarginalizer, Phases
+from pgmlang.density.log_density import LogDensity
 from pgmlang.engines.boltzmann.machine import Array, BoltzmannMachine, Coloring
 from pgmlang.ir.arrays import Floats, Ints
 
@@ -36,66 +36,92 @@ class Untied(NamedTuple):
         return point
 
 
-def untied(surface: Surface, layers: Coloring) -> Untied | None:
-    if surface.linear is None or surface.free:
+def _normal_priors(density: LogDensity) -> tuple[Floats, Floats]:
+    """Each coordinate's prior mean and precision, which is 0 if it has none."""
+    means, precisions = np.zeros((2, density.size))
+    coordinates = density.parameterization.coordinates
+    for param, at in zip(coordinates.params, coordinates.places, strict=True):
+        if param.prior and density.has_priors:
+            means[at], precisions[at] = param.prior.numbers[:, 0], 1 / param.prior.numbers[:, 1]
+    return means, precisions
+
+
+def untied(density: LogDensity, coloring: Coloring) -> Untied | None:
+    parameterization = density.parameterization
+    has_other_priors = any(param.prior and param.prior.family != "normal" for param in density.prior.params)
+    if parameterization.linear is None or parameterization.blocks or has_other_priors:
         return None
-    base, matrix = surface.linear
+    base, matrix = parameterization.linear
     entries = matrix[:-1].tocoo()
-    rows, columns = (own[np.abs(entries.data) > 1e-12] for own in entries.coords)
-    is_weight = rows < layers.weight_count
+    rows, columns = (
+        axis[np.abs(entries.data) > 1e-12 * np.abs(entries.data).max(initial=0)] for axis in entries.coords
+    )
+    is_weight = rows < coloring.weight_count
     is_bias = ~is_weight & ~np.isin(columns, columns[is_weight])
     found = Untied(base, matrix, rows[is_weight | is_bias], columns[is_weight | is_bias], int(is_weight.sum()))
     is_own = max(np.bincount(found.rows).max(initial=0), np.bincount(found.columns).max(initial=0)) == 1
-    has_prior = np.zeros(surface.size, bool)
-    for param, _ in surface.priors:
-        has_prior[param.cells] = True
+    has_prior = _normal_priors(density)[1] > 0
     is_prior_direct = is_own and (np.bincount(rows)[found.rows[has_prior[found.columns]]] == 1).all()
-    return found if is_prior_direct and is_bias.sum() == len(layers.order) else None
+    return found if is_prior_direct and is_bias.sum() == len(coloring.order) else None
 
 
 def first_point(
-    own: Untied, target: LayeredTarget, point: Floats, is_given: Any, random: np.random.Generator
+    untied: Untied, marginalizer: BoltzmannMarginalizer, point: Floats, is_given: Any, random: np.random.Generator
 ) -> Floats:
     """What has no start value gets a small weight, or the bias that gives its unit the data's mean."""
-    coefficients, layers, is_open = own.base + own.matrix @ point, target.layers, ~is_given[own.columns]
-    shown, ones = target.weights @ (target.codes >= 0), target.weights @ (target.codes > 0)
+    coefficients, coloring, is_open = (
+        untied.base + untied.matrix @ point,
+        marginalizer.coloring,
+        ~is_given[untied.columns],
+    )
+    shown, ones = marginalizer.weights @ (marginalizer.codes >= 0), marginalizer.weights @ (marginalizer.codes > 0)
     wanted = np.r_[
-        random.normal(size=layers.weight_count) * _FIRST_SPREAD * target.has_hidden,
+        random.normal(size=coloring.weight_count) * _FIRST_SPREAD * marginalizer.has_hidden,
         np.log((ones + 0.5) / (shown - ones + 0.5)),
     ]
-    coefficients[own.rows[is_open]] = wanted[own.rows[is_open]]
-    return np.where(is_given, point, own.point(coefficients, point))
+    coefficients[untied.rows[is_open]] = wanted[untied.rows[is_open]]
+    return np.where(is_given, point, untied.point(coefficients, point))
 
 
 class Centred:
-    def __init__(self, own: Untied, surface: Surface, target: LayeredTarget, phases: Phases, point: Floats) -> None:
-        self.own, self.phases, self.price, self._point, layers = own, phases, phases.price, point, target.layers
+    def __init__(
+        self, untied: Untied, density: LogDensity, marginalizer: BoltzmannMarginalizer, phases: Phases, point: Floats
+    ) -> None:
+        self.untied, self.phases, self.price, self._point, coloring = (
+            untied,
+            phases,
+            phases.price,
+            point,
+            marginalizer.coloring,
+        )
         self.kept = ("machine.weights", "machine.biases", "_offsets", *(f"phases.{name}" for name in phases.KEPT))
-        self._start = own.base + own.matrix @ point
-        self.machine = layers.machine(self._start, np.float32)
-        shown, ones = target.weights @ (target.codes >= 0), target.weights @ (target.codes > 0)
+        self._start = untied.base + untied.matrix @ point
+        self.machine = coloring.machine(self._start, np.float32)
+        shown, ones = marginalizer.weights @ (marginalizer.codes >= 0), marginalizer.weights @ (marginalizer.codes > 0)
         self._offsets = ((ones + 0.5) / (shown + 1)).astype(np.float32)
-        moves = np.zeros(len(own.base))
-        moves[own.rows] = 1
-        self._mask = None if own.weight_count == layers.weight_count else layers.machine(moves, np.float32).weights
+        moves = np.zeros(len(untied.base))
+        moves[untied.rows] = 1
+        self._mask = (
+            None if untied.weight_count == coloring.weight_count else coloring.machine(moves, np.float32).weights
+        )
         self._prior: tuple[BoltzmannMachine, BoltzmannMachine] | None = None
-        if surface.priors:
-            means, precisions = np.zeros((2, surface.size))
-            for param, prior in surface.priors:
-                means[param.cells], precisions[param.cells] = (
-                    prior.numbers[..., 0].ravel(),
-                    prior.numbers[..., 1].ravel() ** -2,
-                )
-            moves[own.rows] = (
-                precisions[own.columns] / np.asarray(own.matrix[own.rows, own.columns]).ravel() ** 2 / target.total
+        if density.prior.params:
+            means, precisions = _normal_priors(density)
+            moves[untied.rows] = (
+                precisions[untied.columns]
+                / np.asarray(untied.matrix[untied.rows, untied.columns]).ravel() ** 2
+                / marginalizer.total
             )
-            self._prior = layers.machine(own.base + own.matrix @ means, np.float32), layers.machine(moves, np.float32)
+            self._prior = (
+                coloring.machine(untied.base + untied.matrix @ means, np.float32),
+                coloring.machine(moves, np.float32),
+            )
 
     def step(self, rate: float) -> None:
         """W += rate * c[left]' (signs c[right]) for c = x - offsets; the biases then take what that left to them."""
         self.phases.advance(self.machine)
-        (layers, weights, biases), states, offsets = self.machine, self.phases.states, self._offsets
-        left, right, signs = layers.left, layers.right, self.phases.signs * rate
+        (coloring, weights, biases), states, offsets = self.machine, self.phases.states, self._offsets
+        left, right, signs = coloring.left, coloring.right, self.phases.signs * rate
         offsets += _FORGETTING * (self.phases.signs[: len(states) // 2] @ states[: len(states) // 2] - offsets)
         centred = states - offsets
         pulled = centred[:, right] * signs[:, None]
@@ -112,13 +138,13 @@ class Centred:
 
     def _constrain(self, change: Array, rate: float) -> None:
         """A prior's pull is taken implicitly, so that a strong one cannot overshoot."""
-        (layers, weights, biases), offsets = self.machine, self._offsets
+        (coloring, weights, biases), offsets = self.machine, self._offsets
         if self._prior:
             (_, mean, centre), (_, precision, firmness) = self._prior
             pull = (centre - biases) * (rate * firmness / (1 + rate * firmness))
             biases += pull
-            change += (mean - weights) * (rate * precision) - pull[layers.left, None] * offsets[layers.right]
-            change -= offsets[layers.left, None] * pull[layers.right]
+            change += (mean - weights) * (rate * precision) - pull[coloring.left, None] * offsets[coloring.right]
+            change -= offsets[coloring.left, None] * pull[coloring.right]
             change /= 1 + rate * precision
         if self._mask is not None:
             change *= self._mask
@@ -127,4 +153,4 @@ class Centred:
         return np.concatenate([self.machine.weights.ravel(), self.machine.biases, self._start[-1:]], dtype=float)
 
     def point(self) -> Floats:
-        return self.own.point(self.logs(), self._point)
+        return self.untied.point(self.logs(), self._point)

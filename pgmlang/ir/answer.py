@@ -22,7 +22,7 @@ class Answer(NamedTuple):
     diagnostics: Mapping[str, Any] = {}
     std_error: Any = None  # shaped like the value, with None for a part that has none
     why: str | None = None  # the method was chosen
-    remark: str | None = None  # a note for the user
+    notes: tuple[str, ...] = ()  # for the user
     axes: tuple[str, ...] = ()  # the variables of the value's nested keys
     given: Given | None = None  # all its evidence
     standing: Given | None = None  # the part of that which `observe` set

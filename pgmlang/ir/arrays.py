@@ -43,3 +43,12 @@ def equal_rows(keys: NDArray[Any]) -> Iterator[Ints]:
 def normalisers(sums: Floats) -> Floats:
     """What to divide rows with these sums by. One that is 1 but for rounding stays as it was written."""
     return np.where(np.abs(sums - 1) > 1e-13, sums, 1)
+
+
+def outer(vectors: Floats) -> Floats:
+    return vectors[..., :, None] * vectors[..., None, :]
+
+
+def plain_number(number: float) -> float:
+    """An int if it is whole, so that a count prints as one."""
+    return int(number) if number % 1 == 0 and number < 2**53 else float(number)

@@ -39,11 +39,15 @@ def spell(state: State) -> str:
 
 @dataclass(frozen=True)
 class Domain:
-    """A real variable has one state and `dims` components, each with an id. The first stands for it in a scope."""
+    """The states of a discrete variable; or, with a `support` such as "count", the values of a numeric one.
+
+    A numeric variable has one state and `dims` components, each with an id. The first stands for it in a scope.
+    """
 
     states: tuple[State, ...]
     dims: int = 0
     is_vector: bool = False
+    support: str = ""
 
     def __len__(self) -> int:
         return len(self.states)
@@ -71,5 +75,9 @@ class Domain:
         return f"its states are {listing(map(spell, self.states))}"
 
 
-REAL = Domain(("real",), dims=1)
+def numeric(support: str) -> Domain:
+    return Domain((support,), dims=1, support=support)
+
+
+REAL = numeric("real")
 NAMED_DOMAINS = {"bit": Domain((0, 1)), "spin": Domain((-1, 1)), "bool": Domain(("false", "true"))}

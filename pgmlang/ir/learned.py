@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 from pgmlang.errors import Span
 from pgmlang.ir.arrays import Bools, Floats, Ints
 
+PLACEHOLDER_HINT = "fit more data; or declare a prior, such as `prior all ~ dirichlet(1)`, and fit with it"
+
 
 class LearnedTable(NamedTuple):
     """It holds while its variable keeps these parents, and the written table at `replaces` or else none.
@@ -19,6 +21,7 @@ class LearnedTable(NamedTuple):
     posterior: Floats | None
     replaces: Span | None
     placeholders: Bools | None = None
+    family: str = ""  # of a numeric variable, whose arguments are then the values' last axis
 
 
 class LearnedParam(NamedTuple):

@@ -14,11 +14,21 @@ from typing import NamedTuple
 import numpy as np
 
 from pgmlang.errors import Span
+from pgmlang.ir import expr as ex
 from pgmlang.ir.arrays import Floats, Ints, ranks_within
 from pgmlang.ir.domain import Domain, spell
 from pgmlang.ir.expr import Expr
 
 NOW, BEFORE, FIRST = range(3)  # x[t], x[t-1] and x[1]
+STEP_SHIFT = 32  # in a query, step k of the series with id i has the id (k << STEP_SHIFT) + i
+ALL_DISCRETE, ALL_REAL = None, -1  # the keys of `prior all`
+
+
+class HorizonTooShort(Exception):
+    """A query names a later step than it has been given, and must be read again with that many."""
+
+    def __init__(self, steps: int) -> None:
+        self.steps = steps
 
 
 class Block(NamedTuple):
@@ -37,6 +47,7 @@ class Block(NamedTuple):
     is_series: bool = False
     columns: tuple[str, ...] = ()
     is_span: bool = False
+    is_from_data: bool = False  # its states are a column's, and so in no order that the user chose
 
     @property
     def size(self) -> int:
@@ -64,11 +75,11 @@ class Kind(Enum):
     TABLE = "table"  # P(last of the scope | the others)
     FACTOR = "factor"
     ENERGY = "energy"  # the weight is exp(-value)
-    NORMAL = "Gaussian"  # of the last of the scope, whose axis holds d means and then a d x d covariance
+    DENSITY = "distribution"  # of the last of the scope, which is numeric: its axis holds a family's arguments
 
     @property
     def has_child(self) -> bool:
-        return self is Kind.TABLE or self is Kind.NORMAL
+        return self is Kind.TABLE or self is Kind.DENSITY
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,6 +117,28 @@ class Plate(NamedTuple):
     values: Floats | Formula | Circuit | None
     span: Span
     is_function: bool = False  # from `:=`
+    family: str = ""  # of a DENSITY
+
+    def members(self, kept: Ints) -> Plate:
+        values = self.values
+        if isinstance(values, Formula):
+            lanes = (kept[:, None] * values.width + np.arange(values.width)).ravel()
+            values = Formula(ex.take(values.expr, lanes), values.width)
+        elif isinstance(values, np.ndarray) and len(values) > 1:
+            values = values[kept]
+        return self._replace(scopes=self.scopes[kept], values=values)
+
+    def each(self) -> list[Plate]:
+        """Its members, one to a plate."""
+        return [self] if len(self.scopes) == 1 else [self.members(at) for at in np.arange(len(self.scopes))[:, None]]
+
+    @property
+    def parts(self) -> tuple[Plate, ...]:
+        return self.values.parts if isinstance(self.values, Circuit) else (self,)
+
+    @property
+    def has_params(self) -> bool:
+        return any(isinstance(part.values, Formula) and ex.has_params(part.values.expr) for part in self.parts)
 
 
 class Edges(NamedTuple):
@@ -177,6 +210,12 @@ class Variables:
             names[own], domains[own] = block.names(), [block.domain] * block.size
         return [names[v] for v in variables], [domains[v] for v in variables]
 
+    def row_name(self, scope: Sequence[int], row: int) -> str:
+        """`P(A | B = b)`, for a row of the table of the scope's last variable."""
+        *parents, child = scope
+        setting = self.setting(parents, map(int, np.unravel_index(row, self.cards[parents].tolist())))
+        return f"P({' | '.join(filter(None, [self.name(child), ', '.join(setting)]))})"
+
     def setting(self, variables: Iterable[int], states: Iterable[int]) -> list[str]:
         """`A = a` for each named variable."""
         pairs = zip(variables, states, strict=True)
@@ -199,10 +238,28 @@ class Param(NamedTuple):
         return slice(self.first, self.first + prod(self.shape))
 
 
-class Prior(NamedTuple):
-    """A distribution by name, and its numbers, which broadcast against what it is on.
+class Site(NamedTuple):
+    """`child ~ family(arguments)`, for each lane of the child: entries of a param, or a numeric variable.
 
-    The last axis holds counts for `dirichlet`, and (mean, sd) for `normal`. For `normal_wishart` it holds d means,
+    The arguments of each lane lie together, in the family's order.
+    """
+
+    family: str
+    child: Expr
+    arguments: Expr
+    span: Span
+
+    @property
+    def numbers(self) -> Floats:
+        """(lanes, arguments), where they are all constants."""
+        assert isinstance(self.arguments, ex.Const)
+        return self.arguments.values.reshape(ex.lane_count(self.child), -1)
+
+
+class TablePrior(NamedTuple):
+    """A conjugate prior on a free table. Its numbers broadcast against the table, whose parents may yet change.
+
+    The last axis holds counts for `dirichlet` and `bdeu`. For `normal_wishart` it holds d means,
     a d x d scale, a count and the degrees of freedom, each NaN if left to the data.
     `parents` are those of the variable when numbers were given for each of their settings.
     """
@@ -225,5 +282,11 @@ class Model:
     arcs: tuple[Edges, ...] = ()
     links: tuple[Edges, ...] = ()
     params: tuple[Param, ...] = ()
-    priors: Mapping[int | str | None, Prior] = field(default_factory=dict)  # by child, by param, or None for all
+    priors: Mapping[int | None, TablePrior] = field(default_factory=dict)  # by child, or by a key of `prior all`
     forbidden: tuple[tuple[Ints | None, Ints | None], ...] = ()  # tails and heads, where None is all
+    sites: Mapping[str, Site] = field(default_factory=dict)  # the priors of params, by name
+
+    def prior_of(self, child: int) -> TablePrior | None:
+        support = self.variables.domain(child).support if self.priors else None
+        for_all = self.priors.get(ALL_REAL if support else ALL_DISCRETE) if support in ("", "real") else None
+        return self.priors.get(child) or for_all

@@ -1,6 +1,7 @@
 """The arithmetic of expressions. Everything is a float, and NaN marks what is undefined."""
 
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,15 @@ from pgmlang.ir.arrays import Floats
 
 _SAME = 1e-13  # fractions that differ by less than this, relatively, differ only by rounding
 _CANCELLED = 2e-15
+
+
+def special(name: str) -> Callable[..., Any]:
+    """A function of scipy.special, which is slow to import and so waits for the first call."""
+
+    def call(*arguments: Any) -> Any:
+        return getattr(import_module("scipy.special"), name)(*arguments)
+
+    return call
 
 
 def _comparison(test: Callable[[Floats, Floats], Any]) -> Callable[[Floats, Floats], Floats]:
@@ -81,3 +91,4 @@ REDUCTIONS: dict[str, Callable[[Floats], Any]] = {
     "and": lambda rows: np.where((rows == 0).any(axis=1), 0.0, rows.prod(axis=1)),
     "or": lambda rows: np.where((rows == 1).any(axis=1), 1.0, rows.sum(axis=1)),
 }
+STEP_FUNCTIONS = ("==", "!=", "<", "<=", ">", ">=", "and", "or", "truth", "position")

@@ -1,4 +1,4 @@
-"""Data as the engines see it."""
+"""Data as the engines see it, and the Gaussians that they run over it."""
 
 from __future__ import annotations
 
@@ -33,6 +33,10 @@ class Rows(NamedTuple):
     def series_of(self) -> Ints:
         return np.cumsum(self.is_first) - 1
 
+    def of_whole_series(self, cells: NDArray[Any]) -> NDArray[Any]:
+        """Each series' first cells on all its rows, as a variable outside time is answered at the first step."""
+        return cells if self.is_first.all() else cells[..., np.flatnonzero(self.is_first)[self.series_of()]]
+
     def merged(self) -> tuple[Rows, Ints]:
         """Each distinct row of discrete cells once, with its total weight; and one place where each stood."""
         keys, span = self.is_first.astype(np.int64), 2
@@ -52,3 +56,19 @@ class Rows(NamedTuple):
         kept[which[::-1]] = np.arange(self.size)[::-1]
         weights = np.bincount(which, self.weights).astype(float)
         return Rows(self.codes.take(kept, axis=1), self.reals[:, kept], weights, self.is_first[kept]), kept
+
+
+class Normals(NamedTuple):
+    """One Gaussian for each of k parent settings. `bonus` adds to its log density, as variational Bayes needs."""
+
+    mean: Floats  # (k, d)
+    cov: Floats  # (k, d, d)
+    bonus: Floats  # (k,)
+
+
+class Moments(NamedTuple):
+    """The weight, the mean and the covariance of the rows that each of a Gaussian's k settings explains."""
+
+    weight: Floats  # (k,)
+    mean: Floats  # (k, d)
+    cov: Floats  # (k, d, d)

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pgmlang.elaborate.builder import members_of
 from pgmlang.engines.exact.graph import NO_VALUES, FactorGraph, ancestry, joined_to
 from pgmlang.engines.exact.planner import Cost, Goal, Job, Planner
 from pgmlang.errors import Error
@@ -117,7 +116,7 @@ class Posterior:
     """Weights are right up to a common constant or, if `is_absolute`, exactly.
 
     `given` are those of the `targets` that the answer is conditional on. The question may also be about an `event`,
-    and about some `reals` whose parents are among the targets.
+    and about some `numeric` whose parents are among the targets.
     """
 
     def __init__(
@@ -128,11 +127,11 @@ class Posterior:
         given: Ints = NO_INTS,
         is_absolute: bool = False,
         event: ev.Evidence = (),
-        reals: Ints = NO_INTS,
+        numeric: Ints = NO_INTS,
     ) -> None:
         self.network, self.evidence = network, evidence
         self.targets, self.given, self.is_absolute = targets, given, is_absolute
-        self.event, self.reals = event, reals
+        self.event, self.numeric = event, numeric
 
     @cached_property
     def base(self) -> Slice:
@@ -191,7 +190,7 @@ class Posterior:
             return whole
         factors = whole.needed(wanted)
         waiting = factors[whole.graph.offsets[factors] == NO_VALUES]
-        members = [members_of(plate, np.array([at])) for plate, at in map(whole.origin, waiting.tolist())]
+        members = [plate.members(np.array([at])) for plate, at in map(whole.origin, waiting.tolist())]
         pins, cells, operations = [], 0.0, 0.0
         for plate in members:
             assert isinstance(plate.values, Formula)

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from pgmlang.data.columns import bad_cell, columns_of, numbers_in, series_of, states_in, weights_of
 from pgmlang.engines.rows.parts import Partitions
 from pgmlang.errors import Error, listing
+from pgmlang.families.constraints import SUPPORTS
 from pgmlang.ir.arrays import Bools, Floats, Ints
-from pgmlang.ir.data import Data
+from pgmlang.ir.data import Column, Data
 from pgmlang.ir.model import Model
 from pgmlang.ir.rows import Rows
 
@@ -34,8 +35,12 @@ class EncodedData(NamedTuple):
     column_names: list[str]
     parts: Partitions | None = None  # where the rows truly are, if `rows` only stand for them
 
+    @property
+    def size(self) -> int:
+        return self.parts.size if self.parts else self.rows.size
+
     def place(self, rows: int | Sequence[int] | Bools) -> str:
-        """Where the first of these coded rows stands in its file."""
+        """Where the first of these encoded rows stands in its file."""
         return self.data.place(self.parts.place(int(np.min(rows))) if self.parts else int(np.min(self.places[rows])))
 
     def column_name(self, variable: int) -> str:
@@ -48,11 +53,11 @@ class EncodedData(NamedTuple):
         """As a likelihood sees it: without rows of weight 0, and with equal rows merged where that is possible."""
         if self.parts:
             return self
-        coded = self if self.rows.weights.all() else self.take(np.flatnonzero(self.rows.weights))
-        if not merges or len(coded.rows.reals) or not coded.rows.is_first.all():
-            return coded
-        rows, kept = coded.rows.merged()
-        return coded._replace(rows=rows, places=coded.places[kept])
+        encoded = self if self.rows.weights.all() else self.take(np.flatnonzero(self.rows.weights))
+        if not merges or len(encoded.rows.reals) or not encoded.rows.is_first.all():
+            return encoded
+        rows, kept = encoded.rows.merged()
+        return encoded._replace(rows=rows, places=encoded.places[kept])
 
     def holes(self) -> Floats:
         """By id: the weight of the rows that lack the variable."""
@@ -86,7 +91,11 @@ def encode(model: Model, data: Data) -> EncodedData:
                 absent.append((variable, "..".join(block.columns) if block.is_span else wanted[variable - block.first]))
             if block.domain.dims:
                 column_of[variable] = len(reals)
-                reals.append(numbers_in(data, data.columns[at]) if at >= 0 else np.full(data.rows, np.nan))
+                reals.append(
+                    _numbers(data, data.columns[at], block.domain.support, name)
+                    if at >= 0
+                    else np.full(data.rows, np.nan)
+                )
             elif at >= 0:
                 column_of[variable] = len(codes)
                 codes.append(states_in(data, data.columns[at], block.domain, name))
@@ -102,21 +111,29 @@ def encode(model: Model, data: Data) -> EncodedData:
         weights_of(data),
         np.ones(data.rows, bool),
     )
-    coded = EncodedData(
+    encoded = EncodedData(
         data, rows, np.arange(data.rows), source, column_of, absent, variables.dims != 0, list(data.names)
     )
-    return _as_series(coded, statics) if variables.has_time and data.rows else coded
+    return _as_series(encoded, statics) if variables.has_time and data.rows else encoded
 
 
-def _as_series(coded: EncodedData, statics: list[int]) -> EncodedData:
-    data, series = coded.data, series_of(coded.data)
+def _numbers(data: Data, column: Column, support: str, name: str) -> Floats:
+    numbers, constraint = numbers_in(data, column), SUPPORTS[support]
+    if support != "real" and (is_wrong := ~constraint.holds(numbers) & ~np.isnan(numbers)).any():
+        hint = f"it is {constraint.words}; `missing` lists codes that mean no value"
+        raise bad_cell(data, column, is_wrong, f"is not a value of {name}", hint)
+    return numbers
+
+
+def _as_series(encoded: EncodedData, statics: list[int]) -> EncodedData:
+    data, series = encoded.data, series_of(encoded.data)
     for gap in data.gaps[(data.gaps > 0) & (series[data.gaps] == series[data.gaps - 1])][:1].tolist():
         hint = "delete it, or write NA in it if it is a step with no values; to tell series apart, use `by`"
         raise Error(f"{data.place(gap)}: the empty row before it is inside a series, which is ambiguous", None, hint)
     if (np.diff(series) < 0).any():
-        coded = coded.take(np.argsort(series, kind="stable"))
-        series = series[coded.places]
-    rows = coded.rows._replace(is_first=np.diff(series, prepend=-1) > 0)
+        encoded = encoded.take(np.argsort(series, kind="stable"))
+        series = series[encoded.places]
+    rows = encoded.rows._replace(is_first=np.diff(series, prepend=-1) > 0)
 
     def constant(cells: Floats, is_shown: NDArray[np.bool_], column: int) -> Floats:
         """Each series' one value on all its rows."""
@@ -125,16 +142,16 @@ def _as_series(coded: EncodedData, statics: list[int]) -> EncodedData:
         if (differs := is_shown & (cells != own[series])).any():
             hint = "a weight, or a variable with no [t], has one value for a whole series"
             raise bad_cell(
-                data, data.columns[column], coded.in_file_order(differs), "differs from the rest of its series", hint
+                data, data.columns[column], encoded.in_file_order(differs), "differs from the rest of its series", hint
             )
         return own[series]
 
     if data.weight is not None:
         constant(rows.weights, np.ones(rows.size, bool), list(data.names).index(data.weight))
     for variable in statics:
-        at, column = coded.column_of[variable], int(coded.source[variable])
-        if coded.is_real[variable]:
+        at, column = encoded.column_of[variable], int(encoded.source[variable])
+        if encoded.is_real[variable]:
             rows.reals[at] = constant(rows.reals[at], ~np.isnan(rows.reals[at]), column)
         else:
             rows.codes[at] = np.nan_to_num(constant(rows.codes[at], rows.codes[at] >= 0, column), nan=-1)
-    return coded._replace(rows=rows)
+    return encoded._replace(rows=rows)

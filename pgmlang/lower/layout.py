@@ -1,270 +1,332 @@
-"""Lowers a model to what the row engine runs and the learner updates: flat cells, families and formulas."""
+"""Lowers a model's members to the layout of their numbers, and to what the row engine runs."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
+from functools import cached_property
 from math import prod
-from typing import NamedTuple
 
 import numpy as np
 
-from pgmlang.elaborate.builder import members_of
-from pgmlang.elaborate.params import ALL_DISCRETE, ALL_REAL, normal_wishart_for
+from pgmlang.autodiff.graph import Graph
+from pgmlang.autodiff.tape import Tape
+from pgmlang.autodiff.tracing import trace
 from pgmlang.engines.exact.planner import Cost
 from pgmlang.engines.rows.model import Emission, Factor, RowModel, TimeSlice
+from pgmlang.engines.rows.normals import NormalEmission
 from pgmlang.errors import Error
+from pgmlang.families.constraints import PARAM_KINDS
+from pgmlang.families.normal_wishart import for_components
+from pgmlang.families.registry import FAMILIES
 from pgmlang.ir import expr as ex
-from pgmlang.ir.arrays import NO_INTS, Floats, Ints
-from pgmlang.ir.learned import Learned
-from pgmlang.ir.model import BEFORE, Formula, Kind, Model, Plate, Prior
-from pgmlang.lower.budget import Budget
+from pgmlang.ir.arrays import Floats, Ints
+from pgmlang.ir.model import BEFORE, Formula, Kind, Plate
 from pgmlang.lower.conditioning import no_values
+from pgmlang.lower.context import FitOptions, ModelContext
 from pgmlang.lower.encoding import EncodedData
-from pgmlang.lower.problem import Problem, Role, Table
+from pgmlang.lower.members import Member
+from pgmlang.lower.parameters import FitError, Parameter, ParameterLayout, Role, Table, cells_of
+from pgmlang.lower.row_terms import RowTerm
 from pgmlang.passes import tabulate
-from pgmlang.passes.complete import all_plates, learned_params, learned_table, present_theta, with_learned
-from pgmlang.passes.unroll import Steps, parts_of
+from pgmlang.passes.complete import learned_params, theta_of
+from pgmlang.passes.unroll import Steps
+from pgmlang.passes.usage import entries_in
 
 BYTES_PER_CELL = 160  # over the copies that a fit keeps
-
-
-class Wish(NamedTuple):
-    """What a fit is to learn beyond what is free, and whether it starts from what was learned before."""
-
-    freed: Collection[int]
-    resume: bool
-
-
-class Member(NamedTuple):
-    """One table or factor, and the steps that it holds at. A free one's values are its start, if it has one."""
-
-    plate: Plate
-    is_first: bool
-    is_later: bool
-    is_free: bool = False
-    written: Plate | None = None
-
-
-def has_params(plate: Plate) -> bool:
-    return any(isinstance(part.values, Formula) and ex.has_params(part.values.expr) for part in parts_of(plate))
+_FEWEST_SETTINGS = 32  # of a formula's observed variables, below which one table serves all rows
+_PROBED_ROWS = 100
 
 
 class Layout:
-    """With no `wish`, everything is fixed at its present values. `seeds` are variables wanted beyond the data's."""
+    """`tabled` are the members that have cells, one for each of `parameters.tables`; `termed` are the row terms'.
+
+    Tables that no observed variable and none of the `seeds` depends on take no part in a pass.
+    """
 
     def __init__(
         self,
-        model: Model,
-        learned: Learned,
-        coded: EncodedData,
-        budget: Budget,
-        wish: Wish | None = None,
+        context: ModelContext,
+        data: EncodedData,
+        members: list[Member],
+        options: FitOptions | None = None,
         seeds: Iterable[int] = (),
     ) -> None:
-        self.model, self.learned, self.coded, self.budget, self.wish = model, learned, coded, budget, wish
-        self.steps, self._resumed = Steps(model.variables), dict(learned.factors if wish and wish.resume else {})
-        plates = with_learned(model, learned) if wish is None else all_plates(model, learned)
-        members = [
-            self._member(members_of(plate, np.array([at])) if len(plate.scopes) > 1 else plate, is_first, is_later)
-            for plate, is_first, is_later in self.steps.timed(plates)
-            for at in range(len(plate.scopes))
-        ]
-        self.holes = coded.holes()
-        shown = np.flatnonzero(self.holes < coded.rows.weights.sum())
-        self.in_factors = {v for member in members if not member.plate.kind.has_child for v in self._now(member.plate)}
-        self.needed = self.ancestors(
-            members, [*model.variables.heads(np.array([*shown, *seeds], np.int64)).tolist(), *self.in_factors]
+        self.context, self.model, self.data, self.options = context, context.model, data, options
+        self.steps, self.missing = Steps(self.model.variables), data.holes()
+        self._is_shown = self.missing < data.rows.weights.sum()
+        self.in_factors = np.zeros(len(self.missing), bool)
+        for member in members:
+            if not member.plate.kind.has_child:
+                self.in_factors[self.steps.now[member.plate.scopes]] = True
+        wanted = self.model.variables.heads(
+            np.array([*np.flatnonzero(self._is_shown | self.in_factors), *seeds], np.int64)
         )
-        self.members = [member._replace(plate=part) for member in members for part in self._parts(member)]
-        self._is_needed = [self._is_used(member) for member in members for _ in self._parts(member)]
-        self._lay_out()
+        needed = self._ancestors(members, wanted.tolist())
 
-    def _now(self, plate: Plate) -> list[int]:
-        return list(self.steps.now[plate.scopes[0]].tolist())
+        known = learned_params(self.model, context.learned) if options is None or options.resume else {}
+        self._theta = theta_of(self.model.params, {name: param.values for name, param in known.items()})
+        self._free_params: list[Parameter] = []
+        self.tabled: list[Member] = []
+        self.termed: list[Member] = []
+        for member in members:
+            is_needed = not member.plate.kind.has_child or self.steps.now[member.child] in needed
+            if is_needed or member.is_free or member.plate.has_params:
+                for part in [member] if member.plate.parts[0] is member.plate else self._parts(member):
+                    (self.termed if self._is_by_row(part.plate) else self.tabled).append(
+                        part._replace(is_needed=is_needed)
+                    )
+        self.parameters = self._lay_out()
 
-    def _is_used(self, member: Member) -> bool:
-        return not member.plate.kind.has_child or self._now(member.plate)[-1] in self.needed
+    @staticmethod
+    def _parts(member: Member) -> list[Member]:
+        return [member._replace(plate=one) for part in member.plate.parts for one in part.each()]
 
-    def ancestors(self, members: list[Member], variables: Iterable[int]) -> set[int]:
+    def _ancestors(self, members: list[Member], pending: list[int]) -> set[int]:
         parents: dict[int, list[int]] = {}
         for member in members:
             if member.plate.kind.has_child:
-                *above, child = self._now(member.plate)
+                *above, child = self.steps.now[member.plate.scopes[0]].tolist()
                 parents.setdefault(child, []).extend(above)
-        found, pending = set(), list(variables)
+        reached = set()
         while pending:
-            if (variable := pending.pop()) not in found:
-                found.add(variable)
+            if (variable := pending.pop()) not in reached:
+                reached.add(variable)
                 pending += parents.get(variable, ())
-        return found
+        return reached
 
-    def _member(self, plate: Plate, is_first: bool, is_later: bool) -> Member:
-        if self.wish is None or (not plate.kind.has_child and plate.values is not None):
-            return Member(plate, is_first, is_later)
-        if not plate.kind.has_child:
-            start = self._resumed.get(scope := tuple(plate.scopes[0].tolist()))
-            if start is not None and start.shape == plate.shape:
-                plate, self._resumed[scope] = plate._replace(values=start[None]), np.ones(plate.shape)
-            return Member(plate, is_first, is_later, is_free=True)
-        own = learned_table(plate, 0, self.learned)
-        if plate.values is None:
-            start = own.values[None] if own and self.wish.resume else None
-            return Member(plate._replace(values=start), is_first, is_later, is_free=True)
-        present = plate._replace(values=own.values[None]) if own else plate
-        if int(plate.scopes[0, -1]) not in self.wish.freed:
-            return Member(present, is_first, is_later)
-        cells = tabulate.with_params(present, present_theta(self.model, self.learned)).values
-        return Member(
-            plate._replace(values=cells if isinstance(cells, np.ndarray) else None), is_first, is_later, True, plate
+    def _is_by_row(self, plate: Plate) -> bool:
+        """Whether it is computed for each row. One table for all is kept wherever that is smaller than the data."""
+        if plate.family not in ("", "normal"):
+            return True
+        if not isinstance(plate.values, Formula) or self.in_factors.any() or (plate.family and plate.shape[-1] > 2):
+            return False
+        cells, is_shown = prod(plate.shape), self._is_shown[self.steps.now[plate.scopes[0]]]
+        if prod(card for card, shown in zip(plate.shape[:-1], is_shown, strict=False) if shown) < _FEWEST_SETTINGS:
+            return False
+        if cells > tabulate.EAGER_CELLS:
+            return True
+        entries = entries_in(plate.values.expr, list(plate.shape))
+        conjugate = (p.cells for p in self.model.params if p.kind in ("unit", "simplex"))
+        may_count = any(((entries >= at.start) & (entries < at.stop)).any() for at in conjugate)
+        return not may_count and cells * tabulate.leaves_per_cell(plate.values) > self.data.size
+
+    def _lay_out(self) -> ParameterLayout:
+        self._require_room()
+        tables, offset = [], 0
+        for member in self.tabled:
+            tables.append(self._table(member, offset))
+            offset = tables[-1].cells.stop
+        self._carried = offset
+        cells = np.concatenate([np.zeros(0), *map(self._cells, self.tabled, tables), *self._carriers()[1]], axis=None)
+        pairs = [
+            (member.plate, table)
+            for member, table in zip(self.tabled, tables, strict=True)
+            if table.role is Role.FORMULA
+        ]
+        exprs = [(plate, tabulate.ground(plate.values, len(plate.scopes), plate.shape)) for plate, _ in pairs]  # type: ignore[arg-type]
+        terms = tuple(map(self._term, self.termed))
+        is_used, params = self._params([*exprs, *((term.plate, term.formula.expr) for term in terms)])
+        tape, order = _formula_tape(exprs)
+        places = cells_of([pairs[at][1] for at in order])
+        return ParameterLayout(
+            tuple(tables), cells, self._theta, params, is_used, tape, places, terms, self._probes(terms)
         )
 
-    def _parts(self, member: Member) -> list[Plate]:
-        if not member.is_free and not self._is_used(member) and not has_params(member.plate):
-            return []
-        return [members_of(part, np.array([at])) for part in parts_of(member.plate) for at in range(len(part.scopes))]
-
-    def _lay_out(self) -> None:
-        sizes = [prod(member.plate.shape) for member in self.members]
-        if sizes:
-            largest = self.members[sizes.index(max(sizes))].plate
-            try:
-                self.budget.require(Cost(0, BYTES_PER_CELL * float(min(sum(sizes), 10**300))), "these tables")
-            except Error as error:
-                name = self.model.variables.name(int(largest.scopes[0, -1]))
-                error.hint = f"the largest is over {name}; give it fewer parents"
-                raise error.note("it comes from here", largest.span) from None
-        cells = np.zeros(sum(sizes))
-        tables: list[Table] = []
-        formulas: list[tuple[Table, ex.Expr]] = []
-        exact_logs: list[tuple[Table, Floats]] = []
-        for member in self.members:
-            plate, child = member.plate, int(member.plate.scopes[0, -1]) if member.plate.shape else -1
-            role = Role.FREE if member.is_free else Role.FORMULA if has_params(plate) else Role.FIXED
-            width, d = (
-                plate.shape[-1] if plate.shape else 1,
-                int(self.model.variables.dims[child]) * (plate.kind is Kind.NORMAL),
-            )
-            first = int(self.coded.column_of[self.steps.now[child]])
-            offset = tables[-1].cells.stop if tables else 0
-            table = Table(
-                offset,
-                prod(plate.shape) // width,
-                width,
-                role,
-                tuple(range(first, first + d)),
-                None,
-                plate.values is not None,
-            )
-            tables.append(
-                table._replace(prior=self._prior(plate, table)) if member.is_free else table._replace(has_start=False)
-            )
-            if role is Role.FORMULA and isinstance(plate.values, Formula):
-                formulas.append((table, tabulate.ground(plate.values, 1, plate.shape)))
-            elif plate.values is not None:
-                cells[table.cells] = self._cells(plate)
-            elif not member.is_free:
-                raise no_values(self.model.variables, plate)
-            if not plate.kind.has_child:  # scaled to at most 1, which Z takes out again
-                with np.errstate(divide="ignore"):
-                    logs = -cells[table.cells] if plate.kind is Kind.ENERGY else np.log(cells[table.cells])
-                exact_logs.append((table, logs - max(logs.max(), -1e300)))
-                cells[table.cells] = np.exp(exact_logs[-1][1])
-        self.row_model, carried = self._row_model(tables, len(cells))
-        known = learned_params(self.model, self.learned) if self.wish and self.wish.resume else {}
-        self.problem = Problem(
-            tuple(tables),
-            np.concatenate([cells, carried]),
-            (
-                _places([table for table, _ in exact_logs]),
-                np.concatenate([np.zeros(0), *(logs for _, logs in exact_logs)]),
-            ),
-            ex.merge([expr for _, expr in formulas]) if formulas else None,
-            _places([table for table, _ in formulas]),
-            tuple(p._replace(start=known[p.name].values) if p.name in known else p for p in self.model.params),
-            {key: prior for key, prior in self.model.priors.items() if isinstance(key, str)},
-        )
-
-    def _cells(self, plate: Plate) -> Floats:
-        if isinstance(plate.values, np.ndarray):
-            return plate.values.ravel()
-        assert isinstance(plate.values, Formula)
+    def _require_room(self) -> None:
+        sizes = [len(member.plate.scopes) * prod(member.plate.shape) for member in self.tabled]
         try:
-            return tabulate.checked(
-                plate.kind, tabulate.compute(plate.values, 1, plate.shape).reshape(1, *plate.shape), plate.scopes
-            ).ravel()
-        except tabulate.BadCell as bad:
-            raise bad.error(self.model.variables, plate.span) from None
+            self.context.budget.require(Cost(0, BYTES_PER_CELL * float(min(sum(sizes), 10**300))), "these tables")
+        except Error as error:
+            largest = self.tabled[sizes.index(max(sizes))]
+            error.hint = f"the largest is over {self.model.variables.name(largest.child)}; give it fewer parents"
+            raise error.note("it comes from here", largest.plate.span) from None
 
-    def prior_of(self, plate: Plate) -> Prior | None:
-        priors = self.model.priors
-        return priors.get(int(plate.scopes[0, -1])) or priors.get(
-            ALL_REAL if plate.kind is Kind.NORMAL else ALL_DISCRETE
+    def _table(self, member: Member, offset: int) -> Table:
+        plate = member.plate
+        role = Role.FREE if member.is_free else Role.FORMULA if plate.has_params else Role.FIXED
+        width, columns = plate.shape[-1] if plate.shape else 1, ()
+        if plate.family:
+            first = int(self.data.column_of[self.steps.now[member.child]])
+            columns = tuple(range(first, first + self.model.variables.dims[member.child]))  # type: ignore[assignment]
+        table = Table(offset, len(plate.scopes) * prod(plate.shape) // width, width, role, plate.kind, columns)
+        return (
+            table._replace(prior=self._prior(plate, table), has_start=plate.values is not None)
+            if member.is_free
+            else table
+        )
+
+    def _cells(self, member: Member, table: Table) -> Floats:
+        plate, values = member.plate, member.plate.values
+        if table.role is Role.FORMULA or (values is None and member.is_free):
+            return np.zeros(table.rows * table.width)
+        if values is None:
+            raise no_values(self.model.variables, plate)
+        if isinstance(values, Formula):
+            try:
+                values = tabulate.tabulated(plate.kind, plate.scopes, plate.shape, values, plate.family)
+            except tabulate.BadCell as bad:
+                raise bad.error(self.model.variables, plate.span) from None
+        assert isinstance(values, np.ndarray)
+        with np.errstate(divide="ignore"):
+            values = -values if plate.kind is Kind.ENERGY else np.log(values) if plate.kind is Kind.FACTOR else values
+        return (
+            values if len(values) == len(plate.scopes) else np.broadcast_to(values, (len(plate.scopes), *plate.shape))
         )
 
     def _prior(self, plate: Plate, table: Table) -> Floats | None:
-        prior, d = self.prior_of(plate), len(table.columns)
-        if prior is None or not plate.kind.has_child:
+        child, d = int(plate.scopes[0, -1]), len(table.columns)
+        if not plate.kind.has_child or (prior := self.model.prior_of(child)) is None:
             return None
         if prior.parents not in (None, tuple(plate.scopes[0, :-1].tolist())):
-            name = self.model.variables.name(int(plate.scopes[0, -1]))
-            raise Error(
-                f"this prior does not fit the parents of {name}",
-                prior.span,
-                "state it after the edges, for x[t] and x[1] apart",
-            )
+            message = f"this prior does not fit the parents of {self.model.variables.name(child)}"
+            raise Error(message, prior.span, "state it after the edges, for x[t] and x[1] apart")
         numbers = prior.numbers / prod(plate.shape) if prior.name == "bdeu" else prior.numbers
-        numbers = normal_wishart_for(numbers, d) if d else numbers
+        numbers = for_components(numbers, d) if d else numbers
         return np.broadcast_to(numbers, (*plate.shape[:-1], table.width + 2 * bool(d))).reshape(table.rows, -1)
 
-    def _row_model(self, tables: list[Table], cells: int) -> tuple[RowModel, Floats]:
-        """And the cells of the tables that carry a variable outside time from step to step."""
+    def _term(self, member: Member) -> RowTerm:
+        plate, scope = member.plate, member.plate.scopes[0]
+        if member.is_free:
+            plate = plate._replace(values=self._freed(member))
+        elif plate.values is None:
+            raise no_values(self.model.variables, plate)
+        elif isinstance(plate.values, np.ndarray):
+            plate = plate._replace(values=Formula(ex.Const(plate.values.ravel()), plate.values.size))
+        now = self.steps.now[scope]
+        return RowTerm(plate, self.own_ids(scope), np.where(self.data.is_real[now], self.data.column_of[now], -1))
+
+    def _freed(self, member: Member) -> Formula:
+        """A formula whose every argument, for each setting of the parents, is a param."""
+        plate, first, settings = member.plate, len(self._theta), prod(member.plate.shape[:-1])
+        start = plate.values.reshape(settings, -1).T if isinstance(plate.values, np.ndarray) else None
+        for at, (name, constraint) in enumerate(FAMILIES[plate.family].arguments.items()):
+            name, own = f"the {name} of {self.model.variables.name(member.child)}", None if start is None else start[at]
+            self._free_params.append(
+                Parameter(name, first + at * settings, (settings,), constraint, own, child=member.child)
+            )
+        self._theta = np.append(self._theta, np.full(settings * plate.shape[-1], np.nan) if start is None else start)
+        index = first + np.arange(settings)[:, None] + settings * np.arange(plate.shape[-1])
+        return Formula(ex.Theta(ex.Const(index.ravel().astype(float))), index.size)
+
+    def _params(self, exprs: list[tuple[Plate, ex.Expr]]) -> tuple[np.ndarray, tuple[Parameter, ...]]:
+        """Which entries of theta are in use, and the params that have any."""
+        is_used, is_directed, is_named = np.zeros((3, len(self._theta)), bool)
+        for plate, expr in exprs:
+            is_used[entries := entries_in(expr, list(plate.shape))] = True
+            is_directed[entries] |= plate.kind.has_child
+        params = []
+        for param in self.model.params:
+            values = self._theta[param.cells].reshape(param.shape)
+            if is_used[param.cells].any():
+                start, prior = None if np.isnan(values).any() else values, self.model.sites.get(param.name)
+                directed = bool(is_directed[param.cells].any())
+                params.append(
+                    Parameter(param.name, param.first, param.shape, PARAM_KINDS[param.kind], start, prior, directed)
+                )
+                continue
+            for plate, expr in exprs if self.options and not is_named.any() else ():
+                is_named[entries_in(expr, list(plate.shape), smoothly=False)] = True
+            if is_named[param.cells].any():
+                hint = "make it a const; for a threshold, `select` can try its values"
+                raise Error(f"{param.name} cannot be learned: no probability changes smoothly with it", None, hint)
+        return is_used, (*params, *self._free_params)
+
+    def _probes(self, terms: tuple[RowTerm, ...]) -> Floats:
+        """Some rows from all through the data, and the extremes of each real column."""
+        reals = self.data.rows.reals
+        if not terms or not self.options or not reals.size:
+            return np.zeros((len(reals), _PROBED_ROWS))
+        some = reals[:, :: 1 + reals.shape[1] // (100 * _PROBED_ROWS)]
+        extremes = [np.nan_to_num(sign * some, nan=-np.inf).argmax(axis=1) for sign in (-1, 1)]
+        return some[:, np.concatenate([np.linspace(0, some.shape[1] - 1, _PROBED_ROWS).astype(int), *extremes])]
+
+    def own_ids(self, scope: Ints) -> tuple[int, ...]:
+        """A variable at the first step has its id of every step."""
+        return tuple(np.where(self.steps.copy[scope] == BEFORE, scope, self.steps.now[scope]).tolist())
+
+    def _carriers(self) -> tuple[list[tuple[int, bool]], list[Floats]]:
+        """In time: each variable outside it that a table copies from step to step, and then each that a flat factor
+        gives its states in a lone step. With whether it is copied, and their cells."""
+        if not self.model.variables.has_time:
+            return [], []
+        variables, cards = self.model.variables, self.model.variables.cards
+        later = [m.plate.scopes[0] for m in (*self.tabled, *self.termed) if m.is_later and m.is_needed]
+        used = np.unique(np.concatenate([np.zeros(0, np.int64), *later])).tolist()
+        statics = [v for v in used if self.steps.copy[v] < 0 and variables.block_of(v) and not variables.dims[v]]
+        touched = np.flatnonzero(self.in_factors & (variables.dims == 0)).tolist()
+        with np.errstate(divide="ignore"):
+            logs = [np.log(np.eye(cards[v])) for v in statics] + [np.zeros(cards[v]) for v in touched]
+        return [*((v, True) for v in statics), *((v, False) for v in touched)], logs
+
+    @cached_property
+    def row_model(self) -> RowModel:
         steps, cards = self.steps, self.model.variables.cards.tolist()
         previous = {int(steps.now[old]): old for old in np.flatnonzero(steps.copy == BEFORE).tolist()}
-        own_id = np.where(steps.copy == BEFORE, np.arange(len(cards)), steps.now)
-        families: list[list[Factor]] = [[], []]
-        bells: list[list[Emission]] = [[], []]
-        gaussians = np.cumsum([bool(table.columns) for table in tables]) - 1
-        for member, table, is_needed, number in zip(
-            self.members, tables, self._is_needed, gaussians.tolist(), strict=True
-        ):
-            scope = tuple(own_id[member.plate.scopes[0]].tolist())
-            for when in [when for when, holds in enumerate((member.is_first, member.is_later)) if holds and is_needed]:
-                if table.columns:
-                    bells[when].append(Emission(scope[:-1], table.columns, number))
-                else:
-                    families[when].append(Factor(scope, table.offset, member.plate.kind is Kind.TABLE))
+        factors: tuple[list[Factor], ...] = ([], [])
+        emissions: tuple[list[Emission], ...] = ([], [])
 
-        carried = [np.zeros(0)]
-        later = TimeSlice(tuple(families[1]), tuple(bells[1]))
-        statics = {
-            v for scope in later.scopes() for v in scope if steps.copy[v] < 0 and self.model.variables.block_of(v)
-        }
-        for variable in sorted(statics):
-            previous[variable] = len(cards)
-            cards.append(cards[variable])
-            families[1].append(Factor((previous[variable], variable), cells + sum(map(len, carried))))
-            carried.append(np.eye(cards[variable]).ravel())
-        for variable in (
-            sorted(self.in_factors) if self.model.variables.has_time else ()
-        ):  # a lone step has its states too
-            for when in (0, 1) if steps.copy[variable] >= 0 else (0,):
-                families[when].append(Factor((variable,), cells + sum(map(len, carried)), is_table=False))
-            carried.append(np.ones(cards[variable]))
+        def steps_of(member: Member) -> list[int]:
+            return [0] * member.is_first + [1] * member.is_later if member.is_needed else []
+
+        gaussians = 0
+        for member, table in zip(self.tabled, self.parameters.tables, strict=True):
+            scope = self.own_ids(member.plate.scopes[0])
+            for when in steps_of(member):
+                if table.columns:
+                    emissions[when].append(NormalEmission(scope[:-1], table.columns, gaussians))
+                else:
+                    factors[when].append(Factor(scope, table.offset, table.kind is Kind.TABLE))
+            gaussians += bool(table.columns)
+        for member, term in zip(self.termed, self.parameters.terms, strict=True):
+            for when in steps_of(member):
+                emissions[when].append(term)
+
+        offset = self._carried
+        for (variable, is_copied), cells in zip(*self._carriers(), strict=True):
+            if is_copied:
+                previous[variable] = len(cards)
+                cards.append(cards[variable])
+                factors[1].append(Factor((previous[variable], variable), offset))
+            for when in () if is_copied else (0, 1) if steps.copy[variable] >= 0 else (0,):
+                factors[when].append(Factor((variable,), offset, is_table=False))
+            offset += cells.size
 
         column_of = np.full(len(cards), -1)
-        column_of[: len(own_id)] = np.where(self.coded.is_real, -1, self.coded.column_of)
-        first, later = (TimeSlice(tuple(families[when]), tuple(bells[when])) for when in (0, 1))
+        column_of[: len(steps.now)] = np.where(self.data.is_real, -1, self.data.column_of)
+        first, later = (TimeSlice(tuple(factors[when]), tuple(emissions[when])) for when in (0, 1))
         used = {v for scope in later.scopes() for v in scope}
         previous = {new: old for new, old in previous.items() if old in used}
         return RowModel(
-            np.array(cards),
-            column_of,
-            cells + sum(map(len, carried)),
-            first,
-            later if self.model.variables.has_time else None,
-            previous,
-        ), np.concatenate(carried)
+            np.array(cards), column_of, offset, first, later if self.model.variables.has_time else None, previous
+        )
+
+    def explained(self, fault: FitError) -> Error:
+        """The fault, with the name and the place of what it is about."""
+        variables, data, where = self.model.variables, self.data, fault.where
+        if where is None:
+            return Error(fault.message, None, fault.hint)
+        if isinstance(where, int):
+            (variable,) = np.flatnonzero(data.is_real & (data.column_of == where))[:1].tolist()
+            name = data.column_name(variable) if data.source[variable] >= 0 else variables.name(variable)
+            return Error(f"{name} {fault.message}", None, fault.hint)
+        pairs = zip(self.tabled, self.parameters.tables, strict=True)
+        plate = (
+            where.plate if isinstance(where, RowTerm) else next(m.plate for m, t in pairs if t.offset == where.offset)
+        )
+        what = (
+            f"the table of {variables.name(int(plate.scopes[0, -1]))}"
+            if plate.kind.has_child
+            else f"this {plate.kind.value}"
+        )
+        return Error(f"{what} {fault.message}", None, fault.hint).note("it is here", plate.span)
 
 
-def _places(tables: list[Table]) -> Ints:
-    return np.concatenate([NO_INTS, *(np.arange(table.cells.start, table.cells.stop) for table in tables)])
+def _formula_tape(exprs: list[tuple[Plate, ex.Expr]]) -> tuple[Tape | None, list[int]]:
+    """One tape for the cells of all the formulas, and the order in which it gives them."""
+    graph, cells, logs, order = Graph(), [], [], list[int]()
+    for kind in Kind:
+        if of_kind := [at for at, (plate, _) in enumerate(exprs) if plate.kind is kind]:
+            cells.append(node := trace(graph, ex.merge([exprs[at][1] for at in of_kind])))
+            logs.append(-node if kind is Kind.ENERGY else node if kind is Kind.DENSITY else node.log())
+            order += of_kind
+    return Tape({"cells": graph.concat(cells), "logs": graph.concat(logs)}) if order else None, order

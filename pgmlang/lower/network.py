@@ -14,12 +14,12 @@ from pgmlang.ir.arrays import NO_INTS, Bools, Ints, starts_of
 from pgmlang.ir.learned import Learned, LearnedTable
 from pgmlang.ir.model import Kind, Model, Plate, Variables
 from pgmlang.passes.complete import placeholders_of, touched, with_learned
-from pgmlang.passes.unroll import Unrolling, parts_of
+from pgmlang.passes.unroll import Unrolling
 
 
 def opened(plates: Iterable[Plate]) -> list[Plate]:
     """The plates, with each circuit's parts in its place."""
-    return [part for plate in plates for part in parts_of(plate)]
+    return [part for plate in plates for part in plate.parts]
 
 
 def flatten(plates: Sequence[Plate], cards: Ints) -> FactorGraph:
@@ -67,7 +67,7 @@ class Network:
 
     variables: Variables
     plates: list[Plate]
-    normals: list[Plate]
+    densities: list[Plate]
     is_touched: Bools
     dense: Callable[[Ints], Ints]
     most_cells: float
@@ -89,10 +89,10 @@ def lower(model: Model, learned: Learned, steps: int, memory_bytes: float) -> Ne
         for block in variables.blocks:
             if (ids := block.first + np.flatnonzero(is_touched[block.first : block.first + block.size])).size:
                 plates.append(ones(ids[:, None], variables.cards))
-    normals = [plate for plate in plates if plate.kind is Kind.NORMAL]
-    discrete = opened(plate for plate in plates if plate.kind is not Kind.NORMAL)
+    densities = [plate for plate in plates if plate.kind is Kind.DENSITY]
+    discrete = opened(plate for plate in plates if plate.kind is not Kind.DENSITY)
     masks = [plate for plate in masks if plate.values is not None]
-    return Network(variables, discrete, normals, is_touched, dense, memory_bytes / 32, masks)
+    return Network(variables, discrete, densities, is_touched, dense, memory_bytes / 32, masks)
 
 
 def _masks(plates: list[Plate], marked: dict[int, LearnedTable]) -> list[Plate]:

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import combinations
 
 import numpy as np
 
-from pgmlang.elaborate.builder import members_of
-from pgmlang.elaborate.params import theta_of
 from pgmlang.errors import Span
+from pgmlang.families.registry import families_for
 from pgmlang.ir.arrays import NO_INTS, Bools, Floats, Ints
 from pgmlang.ir.learned import Learned, LearnedParam, LearnedTable
-from pgmlang.ir.model import BEFORE, NOW, Kind, Model, Plate, Variables
-from pgmlang.passes.tabulate import BadCell, with_params
+from pgmlang.ir.model import BEFORE, NOW, Kind, Model, Param, Plate, Variables
+from pgmlang.passes.tabulate import EAGER_CELLS, BadCell, with_params
 from pgmlang.passes.unroll import Steps
 
 
@@ -34,8 +33,11 @@ def touched(model: Model) -> Bools:
 
 def free_table(variables: Variables, scopes: list[list[int]] | Ints, span: Span) -> Plate:
     ids = np.array(scopes)
-    shape, d = variables.cards[ids[0]].tolist(), int(variables.dims[ids[0, -1]])
-    return Plate(Kind.NORMAL if d else Kind.TABLE, ids, (*shape[:-1], d + d * d if d else shape[-1]), None, span)
+    shape, domain = variables.cards[ids[0]].tolist(), variables.domain(int(ids[0, -1]))
+    if not domain.support:
+        return Plate(Kind.TABLE, ids, tuple(shape), None, span)
+    family = families_for(domain.support)[0]
+    return Plate(Kind.DENSITY, ids, (*shape[:-1], family.width(domain.dims)), None, span, family=family.name)
 
 
 def all_plates(model: Model, learned: Learned) -> list[Plate]:
@@ -127,6 +129,13 @@ def learned_params(model: Model, learned: Learned) -> dict[str, LearnedParam]:
     return {p.name: own for p, own in found if own and own.span == p.span and own.values.shape == p.shape}
 
 
+def theta_of(params: Sequence[Param], known: dict[str, Floats]) -> Floats:
+    """Every param end to end: its known values, or its start, or NaN."""
+    given = (known.get(param.name, param.start) for param in params)
+    parts = [np.full(p.shape, np.nan) if values is None else values for p, values in zip(params, given, strict=True)]
+    return np.concatenate([np.zeros(0), *parts], axis=None)
+
+
 def present_theta(model: Model, learned: Learned) -> Floats:
     return theta_of(model.params, {name: own.values for name, own in learned_params(model, learned).items()})
 
@@ -147,8 +156,8 @@ def with_factors(plates: list[Plate], learned: Learned) -> list[Plate]:
     return found
 
 
-def with_learned(model: Model, learned: Learned) -> list[Plate]:
-    """Every plate, with the present numbers. One that has none is valueless."""
+def with_tables(model: Model, learned: Learned) -> list[Plate]:
+    """Every plate, with the tables and factors that have been learned."""
     plates: list[Plate] = []
     for plate in with_factors(all_plates(model, learned), learned):
         found = [learned_table(plate, at, learned) for at in range(len(plate.scopes))] if learned.tables else []
@@ -158,13 +167,19 @@ def with_learned(model: Model, learned: Learned) -> list[Plate]:
             if own
         ]
         rest = np.flatnonzero([own is None for own in found])
-        plates += [plate] if not any(found) else [members_of(plate, rest)] if len(rest) else []
+        plates += [plate] if not any(found) else [plate.members(rest)] if len(rest) else []
+    return plates
+
+
+def with_learned(model: Model, learned: Learned, most_cells: int = EAGER_CELLS) -> list[Plate]:
+    """Every plate, with the present numbers. One that has none is valueless."""
+    plates = with_tables(model, learned)
     if not model.params:
         return plates
     theta = present_theta(model, learned)
     for at, plate in enumerate(plates):
         try:
-            plates[at] = with_params(plate, theta)
+            plates[at] = with_params(plate, theta, most_cells)
         except BadCell as bad:
             raise bad.error(model.variables, plate.span) from None
     return plates

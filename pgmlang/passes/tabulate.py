@@ -10,12 +10,14 @@ import numpy as np
 
 from pgmlang import limits
 from pgmlang.errors import Error, Span, listing
+from pgmlang.families.registry import FAMILIES
 from pgmlang.ir import expr as ex
 from pgmlang.ir.arrays import Bools, Floats, Ints, equal_rows, normalisers, starts_of
 from pgmlang.ir.model import Circuit, Formula, Kind, Plate, Variables
 
 ROW_TOLERANCE = 0.001
-_EAGER_CELLS = 1 << 20  # a larger table waits for a query, whose evidence may cut it down
+EAGER_CELLS = 1 << 20  # a larger table waits for a query, whose evidence may cut it down
+FEW_CELLS = 1 << 10  # the same, where rows may do so
 _LEAVES_AT_ONCE = 1 << 19
 
 
@@ -29,16 +31,16 @@ class OutOfScope(Exception):
 class BadCell(Exception):
     """In `scope` at `states`, `value` is wrong. With one state too few, it is a row's sum."""
 
-    def __init__(self, kind: Kind, scope: list[int], states: list[int], value: float) -> None:
-        self.kind, self.scope, self.states, self.value = kind, scope, states, value
+    def __init__(self, kind: Kind, scope: list[int], states: list[int], value: float, family: str = "") -> None:
+        self.kind, self.scope, self.states, self.value, self.family = kind, scope, states, value, family
 
     def error(self, variables: Variables, span: Span, what: str | None = None) -> Error:
-        shown = len(self.scope) - 1 if self.kind is Kind.NORMAL else len(self.states)
+        shown = len(self.scope) - 1 if self.family else len(self.states)
         setting = variables.setting(self.scope[:shown], self.states[:shown])
         when = f" when {listing(setting)}" if setting else ""
-        if self.kind is Kind.NORMAL:
-            hint = "a mean is finite, an `sd` is above 0, and a `cov` is symmetric and positive definite"
-            return Error(f"this is no Gaussian for {variables.name(self.scope[-1])}{when}", span, hint)
+        if self.family:
+            message = f"this is no {self.family} distribution for {variables.name(self.scope[-1])}{when}"
+            return Error(message, span, FAMILIES[self.family].rule)
         if len(self.states) < len(self.scope):
             message = f"the probabilities of {variables.name(self.scope[-1])} sum to {self.value:.6g}{when}"
             return Error(message, span, "each row must sum to 1; in a nested list, the child is innermost")
@@ -103,16 +105,29 @@ def formula_over(scopes: Ints, expr: ex.Expr, width: int = 1) -> Formula:
     return Formula(ex.substitute(expr, column_of, np.repeat(np.arange(len(scopes)), width)), width)
 
 
-def make_plate(kind: Kind, scopes: Ints, shape: tuple[int, ...], formula: Formula, span: Span) -> Plate:
+def make_plate(
+    kind: Kind,
+    scopes: Ints,
+    shape: tuple[int, ...],
+    formula: Formula,
+    span: Span,
+    family: str = "",
+    most_cells: int = EAGER_CELLS,
+) -> Plate:
     """A plate with its cells computed and checked, unless they are many or depend on params."""
-    cells = prod(shape)
-    is_written_out = isinstance(formula.expr, ex.Const) and formula.width == cells
-    if ex.has_params(formula.expr) or (not is_written_out and (cells > _EAGER_CELLS or len(shape) > limits.AXES)):
-        return Plate(kind, scopes, shape, formula, span)
+    is_written_out = isinstance(formula.expr, ex.Const) and formula.width == prod(shape)
+    is_large = prod(shape[: -1 if family else None]) > most_cells or len(shape) > limits.AXES
+    if ex.has_params(formula.expr) or (is_large and not is_written_out):
+        return Plate(kind, scopes, shape, formula, span, family=family)
+    return Plate(kind, scopes, shape, tabulated(kind, scopes, shape, formula, family, span), span, family=family)
+
+
+def tabulated(
+    kind: Kind, scopes: Ints, shape: tuple[int, ...], formula: Formula, family: str, span: Span | None = None
+) -> Floats:
     members = 1 if _repeats(formula.expr, len(scopes)) else len(scopes)
-    limits.require(members * cells, limits.STATEMENT_CELLS, "table cells", span)
-    values = compute(formula, members, shape).reshape(members, *shape)
-    return Plate(kind, scopes, shape, checked(kind, values, scopes), span)
+    limits.require(members * prod(shape), limits.STATEMENT_CELLS, "table cells", span)
+    return checked(kind, compute(formula, members, shape).reshape(members, *shape), scopes, family)
 
 
 def _repeats(expr: ex.Expr, members: int) -> bool:
@@ -163,7 +178,7 @@ def ground(formula: Formula, members: int, shape: tuple[int, ...], pinned: Ints 
     return ex.merge(parts)
 
 
-def with_params(plate: Plate, theta: Floats) -> Plate:
+def with_params(plate: Plate, theta: Floats, most_cells: int = EAGER_CELLS) -> Plate:
     """The plate at these params; valueless if it uses one that is NaN, which marks having no value."""
     formula = plate.values
     if isinstance(formula, Circuit):
@@ -174,7 +189,9 @@ def with_params(plate: Plate, theta: Floats) -> Plate:
     if _lacks_values(formula.expr, theta):
         return plate._replace(values=None)
     bound = Formula(ex.bind(formula.expr, theta), formula.width)
-    return plate._replace(values=make_plate(plate.kind, plate.scopes, plate.shape, bound, plate.span).values)
+    return plate._replace(
+        values=make_plate(plate.kind, plate.scopes, plate.shape, bound, plate.span, plate.family, most_cells).values
+    )
 
 
 def _lacks_values(expr: ex.Expr, theta: Floats) -> bool:
@@ -185,27 +202,20 @@ def _lacks_values(expr: ex.Expr, theta: Floats) -> bool:
     return bool(np.isnan(theta[cells[~np.isnan(cells)].astype(np.int64)]).any())
 
 
-def checked(kind: Kind, values: Floats, scopes: Ints) -> Floats:
+def checked(kind: Kind, values: Floats, scopes: Ints, family: str = "") -> Floats:
     """The (members, *shape) values, with a table's rows normalised; or BadCell."""
 
     def refuse(wrong: Bools, shown: Floats) -> None:
         if wrong.any():
             member, *states = np.unravel_index(wrong.argmax(), wrong.shape)
             value = float(shown[member, *states])
-            raise BadCell(kind, scopes[member].tolist(), [int(state) for state in states], value)
+            raise BadCell(kind, scopes[member].tolist(), [int(state) for state in states], value, family)
 
     if kind is Kind.ENERGY:
         refuse(~((np.abs(values) < 1e300) | (values == np.inf)), values)
         return values
-    if kind is Kind.NORMAL:
-        d = int(np.sqrt(values.shape[-1]))
-        refuse(~np.isfinite(values), values)
-        cov = values[..., d:].reshape(*values.shape[:-1], d, d)
-        sd = np.sqrt(np.maximum(np.diagonal(cov, axis1=-2, axis2=-1), 1e-320))
-        with np.errstate(over="ignore"):
-            unit = np.clip(cov / sd[..., None] / sd[..., None, :], -2, 2)
-        is_lopsided = (np.abs(unit - unit.swapaxes(-1, -2)) > 1e-9).any(axis=(-1, -2))
-        refuse(is_lopsided | (np.linalg.eigvalsh(unit)[..., 0] < 1e-14), np.zeros(values.shape[:-1]))
+    if family:
+        refuse(~FAMILIES[family].is_valid(values), values[..., 0])
         return values
     if kind is Kind.FACTOR:
         refuse(~((values >= 0) & (values < np.inf)), values)

@@ -7,11 +7,9 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from pgmlang import limits
-from pgmlang.elaborate.builder import members_of
-from pgmlang.elaborate.values import STEP_SHIFT, HorizonTooShort
 from pgmlang.errors import Error, Span
 from pgmlang.ir.arrays import Bools, Ints
-from pgmlang.ir.model import BEFORE, FIRST, NOW, Circuit, Model, Plate, Variables
+from pgmlang.ir.model import BEFORE, FIRST, NOW, STEP_SHIFT, HorizonTooShort, Model, Plate, Variables
 
 STATIC = -1
 
@@ -60,11 +58,7 @@ class Steps:
                 is_first &= ~is_later | ~has_own_first[self.first[plate.scopes[:, -1]]]
             for when in ((True, False), (False, True), (True, True)):
                 if (at := np.flatnonzero((is_first == when[0]) & (is_later == when[1]))).size:
-                    yield plate if len(at) == len(copies) else members_of(plate, at), *when
-
-
-def parts_of(plate: Plate) -> tuple[Plate, ...]:
-    return plate.values.parts if isinstance(plate.values, Circuit) else (plate,)
+                    yield plate if len(at) == len(copies) else plate.members(at), *when
 
 
 class Unrolling:
@@ -114,9 +108,9 @@ class Unrolling:
     def plates(self, plates: list[Plate]) -> Iterable[Plate]:
         """With circuits opened, as each step has its own helpers."""
         for plate, is_first, is_later in self._copies.timed(plates):
-            parts, steps = parts_of(plate), np.arange(0 if is_first else 1, self.steps if is_later else 1)
+            parts, steps = plate.parts, np.arange(0 if is_first else 1, self.steps if is_later else 1)
             if is_later and parts[0] is not plate:
                 self._repeat(np.setdiff1d(np.concatenate([part.scopes for part in parts], axis=None), plate.scopes))
             for part in parts if len(steps) else ():
                 members = np.tile(np.arange(len(part.scopes)), len(steps))
-                yield members_of(part, members)._replace(scopes=self._at(part.scopes, steps).reshape(len(members), -1))
+                yield part.members(members)._replace(scopes=self._at(part.scopes, steps).reshape(len(members), -1))

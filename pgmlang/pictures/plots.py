@@ -100,26 +100,22 @@ def images(tiles: Floats, title: str = "", states: Sequence[str] = ()) -> Plot:
     return plot
 
 
-def mixture(points: Floats, names: Sequence[str], parts: Sequence[tuple[str, float, Floats, Floats]]) -> Plot:
-    """(n, 1 or 2) points, under each part's (name, share, mean, covariance): as a density, or an ellipse at 2 sd."""
+def mixture(points: Floats, names: Sequence[str], parts: Sequence[tuple[str, float, Floats]], is_count: bool) -> Plot:
+    """(n, 1 or 2) points, as a histogram or a scatter, under each part's name, share and (2, m) curve."""
 
     def plot(axes: Any) -> None:
+        is_narrow = is_count and len(points) > 0 and np.ptp(points) < 100
         if points.shape[1] == 1:
-            edges = axes.hist(points[:, 0], bins="sqrt", density=True, color="#d5dbe1")[1]
-            across = np.linspace(edges[0], edges[-1], 400)
+            bins = np.arange(points.min() - 0.5, points.max() + 1) if is_narrow else "sqrt"
+            axes.hist(points[:, 0], bins=bins, density=True, color="#d5dbe1")
         else:
             axes.plot(*points[:: 1 + len(points) // _MOST_POINTS].T, ".", color="#8a949e", markersize=3)
-        for name, share, mean, cov in parts:
-            if points.shape[1] == 1:
-                curve = (
-                    across,
-                    share * np.exp(-((across - mean[0]) ** 2) / 2 / cov[0, 0]) / np.sqrt(2 * np.pi * cov[0, 0]),
-                )
-            else:
-                angles = np.linspace(0, 2 * np.pi, 200)
-                curve = tuple(mean[:, None] + 2 * np.linalg.cholesky(cov) @ [np.cos(angles), np.sin(angles)])
-            axes.plot(*curve, label=f" {printable(name)} ({share:.0%})")
-        axes.set(xlabel=printable(names[0]), ylabel=printable(names[1]) if len(names) > 1 else "density")
+        for name, share, curve in parts:
+            axes.plot(*curve, ".-" if is_narrow else "-", label=f" {printable(name)} ({share:.0%})")
+        axes.set(
+            xlabel=printable(names[0]),
+            ylabel=printable(names[1]) if len(names) > 1 else "probability" if is_count else "density",
+        )
         axes.legend(frameon=False, fontsize=8) if 1 < len(parts) <= 12 else None
 
     return plot

@@ -1,4 +1,4 @@
-"""Real variables in a query. They are Gaussian leaves, so each becomes a discrete factor or child of its parents.
+"""Numeric variables in a query. They are leaves, so each becomes a discrete factor or child of its parents.
 
 A measured one is an energy. One that is compared with numbers has a state for each interval between them. One
 whose polynomial is averaged has a state for each point of a quadrature that is exact for it.
@@ -8,25 +8,35 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pgmlang.errors import Error, Span
+from pgmlang.families.family import Family
+from pgmlang.families.registry import FAMILIES
 from pgmlang.ir import evidence as ev
 from pgmlang.ir import expr as ex
-from pgmlang.ir.arrays import Floats, Ints, equal_rows
+from pgmlang.ir.arrays import Floats, Ints, equal_rows, outer
 from pgmlang.ir.model import Kind, Plate, Variables
 from pgmlang.lower.conditioning import no_values
 from pgmlang.lower.network import Network
 
-Family = tuple[Ints, Floats, Floats]  # (n, parents + 1) scopes, (n, k, d) means and (n or 1, k, d, d) covariances
-_ORDERS = ("<", "<=", ">", ">=")
-_HERMITE_POINTS = 8
+_ORDERS, _EQUALITIES = ("<", "<=", ">", ">="), ("==", "!=")
+
+
+class Leaves(NamedTuple):
+    """n numeric variables of one family, with the same components measured. Each has k settings of its parents."""
+
+    family: Family
+    scopes: Ints  # (n, parents + 1)
+    cells: Floats  # (n or 1, k, width)
+    known: Floats  # (n, 1, d), NaN where unmeasured
+    plate: Plate
 
 
 class Measured:
-    """The network's Gaussians, given the components that have been measured or set."""
+    """The network's numeric variables, given the components that have been measured or set."""
 
     def __init__(self, network: Network, evidence: ev.Evidence) -> None:
         self.network = network
@@ -36,100 +46,87 @@ class Measured:
             if isinstance(finding, ev.Measurement):
                 if (np.abs(self.known[finding.variables] - finding.states) > 0).any():
                     raise Error(
-                        "the evidence is impossible: it gives a real variable two values", finding.span, "keep one"
+                        "the evidence is impossible: it gives a numeric variable two values", finding.span, "keep one"
                     )
                 self.known[finding.variables] = finding.states
                 self.is_imposed[finding.variables] |= finding.imposed
 
-    def _groups(self, wanted: Ints) -> Iterator[tuple[Plate, Ints, Floats, Floats, Floats]]:
-        """Members that share a plate and a pattern of measured components: scopes, values, means and covariances."""
-        for plate in self.network.normals if len(wanted) else ():
-            members, d = np.flatnonzero(np.isin(plate.scopes[:, -1], wanted)), int(np.sqrt(plate.shape[-1]))
-            values = self.known[plate.scopes[members, -1:] + np.arange(d)]
-            for at in equal_rows(np.isnan(values)):
-                if not isinstance(plate.values, np.ndarray):
+    def _groups(self, wanted: Ints) -> Iterator[Leaves]:
+        for plate in self.network.densities if len(wanted) else ():
+            members = np.flatnonzero(np.isin(plate.scopes[:, -1], wanted))
+            known = self.known[plate.scopes[members, -1:] + np.arange(self.network.variables.dims[plate.scopes[0, -1]])]
+            for at in equal_rows(np.isnan(known)):
+                if not isinstance(cells := (some := plate.members(members[at])).values, np.ndarray):
                     raise no_values(self.network.variables, plate, int(members[at[0]]))
-                cells = (plate.values if len(plate.values) == 1 else plate.values[members[at]]).reshape(
-                    -1, plate.values[0].size // (d + d * d), d + d * d
-                )
-                yield (
+                yield Leaves(
+                    FAMILIES[plate.family],
+                    some.scopes,
+                    cells.reshape(len(cells), -1, plate.shape[-1]),
+                    known[at, None],
                     plate,
-                    plate.scopes[members[at]],
-                    values[at],
-                    cells[..., :d],
-                    cells[..., d:].reshape(*cells.shape[:2], d, d),
                 )
 
     def energies(self) -> Iterator[Plate]:
         """Minus the log density of what was measured, over the parents."""
         seen = np.flatnonzero(~np.isnan(self.known) & ~self.is_imposed)
-        for plate, scopes, values, mean, cov in self._groups(self.network.variables.heads(seen)):
-            shown = np.flatnonzero(~np.isnan(values[0]))
-            root = np.linalg.cholesky(cov[..., shown[:, None], shown])
-            z = np.linalg.solve(root, (values[:, None, shown] - mean[..., shown])[..., None])[..., 0]
-            with np.errstate(over="ignore"):
-                energy = ((z * z + np.log(2 * np.pi)) / 2 + np.log(np.diagonal(root, axis1=-2, axis2=-1))).sum(axis=-1)
+        for family, scopes, cells, known, plate in self._groups(self.network.variables.heads(seen)):
             shape = plate.shape[:-1]
-            yield Plate(Kind.ENERGY, scopes[:, :-1], shape, np.minimum(energy, 1e290).reshape(-1, *shape), plate.span)
+            yield Plate(
+                Kind.ENERGY, scopes[:, :-1], shape, -family.log_density(known, cells).reshape(-1, *shape), plate.span
+            )
 
-    def families(self, wanted: Ints) -> list[Family]:
-        """Given measured components o: mean = m + C_.o C_oo^-1 (x_o - m_o), and cov = C - C_.o C_oo^-1 C_o."""
-        found = []
-        for _, scopes, values, mean, cov in self._groups(wanted):
-            shown = np.flatnonzero(~np.isnan(values[0]))
-            if len(shown) < values.shape[1] and self.is_imposed[scopes[:, -1:] + shown].any():
+    def leaves(self, wanted: Ints) -> list[Leaves]:
+        """With their arguments given what is measured of them."""
+        groups = list(self._groups(wanted))
+        for group in groups:
+            is_set = self.is_imposed[group.scopes[:, -1:] + np.arange(group.known.shape[-1])]
+            if is_set.any() and np.isnan(group.known).any():
                 raise Error("`do` must set the whole of a vector", None, "give every component")
-            gain = np.linalg.solve(cov[..., shown[:, None], shown], cov[..., shown, :]).swapaxes(-1, -2)
-            mean = mean + (gain @ (values[:, None, shown] - mean[..., shown])[..., None])[..., 0]
-            cov = cov - gain @ cov[..., shown, :]
-            mean[..., shown], cov[..., shown, :], cov[..., shown] = values[:, None, shown], 0, 0
-            found.append((scopes, mean, cov))
-        return found
+        return [group._replace(cells=group.family.conditioned(group.cells, group.known)) for group in groups]
 
-    def summaries(self, families: list[Family], beliefs: Floats) -> dict[str, Any]:
-        """Each variable's mean and spread, from the beliefs over its parents, end to end."""
-        found, first, variables = {}, 0, self.network.variables
-        for scopes, mean, cov in families:
-            chances = beliefs[first : (first := first + mean[..., 0].size)].reshape(*mean.shape[:2], 1)
-            centre = (chances * mean).sum(axis=1)
-            gap = mean - centre[:, None]
-            spread = (chances[..., None] * (cov + gap[..., None] * gap[..., None, :])).sum(axis=1)
-            is_vector = variables.domain(int(scopes[0, -1])).is_vector
-            for child, own_mean, own in zip(scopes[:, -1].tolist(), centre.tolist(), spread.tolist(), strict=True):
-                summary = {"mean": own_mean, "cov": own} if is_vector else {"mean": own_mean[0], "sd": own[0][0] ** 0.5}
-                found[variables.name(child)] = summary
-        return found
+    def summaries(self, groups: list[Leaves], beliefs: Floats) -> dict[str, Any]:
+        """Each variable's mean and spread, from the beliefs over its parents, end to end. One that has none is null."""
+        summaries, first, variables = {}, 0, self.network.variables
+        for family, scopes, cells, known, _ in groups:
+            probs = beliefs[first : (first := first + len(scopes) * cells.shape[1])].reshape(len(scopes), -1, 1)
+            mean, cov = family.moments(cells)
+            mean, cov = np.where(np.isnan(known), mean, known), np.where(outer(np.isnan(known) * 1.0) > 0, cov, 0)
+            with np.errstate(invalid="ignore"):
+                centre = np.where(probs > 0, probs * mean, 0).sum(axis=1)
+                terms = probs[..., None] * (cov + outer(mean - centre[:, None]))
+            spread, is_vector = (
+                np.where(probs[..., None] > 0, terms, 0).sum(axis=1),
+                variables.domain(int(scopes[0, -1])).is_vector,
+            )
+            for child, means, matrix in zip(scopes[:, -1].tolist(), centre.tolist(), spread.tolist(), strict=True):
+                scalar = {"mean": means[0], "sd": matrix[0][0] ** 0.5}
+                scalar = {
+                    name: None if np.isnan(number) or not np.isfinite(means[0]) else number
+                    for name, number in scalar.items()
+                }
+                summaries[variables.name(child)] = {"mean": means, "cov": matrix} if is_vector else scalar
+        return summaries
 
-    def draw(self, families: list[Family], states: Ints, random: np.random.Generator) -> Floats:
-        """(variables, rows): real components drawn given the discrete states."""
+    def draw(self, groups: list[Leaves], states: Ints, random: np.random.Generator) -> Floats:
+        """(variables, rows): numeric components drawn given the discrete states."""
         drawn = np.zeros(states.shape)
-        for scopes, mean, cov in families:
+        for family, scopes, cells, known, _ in groups:
             setting, members = np.zeros((len(scopes), states.shape[1]), np.int64), np.arange(len(scopes))[:, None]
             for parents in scopes[:, :-1].T:
                 setting = setting * self.network.variables.cards[parents, None] + states[parents]
-            noise = random.normal(size=(*setting.shape, mean.shape[-1], 1))
-            values = mean[members, setting] + (_root(cov)[members % len(cov), setting] @ noise)[..., 0]
-            drawn[scopes[:, -1:] + np.arange(mean.shape[-1])] = values.swapaxes(1, 2)
+            values = np.where(np.isnan(known), family.sample(cells, (members % len(cells), setting), random), known)
+            drawn[scopes[:, -1:] + np.arange(known.shape[-1])] = values.swapaxes(1, 2)
         return drawn
-
-
-def _root(cov: Floats) -> Floats:
-    """R with R R' = cov, where measured components have no variance."""
-    is_fixed = np.diagonal(cov, axis1=-2, axis2=-1) <= 0
-    return np.linalg.cholesky(cov + is_fixed[..., None] * np.eye(cov.shape[-1])) * ~is_fixed[..., None]
 
 
 def discretised(
     network: Network, evidence: ev.Evidence, event: ev.Evidence = (), averaged: tuple[ex.Expr, Span] | None = None
 ) -> tuple[Network, ev.Evidence, ev.Evidence, ex.Expr | None, Measured]:
-    """The same question about a network with no real variables."""
-    measured = Measured(network, evidence if network.normals else ())
-    if not network.normals:
+    """The same question about a network with no numeric variables."""
+    measured = Measured(network, evidence if network.densities else ())
+    if not network.densities:
         return network, evidence, event, averaged and averaged[0], measured
-    for finding in event:
-        if isinstance(finding, ev.Measurement):
-            hint = "ask about a range, as in P(x > 1); logZ(x = 1) is the log of the density"
-            raise Error("a real variable has no probability of one value", finding.span, hint)
+    event = tuple(_as_condition(f, network.variables) if isinstance(f, ev.Measurement) else f for f in event)
     standins = _StandIns(measured)
     evidence = tuple(finding for finding in evidence if not isinstance(finding, ev.Measurement))
     for finding in (*evidence, *event):
@@ -154,42 +151,54 @@ def discretised(
     return network, rewritten(evidence), rewritten(event), averaged and standins.rewrite(averaged[0]), measured
 
 
+def _as_condition(event: ev.Measurement, variables: Variables) -> ev.Constraint:
+    if any(variables.domain(variable).support != "count" for variable in event.variables.tolist()):
+        hint = "ask about a range, as in P(x > 1); logZ(x = 1) is the log of the density"
+        raise Error("a real variable has no probability of one value", event.span, hint)
+    assert event.span is not None
+    return ev.Constraint(event.variables, ex.apply("==", ex.Var(event.variables), ex.Const(event.states)), event.span)
+
+
 class _StandIns:
     def __init__(self, measured: Measured) -> None:
         self.measured, self.variables = measured, measured.network.variables
         self.is_open = (self.variables.dims != 0) & np.isnan(measured.known)
         self.cuts: dict[int, set[float]] = {}  # by component
-        self.degrees: dict[int, int] = {}  # by component
+        self.degrees: dict[int, float] = {}  # by component
+        self._spans: dict[int, Span] = {}  # of a use of each
+        self._is_count = np.zeros(len(self.is_open), bool)
+        for block in self.variables.blocks:
+            self._is_count[block.ids.start : block.ids.stop] = block.domain.support == "count"
         self._compared: dict[int, ex.Expr] = {}  # a number in the component's interval
         self._averaged: dict[int, ex.Expr] = {}  # the component's value at its quadrature point
 
     def _sides(self, expr: ex.Expr) -> tuple[ex.Expr, Floats] | None:
         """If it compares plain variables with numbers, those two."""
-        if isinstance(expr, ex.Apply) and expr.op in _ORDERS:
+        if isinstance(expr, ex.Apply) and expr.op in (*_ORDERS, *_EQUALITIES):
             for one, other in (expr.args, expr.args[::-1]):
                 if isinstance(one, ex.Var) and isinstance(other, ex.Const):
-                    return one, other.values
+                    is_continuous = self.is_open[one.ids] & ~self._is_count[one.ids]
+                    return None if expr.op in _EQUALITIES and is_continuous.any() else (one, other.values)
         return None
 
     def survey(self, expr: ex.Expr, span: Span, may_average: bool) -> None:
-        found: set[int] = set()
-        degree = self._degree(expr, found)
-        if found and (not may_average or degree >= 2 * _HERMITE_POINTS):
-            hint = "compare it with a number, as in x > 1, or `expect` a polynomial of it; `sample` can do the rest"
-            raise Error(f"{self.variables.name(min(found))} is real, and this use of it is not supported", span, hint)
-        self.degrees |= dict.fromkeys(found, int(degree) if found else 0)
+        used: set[int] = set()
+        degree = self._degree(expr, used)
+        for component in used:
+            self.degrees[component] = max(self.degrees.get(component, 0), degree if may_average else np.inf)
+        self._spans |= dict.fromkeys(self.variables.heads(np.array(list(used), np.int64)).tolist(), span)
 
-    def _degree(self, expr: ex.Expr, found: set[int]) -> float:
-        """Its degree as a polynomial in the open reals, which are added to `found`. Comparisons add to `cuts`."""
+    def _degree(self, expr: ex.Expr, used: set[int]) -> float:
+        """Its degree as a polynomial in the open reals, which are added to `used`. Comparisons add to `cuts`."""
         if (sides := self._sides(expr)) and isinstance(sides[0], ex.Var):
             for component, cut in zip(sides[0].ids.tolist(), sides[1].tolist(), strict=True):
                 if self.is_open[component]:
                     self.cuts.setdefault(component, set()).update([cut] if np.isfinite(cut) else [])
             return 0
         if isinstance(expr, ex.Var):
-            found.update(open_ids := expr.ids[self.is_open[expr.ids]].tolist())
+            used.update(open_ids := expr.ids[self.is_open[expr.ids]].tolist())
             return min(len(open_ids), 1)
-        degrees = [self._degree(operand, found) for operand in ex.operands(expr)]
+        degrees = [self._degree(operand, used) for operand in ex.operands(expr)]
         match expr:
             case _ if not any(degrees):
                 return 0
@@ -209,19 +218,17 @@ class _StandIns:
         """A table for each stand-in, which takes the id of its variable's first component."""
         cards, plates = self.variables.cards.copy(), []
         components = np.array(sorted({*self.cuts, *self.degrees}), np.int64)
-        for scopes, means, covs in self.measured.families(self.variables.heads(components)):
-            for scope, mean, cov in zip(
-                scopes, means, np.broadcast_to(covs, (len(scopes), *covs.shape[1:])), strict=True
-            ):
+        for family, scopes, cells, known, _ in self.measured.leaves(self.variables.heads(components)):
+            for at, scope in enumerate(scopes):
                 head, shape = int(scope[-1]), cards[scope[:-1]].tolist()
-                logs, points = self._states(head, mean, cov)
+                logs, points = self._states(head, family, cells[at % len(cells)], known.shape[-1])
                 cards[head] = logs.shape[1]
                 index: ex.Expr = ex.constant(0, 1)
                 for variable in scope.tolist():
                     index = ex.apply(
                         "+", ex.apply("*", index, ex.constant(cards[variable], 1)), ex.Var(np.array([variable]))
                     )
-                self._averaged |= {head + i: ex.lookup(points[..., i].ravel(), index) for i in range(mean.shape[1])}
+                self._averaged |= {head + i: ex.lookup(points[..., i].ravel(), index) for i in range(known.shape[-1])}
                 block = self.variables.block_of(head)
                 assert block is not None
                 is_far = (logs[logs > -np.inf] < -600).any()  # too small for a probability, but not for an energy
@@ -231,27 +238,20 @@ class _StandIns:
                 )
         return plates, cards
 
-    def _states(self, head: int, mean: Floats, cov: Floats) -> tuple[Floats, Floats]:
+    def _states(self, head: int, family: Family, cells: Floats, d: int) -> tuple[Floats, Floats]:
         """(k, m) log probabilities, and the (k, m, d) values at them."""
-        k, d = mean.shape
         cut = [i for i in range(d) if head + i in self.cuts]
-        degree = max(self.degrees.get(head + i, 0) for i in range(d))
-        if len(cut) > 1 or degree > (1 if cut else 3 if d > 1 else np.inf):
-            hint = "compare one component of a vector, or average a low polynomial; `sample` can do the rest"
-            raise Error(f"this use of {self.variables.name(head)} is not supported", None, hint)
-        if cut:
-            edges = np.array(sorted(self.cuts[head + cut[0]]))
-            inside = np.r_[-np.finfo(float).max, edges[:-1] / 2 + edges[1:] / 2, np.finfo(float).max]
-            self._compared[head + cut[0]] = ex.lookup(inside, ex.Var(np.array([head])))
-            sd = np.sqrt(cov[:, cut[0], cut[0], None])
-            logs, shifts = _intervals((np.r_[-np.inf, edges, np.inf] - mean[:, cut]) / sd)
-            return logs, mean[:, None] + shifts[..., None] * (cov[:, cut[0]] / sd)[:, None]
-        if d == 1:
-            nodes, weights = np.polynomial.hermite_e.hermegauss(degree // 2 + 1)
-            nodes, weights = nodes[:, None], weights / weights.sum()
-        else:
-            nodes, weights = np.sqrt(d) * np.concatenate([np.eye(d), -np.eye(d)]), np.full(2 * d, 1 / (2 * d))
-        return np.tile(np.log(weights), (k, 1)), mean[:, None] + nodes @ _root(cov).swapaxes(1, 2)
+        degree, cuts = (
+            max(self.degrees.get(head + i, 0) for i in range(d)),
+            sorted(self.cuts[head + cut[0]] if cut else ()),
+        )
+        if len(cut) > 1 or (states := family.discretised(cells, (cut or [0])[0], np.array(cuts), degree)) is None:
+            hint = "compare it, or one component, with a number, as in x > 1, or `expect` a polynomial that has a mean; `sample` can do the rest"
+            raise Error(
+                f"{self.variables.name(head)} is real, and this use of it is not supported", self._spans.get(head), hint
+            )
+        self._compared |= {head + i: ex.lookup(states.witnesses, ex.Var(np.array([head]))) for i in cut}
+        return states.logs, states.points
 
     def rewrite(self, expr: ex.Expr, standins: dict[int, ex.Expr] | None = None) -> ex.Expr:
         if isinstance(expr, ex.Var):
@@ -265,15 +265,3 @@ class _StandIns:
             return ex.merge(parts, places) if parts else expr
         inner = self._compared if self._sides(expr) else None
         return ex.rebuilt(expr, [self.rewrite(operand, inner) for operand in ex.operands(expr)])
-
-
-def _intervals(edges: Floats) -> tuple[Floats, Floats]:
-    """Between each pair of edges, a standard Gaussian's log probability and its mean; right far into either tail."""
-    from scipy.special import log_ndtr
-
-    low, high = edges[:, :-1], edges[:, 1:]
-    near, far = log_ndtr(np.where(low > 0, -low, high)), log_ndtr(np.where(low > 0, -high, low))
-    with np.errstate(all="ignore"):
-        logs = np.where(near > -np.inf, near + np.log(-np.expm1(far - near)), near)
-        rise = (np.exp(-low * low / 2 - logs) - np.exp(-high * high / 2 - logs)) / np.sqrt(2 * np.pi)
-    return logs, np.where(logs > -np.inf, rise, 0)

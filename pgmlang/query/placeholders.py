@@ -11,15 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pgmlang.elaborate import values
-from pgmlang.elaborate.evaluator import Evaluator
 from pgmlang.engines.approximate.driver import Resources
 from pgmlang.engines.exact.graph import joined_to
 from pgmlang.engines.exact.planner import Goal
 from pgmlang.errors import Error, listing
 from pgmlang.ir import evidence as ev
 from pgmlang.ir.arrays import NO_INTS, Bools, Floats, Ints, starts_of
-from pgmlang.ir.learned import LearnedTable
+from pgmlang.ir.learned import PLACEHOLDER_HINT, LearnedTable
 from pgmlang.ir.model import Kind, Plate, Variables
 from pgmlang.lower.budget import Budget, TooCostly
 from pgmlang.lower.conditioning import Posterior, Slice
@@ -27,31 +25,18 @@ from pgmlang.lower.network import ones
 from pgmlang.query.numeric import Measured
 from pgmlang.query.query import Query, Run
 from pgmlang.query.questions import ratio_of
-from pgmlang.syntax import tree
 
 _MOST_CHANCE = 0.01
 _MOST_SHARE = 0.1  # of the probability of an event that is asked for
-HINT = "fit more data; or declare a prior, such as `prior all ~ dirichlet(1)`, and fit with it"
 _ROUNDING = 1e-12
 _QUICK_OPERATIONS = 1e9  # worth an exact check of an answer by another method
-
-
-def row_name(variables: Variables, scope: Iterable[int], row: int) -> str:
-    *parents, child = scope
-    setting = variables.setting(parents, map(int, np.unravel_index(row, variables.cards[parents].tolist())))
-    return f"P({' | '.join(filter(None, [variables.name(child), ', '.join(setting)]))})"
 
 
 def listed(variables: Variables, tables: Iterable[LearnedTable]) -> str:
     """The tables' placeholders in words; empty if they have none."""
     rows = [(t.scope, row) for t in tables if t.placeholders is not None for row in np.flatnonzero(t.placeholders)]
-    names = [row_name(variables, scope, int(row)) for scope, row in rows[:3]]
+    names = [variables.row_name(scope, int(row)) for scope, row in rows[:3]]
     return listing(names + [f"{len(rows) - 3:,} more"] * (len(rows) > 3))
-
-
-def resting(subject: str) -> str:
-    """The note for a result over data."""
-    return f"{subject} on placeholders, for parent settings that the fit had no data for; {HINT}"
 
 
 def vet(
@@ -91,13 +76,13 @@ def _bearing(posterior: Posterior, evidence: ev.Evidence) -> list[_Masks]:
     is_child, is_open = marks(graph.child[factors]), marks(members(factors), posterior.targets) & ~walls
     is_unknown, is_needed = np.isnan(measured.known), marks(members(whole.needed(posterior.given)))
     is_measured = marks(network.variables.heads(np.flatnonzero(~is_unknown & ~measured.is_imposed)))
-    is_asked = marks(members(factors), network.variables.heads(posterior.reals[is_unknown[posterior.reals]]))
+    is_asked = marks(members(factors), network.variables.heads(posterior.numeric[is_unknown[posterior.numeric]]))
 
     found = []
     for plate in network.placeholders:
         parents, children = plate.scopes[:, :-1], plate.scopes[:, -1]
         bears = is_child[children]
-        if plate.kind is Kind.NORMAL:
+        if plate.kind is Kind.DENSITY:
             bears = is_asked[children] | is_measured[children] & (posterior.is_absolute | is_open[parents].any(axis=1))
         if bears.any():
             found.append(_Masks(plate, plate.scopes[bears], (is_needed | is_measured)[children[bears]]))
@@ -153,10 +138,10 @@ class _Passage:
             return f"the fit had no data for {name}; the chance of passing through it{others} is {chance}"
         beside = f", and the event's own is only {_percent(asked[worst])}" if found[worst] <= _MOST_CHANCE else ""
         message = f"this needs {name}, for which the fit had no data: the chance of passing through it{others}"
-        raise Error(f"{message} is {chance}{beside}", None, HINT)
+        raise Error(f"{message} is {chance}{beside}", None, PLACEHOLDER_HINT)
 
     def _name(self, entry: int) -> str:
-        return row_name(self.posterior.network.variables, self.scopes[self.table[entry]][1].tolist(), self.row[entry])
+        return self.posterior.network.variables.row_name(self.scopes[self.table[entry]][1].tolist(), self.row[entry])
 
     def _chances(self, whole: Slice, of_event: bool = False) -> Query:
         """Of each placeholder's setting."""
@@ -193,15 +178,6 @@ class _Passage:
 
         self.is_exact, why = False, "the chance of passing through a setting with no data is past the exact budget"
         return answer(QueryContext(inquiry, self.control, self.budget), self.method, {}, why).value
-
-
-def read_mask(evaluator: Evaluator, node: tree.Expr, table: LearnedTable) -> LearnedTable:
-    """The table, with the placeholders that a saved model gives it."""
-    marks = values.as_numbers(evaluator.constant(node, "the unseen settings"), node.span)
-    if marks.shape != table.values.shape[:-1] or not np.isin(marks.values, (0, 1)).all():
-        hint = "write lists with an axis for each parent, and 1 where a setting had no data or else 0"
-        raise Error("this does not mark the table's parent settings", node.span, hint)
-    return table._replace(placeholders=np.array(marks.values[0] > 0) if marks.values.any() else None)
 
 
 def _percent(chance: float) -> str:

@@ -99,10 +99,10 @@ def _holds(event: ev.Evidence) -> ex.Expr:
 
 
 def marginals(network: Network, evidence: ev.Evidence, targets: Ints, measured: numeric.Measured) -> Query:
-    """A real variable gets its mean and spread, from the belief over its parents."""
+    """A numeric variable gets its mean and spread, from the belief over its parents."""
     is_real = network.variables.dims[targets] > 0
-    discrete, families = targets[~is_real], measured.families(targets[is_real])
-    parents = np.concatenate([NO_INTS, *(scopes[:, :-1].ravel() for scopes, _, _ in families)])
+    discrete, leaves = targets[~is_real], measured.leaves(targets[is_real])
+    parents = np.concatenate([NO_INTS, *(scopes[:, :-1].ravel() for _, scopes, *_ in leaves)])
     posterior = Posterior(network, evidence, np.concatenate([discrete, parents]), numeric=targets[is_real])
 
     def read(outcome: Outcome) -> dict[str, dict[str, float]]:
@@ -112,10 +112,10 @@ def marginals(network: Network, evidence: ev.Evidence, targets: Ints, measured: 
 
     def runs(_: Budget) -> list[Run]:
         base = posterior.base
-        probed = base.plus([ones(scopes[:, :-1], base.graph.cards) for scopes, _, _ in families])
+        probed = base.plus([ones(scopes[:, :-1], base.graph.cards) for _, scopes, *_ in leaves])
         goal = Goal(beliefs=np.arange(len(base.usable), len(probed.usable)))
-        of_reals = [Run(probed, goal, parents, lambda outcome: measured.summaries(families, outcome.beliefs()))]
-        return [*(of_reals if families else []), Run(base, Goal(marginals=discrete), discrete, read)]
+        of_reals = [Run(probed, goal, parents, lambda outcome: measured.summaries(leaves, outcome.beliefs()))]
+        return [*(of_reals if leaves else []), Run(base, Goal(marginals=discrete), discrete, read)]
 
     answer_bytes = _BYTES_PER_ENTRY * float(network.graph.cards[targets].sum())
     return Query(posterior, runs, lambda found: reduce(operator.ior, found[::-1]), answer_bytes)
@@ -261,7 +261,7 @@ def samples(
     """
     variables = network.variables
     is_real = variables.dims[variables.declared] != 0
-    discrete, families = variables.declared[~is_real], measured.families(np.flatnonzero(variables.dims > 0))
+    discrete, leaves = variables.declared[~is_real], measured.leaves(np.flatnonzero(variables.dims > 0))
     posterior = Posterior(network, evidence, discrete, numeric=variables.declared[is_real])
     code = np.min_scalar_type(-int(variables.cards.max(initial=1)))
 
@@ -274,7 +274,7 @@ def samples(
             drawn = [np.empty((b.size, rows), float if b.domain.dims else code) for b in variables.blocks]
             first = 0
             for states in outcome.draws(rows, below, random):
-                numbers = measured.draw(families, states, random) if families else states
+                numbers = measured.draw(leaves, states, random) if leaves else states
                 for block, own in zip(variables.blocks, drawn, strict=True):
                     source = numbers if block.domain.dims else states
                     own[:, first : first + states.shape[1]] = source[block.first : block.first + block.size]

@@ -10,7 +10,6 @@ from pgmlang.elaborate.builder import Basis, ModelBuilder
 from pgmlang.errors import Span
 from pgmlang.ir.answer import Answer
 from pgmlang.ir.model import Plate
-from pgmlang.lower.layout import has_params
 from pgmlang.passes.complete import learned_params
 from pgmlang.query.query import Query
 from pgmlang.runtime.declared import Declared
@@ -31,9 +30,7 @@ def of_numbers(declared: Declared, unused: Collection[Span] = ()) -> list[Answer
     for basis in declared.builder.bases.values():
         if any(plate.span not in unused for plate in _plates(declared, basis)):
             answers.append(basis.answer)
-    if declared.builder.bases and any(
-        has_params(plate) and plate.span not in unused for plate in declared.model.plates
-    ):
+    if declared.builder.bases and any(plate.has_params and plate.span not in unused for plate in declared.model.plates):
         answers += of_params(declared)
     return answers
 
@@ -45,7 +42,7 @@ def of_query(declared: Declared, inquiry: Query) -> list[Answer]:
     posterior, plates = inquiry.posterior, inquiry.posterior.base.plates
     plate_of = np.repeat(np.arange(len(plates)), [len(plate.scopes) for plate in plates])
     used = [plates[at] for at in np.unique(plate_of[posterior.base.needed(posterior.targets)]).tolist()]
-    return of_numbers(declared, {p.span for p in plates} - {p.span for p in (*used, *posterior.network.normals)})
+    return of_numbers(declared, {p.span for p in plates} - {p.span for p in (*used, *posterior.network.densities)})
 
 
 def of_declarations(declared: Declared) -> list[Answer]:

@@ -5,28 +5,32 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from pgmlang.elaborate import values
 from pgmlang.elaborate.arguments import refuse_query_parts, require_count, split_options
 from pgmlang.elaborate.findings import Conditions, read_conditions
-from pgmlang.elaborate.values import Deferred, HorizonTooShort, Value
+from pgmlang.elaborate.values import Deferred, Value
 from pgmlang.elaborate.variables import read_data
 from pgmlang.engines.approximate.driver import Resources
 from pgmlang.errors import Error, did_you_mean, listing
 from pgmlang.execution.paths import expand_home
 from pgmlang.ir import evidence as ev
-from pgmlang.ir.answer import Answer, Given, collected
+from pgmlang.ir.answer import Answer, Given
 from pgmlang.ir.arrays import NO_INTS, Ints
 from pgmlang.ir.data import Data
+from pgmlang.ir.model import HorizonTooShort
 from pgmlang.lower.budget import INSISTED_OPERATIONS, Budget
 from pgmlang.lower.conditioning import NoValues, Posterior
+from pgmlang.lower.context import ModelContext
 from pgmlang.lower.network import Network
+from pgmlang.methods import METHODS, Option
 from pgmlang.query import placeholders
 from pgmlang.query.query import Query, Task
 from pgmlang.runtime import bases
+from pgmlang.runtime.declared import Declared
 from pgmlang.runtime.methods import answered
 from pgmlang.runtime.registry import BUILT_INS
 from pgmlang.runtime.tracing import Tracer
@@ -53,7 +57,7 @@ class Invocation:
         self.evaluator = evaluator.replacing(steps=self.runtime.state.steps)
         self.built_in = BUILT_INS[node.name.text]
         self.seed: tree.Expr | None = None  # given as the call's own option
-        self.fallbacks: list[Answer] = []  # the methods that have stood in for exact passes over data
+        self._rests_on_placeholders = False
         self._first_reading = len(evaluator.context.readings)
         self._given: Given | None = None
         self._standing: Given | None = None
@@ -76,11 +80,9 @@ class Invocation:
             assert found is None or isinstance(found, Answer)
             answer = found or Answer(None, is_inferred=False)
         inputs = self.take_arguments()
-        if answer.remark:
-            self.remark(answer.remark)
-        if self.fallbacks:
-            whole = collected(None, [answer, *self.fallbacks])
-            answer = answer._replace(method=whole.method, quality=whole.quality)
+        for note in answer.notes:
+            self.remark(note)
+        answer = answer._replace(quality="approximate") if self._rests_on_placeholders else answer
         if self._standing:
             answer = answer._replace(given=self._given, standing=self._standing)
             known = self.runtime.state.evidence_bases
@@ -89,7 +91,7 @@ class Invocation:
             inputs += bases.of_query(declared, inquiry) if inquiry else bases.of_numbers(declared)
         elif reads == "declarations":
             inputs += bases.of_declarations(declared)
-        answer = answer.built_on(inputs)._replace(remark=None)
+        answer = answer.built_on(inputs)._replace(notes=())
         return answer.without_fit() if reads == "declarations" or (inquiry and inquiry.task is Task.DRAWS) else answer
 
     def take_arguments(self) -> list[Answer]:
@@ -103,7 +105,7 @@ class Invocation:
         if posterior.network.placeholders and not self.runtime.is_check:
             evidence = (self._given[0] if self._given else ()) if evidence is None else evidence
             if note := placeholders.vet(posterior, evidence, self.method[0], self.control(is_own=True), self.budget):
-                self.fallbacks.append(Answer(None, quality="approximate"))
+                self._rests_on_placeholders = True
                 self.remark(note)
 
     def _at_full_length(self, read: Callable[[], T]) -> T:
@@ -167,6 +169,24 @@ class Invocation:
             f"{method.name.text}({', '.join(f'{name} = ...' for name in methods[method.name.text])})",
         )
         return method.name.text, options
+
+    def settings(self, topic: str) -> dict[str, Any]:
+        """The values of the options given to the method, less its seed."""
+        name, nodes = self.method
+        options = METHODS[topic][name].options if name else {}
+        return {key: self.option(node, options[key]) for key, node in nodes.items() if key != "seed"}
+
+    def option(self, node: tree.Expr, option: Option) -> Any:
+        if option.words:
+            return self.word(node, option.words)
+        number = self.number(node, option.what, option.low, option.high, option.is_whole)
+        return int(number) if option.is_whole else number
+
+    def context(self, declared: Declared | None = None) -> ModelContext:
+        """For running the model over data."""
+        declared, engine = declared or self.runtime.state.declared, self.runtime.engine
+        threads, progress = engine.planner.threads, self.runtime.progress
+        return ModelContext(declared.model, declared.learned, threads, self.budget, progress, engine.executor)
 
     @cached_property
     def budget(self) -> Budget:

@@ -19,7 +19,6 @@ from pgmlang.ir.answer import Answer, collected
 from pgmlang.ir.arrays import NO_INTS, Ints
 from pgmlang.ir.learned import Learned, LearnedEdges, LearnedTable
 from pgmlang.ir.model import Edges, Model, Plate
-from pgmlang.lower.layout import has_params
 from pgmlang.lower.network import Network, lower
 from pgmlang.passes.acyclic import require_acyclic
 from pgmlang.passes.complete import all_plates, current_tables, learned_params
@@ -131,7 +130,7 @@ class Declared:
         return bool(
             self.learned_tables
             or (self.learned.factors and self.free_scopes.intersection(self.learned.factors))
-            or (learned_params(self.model, self.learned) and any(map(has_params, self.model.plates)))
+            or (learned_params(self.model, self.learned) and any(plate.has_params for plate in self.model.plates))
         )
 
     @cached_property

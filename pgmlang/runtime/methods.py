@@ -15,7 +15,6 @@ from pgmlang.lower.budget import TooCostly, format_bytes
 from pgmlang.query.query import Planned, Query
 
 if TYPE_CHECKING:
-    from pgmlang.query.methods import reduced
     from pgmlang.query.methods.reduced import QueryContext
     from pgmlang.runtime.call import Invocation
 
@@ -82,11 +81,7 @@ def answered(call: Invocation, inquiry: Query) -> Answer:
 
     from pgmlang.query.methods.choosing import answer
 
-    return as_answer(answer(asking_of(call, inquiry), method, options, why))
-
-
-def as_answer(found: reduced.Answer) -> Answer:
-    return Answer(**found._asdict())
+    return answer(asking_of(call, inquiry), method, options, why)
 
 
 def _may_move(call: Invocation, inquiry: Query) -> bool:

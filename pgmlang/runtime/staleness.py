@@ -8,11 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from pgmlang.elaborate.params import ALL_DISCRETE, ALL_REAL
 from pgmlang.errors import Span
 from pgmlang.ir.learned import Learned
-from pgmlang.ir.model import Circuit, Model, Plate, Prior
-from pgmlang.lower.layout import has_params
+from pgmlang.ir.model import Circuit, Model, Plate, Site, TablePrior
 from pgmlang.passes.complete import current_tables, learned_params
 
 
@@ -21,7 +19,7 @@ def change_since_fit(old: Model, new: Model, learned: Learned, method: str) -> t
 
     To add to a model, or to write a table in a learned one's place, leaves the fit as it is.
     """
-    return next(_changes(old, new, learned, is_counted=method == "counts"), None)
+    return next(_changes(old, new, learned, is_counted=method in ("counts", "newton")), None)
 
 
 def _changes(old: Model, new: Model, learned: Learned, is_counted: bool) -> Iterator[tuple[str, Span]]:
@@ -39,7 +37,7 @@ def _changes(old: Model, new: Model, learned: Learned, is_counted: bool) -> Iter
     for plate in new.plates:
         plates.setdefault(plate.scopes.tobytes(), []).append(plate)
     for plate in old.plates:
-        matters = not is_counted or plate.is_function or has_params(plate)
+        matters = not is_counted or plate.is_function or plate.has_params
         if matters and not any(_same(plate, other) for other in plates.get(plate.scopes.tobytes(), ())):
             yield (
                 f"the table of {name(int(plate.scopes[0, -1]))}" if plate.kind.has_child else "a factor or an energy",
@@ -52,10 +50,8 @@ def _changes(old: Model, new: Model, learned: Learned, is_counted: bool) -> Iter
             yield f"the shape of the table of {name(child)}", block.span
 
 
-def _prior(model: Model, key: int | str) -> Prior | None:
-    if key in model.priors or isinstance(key, str):
-        return model.priors.get(key)
-    return model.priors.get(ALL_REAL if model.variables.dims[key] else ALL_DISCRETE)
+def _prior(model: Model, key: int | str) -> Site | TablePrior | None:
+    return model.sites.get(key) if isinstance(key, str) else model.prior_of(key)
 
 
 def _same(a: Any, b: Any) -> bool:

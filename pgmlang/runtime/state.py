@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pgmlang.elaborate.values import STEP_SHIFT, is_plain
+from pgmlang.elaborate.values import is_plain
 from pgmlang.engines.exact.planner import Planner
 from pgmlang.errors import Span, listing
 from pgmlang.execution.executor import Executor
@@ -18,6 +18,7 @@ from pgmlang.ir import evidence as ev
 from pgmlang.ir.answer import Answer
 from pgmlang.ir.evidence import Evidence
 from pgmlang.ir.learned import Learned
+from pgmlang.ir.model import STEP_SHIFT
 from pgmlang.lower.budget import Budget
 from pgmlang.runtime.declared import Declared
 from pgmlang.syntax import tree

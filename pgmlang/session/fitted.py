@@ -13,7 +13,6 @@ from pgmlang.ir.domain import Domain
 from pgmlang.ir.learned import Learned, LearnedEdges, LearnedParam, LearnedTable
 from pgmlang.ir.model import Kind
 from pgmlang.passes.complete import learned_params, learned_table
-from pgmlang.query import placeholders
 from pgmlang.runtime.declared import Declared
 from pgmlang.runtime.marks import mark_on
 from pgmlang.syntax import tree
@@ -74,18 +73,32 @@ def _numbers(statement: tree.Fitted, evaluator: Evaluator, declared: Declared) -
             "these are not the variable's parents", target.span, "list them as its edges or its table do, in that order"
         )
     if call == "P":
-        cells = weights.table(evaluator, node)[0].values
+        written = weights.table(evaluator, node)[0]
+        if written.family != plate.family:
+            raise Error(
+                f"this table is a {plate.family}", node.value.span, "to change its family, write the table itself"
+            )
+        cells = written.values
         if not isinstance(cells, np.ndarray):
             raise Error("a fitted table is written out in numbers", node.value.span, _USAGE)
-        table = LearnedTable(scope, cells[0], None, None if plate.values is None else plate.span)
+        table = LearnedTable(scope, cells[0], None, None if plate.values is None else plate.span, family=plate.family)
     elif (known := learned_table(plate, member, learned)) is None:
         raise Error("this follows its fitted table", target.span, "put fitted P(...) = ... before it")
     elif call == "unseen":
-        table = placeholders.read_mask(evaluator, node.value, known)
+        table = _with_placeholders(evaluator, node.value, known)
     else:
         axes = params.table_axes(declared.model.variables, list(scope), "normal_wishart")
         table = known._replace(posterior=params.read_posterior(evaluator, node.value, axes))
     return learned._replace(tables={**learned.tables, scope[-1]: table})
+
+
+def _with_placeholders(evaluator: Evaluator, node: tree.Expr, table: LearnedTable) -> LearnedTable:
+    """The table, with the placeholders that a saved model gives it."""
+    marks = values.as_numbers(evaluator.constant(node, "the unseen settings"), node.span)
+    if marks.shape != table.values.shape[:-1] or not np.isin(marks.values, (0, 1)).all():
+        hint = "write lists with an axis for each parent, and 1 where a setting had no data or else 0"
+        raise Error("this does not mark the table's parent settings", node.span, hint)
+    return table._replace(placeholders=np.array(marks.values[0] > 0) if marks.values.any() else None)
 
 
 def _param_posterior(evaluator: Evaluator, declared: Declared, target: tree.Call, node: tree.Expr) -> Learned:

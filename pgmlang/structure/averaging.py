@@ -8,8 +8,8 @@ import numpy as np
 
 from pgmlang.engines.approximate.driver import Unreliable
 from pgmlang.errors import Error
+from pgmlang.ir.answer import Answer
 from pgmlang.ir.arrays import Floats
-from pgmlang.query.methods.reduced import Answer
 from pgmlang.structure import families, incomplete, mcmc, posterior
 from pgmlang.structure.incomplete import Judge
 from pgmlang.structure.learning import Learner, Search
@@ -100,7 +100,7 @@ class Averager:
 
         def impute(dag: Dag, given: ScoredData | None) -> tuple[Scorer, float]:
             imputed, work = self.fits.imputed(dag, self.effort.random, given), self.fits.imputing_work()
-            return Scorer(imputed, self.nodes.rules("log_marginal", learner.total), learner.bench.threads), work
+            return Scorer(imputed, self.nodes.rules("log_marginal", learner.total), learner.context.threads), work
 
         judge = Judge(lambda dag: self.fits.score(dag, "log_marginal"))
         holes = mcmc.Holes(impute, judge, float(slowness))

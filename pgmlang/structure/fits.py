@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from math import log
 from typing import Any
 
 import numpy as np
 
-from pgmlang.density.scoring import Bench
-from pgmlang.elaborate.params import ALL_DISCRETE
+from pgmlang.density.choice import as_tables
+from pgmlang.density.tables import TableMarginalizer
 from pgmlang.fit import driver
-from pgmlang.fit.em.run import EMOptions
 from pgmlang.ir.arrays import Ints
 from pgmlang.ir.learned import Learned
-from pgmlang.ir.model import FIRST, Edges, Model, Prior
+from pgmlang.ir.model import ALL_DISCRETE, FIRST, Edges, Model, TablePrior
 from pgmlang.ir.rows import Rows
+from pgmlang.lower.context import FitOptions, ModelContext
 from pgmlang.lower.encoding import EncodedData
-from pgmlang.lower.layout import Layout, Wish
 from pgmlang.lower.network import NOWHERE
 from pgmlang.structure.nodes import Edge, Nodes, arcs_of
 from pgmlang.structure.observed import Network
@@ -37,16 +35,14 @@ def criteria(loglik: float, parameters: int, total: float) -> dict[str, Any]:
 class Fits:
     """By `fit`, which takes any model. A score comes with about the nanoseconds that it took."""
 
-    def __init__(
-        self, bench: Bench, coded: EncodedData, nodes: Nodes, seed: int, progress: Callable[[str], None]
-    ) -> None:
-        self.bench, self.coded, self.nodes, self.seed, self.progress = bench, coded.counted(), nodes, seed, progress
-        self.total = float(coded.rows.weights.sum())
+    def __init__(self, context: ModelContext, encoded: EncodedData, nodes: Nodes, seed: int) -> None:
+        self.context, self.encoded, self.nodes, self.seed = context, encoded.counted(), nodes, seed
+        self.total = float(encoded.rows.weights.sum())
         self._latest: ScoredData | None = None
 
     def _split(self, most: float) -> Rows:
         """Outside time, a row with holes as several of at most this weight, so that their holes are drawn apart."""
-        rows, columns = self.coded.rows, self.coded.column_of[self.nodes.ids[~self.nodes.is_real]]
+        rows, columns = self.encoded.rows, self.encoded.column_of[self.nodes.ids[~self.nodes.is_real]]
         if not rows.is_first.all():
             return rows
         weights = rows.weights * ((rows.codes < 0).any(axis=0) | (columns < 0).any())
@@ -58,39 +54,36 @@ class Fits:
         rows = self._split(1)
         return bool(rows.weights[(rows.codes < 0).any(axis=0)].max(initial=0) <= 1)
 
-    def _all_free(self, arcs: set[Edge]) -> Bench:
+    def _all_free(self, arcs: set[Edge]) -> ModelContext:
         """The model with these edges, and with no table but its functions'."""
-        model, pairs = self.bench.model, np.array(sorted(arcs), np.int64).reshape(-1, 2)
+        model, pairs = self.context.model, np.array(sorted(arcs), np.int64).reshape(-1, 2)
         plates = tuple(plate for plate in model.plates if plate.is_function)
-        priors = {ALL_DISCRETE: Prior("bdeu", np.ones(()), NOWHERE), **model.priors}
+        priors = {ALL_DISCRETE: TablePrior("bdeu", np.ones(()), NOWHERE), **model.priors}
         model = Model(model.variables, plates, (Edges(pairs, NOWHERE),), priors=priors)
-        return self.bench._replace(model=model, learned=Learned(), remark=lambda _: None)
+        return self.context._replace(model=model, learned=Learned())
 
     def _arcs(self, dag: Dag) -> set[Edge]:
         """With those of first steps, which no node stands for."""
         return self.nodes.arcs(dag) | {
-            (a, b) for a, b in arcs_of(self.bench.model) if self.nodes.steps.copy[b] == FIRST
+            (a, b) for a, b in arcs_of(self.context.model) if self.nodes.steps.copy[b] == FIRST
         }
 
-    def _fitted(self, bench: Bench, estimate: str, **settings: Any) -> driver.Fitted:
-        told = EMOptions(
-            on_iteration=lambda steps, _: self.progress(f"fitting the graph: iteration {steps:,}"), **settings
-        )
-        request = driver.Request(
-            estimate, None, Wish((), False), told, lambda: np.random.default_rng([self.seed, 0, 1])
-        )
-        return driver.fit(bench, self.coded, request, diagnoses=False)
+    def _fitted(self, context: ModelContext, estimate: str, **settings: Any) -> driver.FitResult:
+        options = FitOptions(estimate, None, settings | {"e_step": "exact"}, seed=self.seed)
+        return driver.fit(context, self.encoded, options, diagnoses=False)
 
     def report(self, arcs: set[Edge]) -> dict[str, Any]:
-        best, bayes = (self._fitted(self._all_free(arcs), own, tolerance=1e-7).report for own in ("mle", "bayes"))
+        best, bayes = (self._fitted(self._all_free(arcs), own, tolerance=1e-7).answer.value for own in ("mle", "bayes"))
         return {"log_marginal": bayes["log_marginal"]} | criteria(best["loglik"], best["parameters"], self.total)
 
     def score(self, dag: Dag, by: str) -> tuple[float, float]:
         """Higher is better, so it is half of BIC or AIC, negated."""
         is_marginal = by == "log_marginal"
-        report = self._fitted(self._all_free(self._arcs(dag)), "bayes" if is_marginal else "mle", tolerance=1e-7).report
+        report = self._fitted(
+            self._all_free(self._arcs(dag)), "bayes" if is_marginal else "mle", tolerance=1e-7
+        ).answer.value
         passes = (10 + report["iterations"]) * (1 + report.get("starts", {}).get("tried", 0) / 4)
-        return report[by] if is_marginal else -report[by] / 2, passes * (1e6 + 40 * self.coded.rows.size * len(dag))
+        return report[by] if is_marginal else -report[by] / 2, passes * (1e6 + 40 * self.encoded.rows.size * len(dag))
 
     def evidence(self, dag: Dag) -> tuple[float, float]:
         """The nearest that it can come to the log marginal likelihood."""
@@ -98,13 +91,14 @@ class Fits:
 
     def _drawn(self, dag: Dag, rows: Rows, count: int, random: np.random.Generator, given: ScoredData | None) -> Ints:
         """(variables, count, n), by id."""
-        bench, nodes = self._all_free(self._arcs(dag)), self.nodes
-        learned = self._fitted(bench, "bayes", iterations=200, tolerance=1e-5).learned
+        context, nodes = self._all_free(self._arcs(dag)), self.nodes
+        learned = self._fitted(context, "bayes", iterations=200, tolerance=1e-5).learned
         discrete = np.unique(nodes.steps.now[nodes.ids[~nodes.is_real]]).tolist()
-        layout = Layout(bench.model, learned, self.coded, bench.budget, seeds=discrete)
-        codes = np.zeros((len(bench.model.variables.cards), count, rows.size), np.int16)
-        numbers = layout.problem.numbers(layout.problem.cells)
-        codes[discrete] = bench.engine(layout, rows).drawn(numbers, discrete, count, random)
+        present = as_tables(context._replace(learned=learned), self.encoded, seeds=discrete)
+        assert isinstance(present.marginalizer, TableMarginalizer)
+        codes = np.zeros((len(context.model.variables.cards), count, rows.size), np.int16)
+        potentials = present.layout.parameters.potentials(present.present_logs())
+        codes[discrete] = present.marginalizer.engine_for(rows).drawn(potentials, discrete, count, random)
         return codes  # type: ignore[return-value]
 
     def _filled(
@@ -112,7 +106,7 @@ class Fits:
     ) -> ScoredData:
         codes = self._drawn(dag, rows, count, random, given)
         repeated = rows._replace(weights=rows.weights / count).take(np.tile(np.arange(rows.size), count))
-        return self.nodes.table(self.coded, repeated, codes.reshape(len(codes), -1))
+        return self.nodes.table(self.encoded, repeated, codes.reshape(len(codes), -1))
 
     def completed(self, dag: Dag, random: np.random.Generator, share: float) -> ScoredData:
         """Each row several times, its holes drawn from their posterior under the fitted graph: expected counts."""
@@ -135,16 +129,16 @@ class TableFits(Fits):
     _best = -np.inf  # of the scores so far
 
     @staticmethod
-    def suits(coded: EncodedData, nodes: Nodes) -> bool:
-        is_plain = not (nodes.is_real.any() or nodes.functions or nodes.has_row_priors() or coded.parts)
-        is_latent = coded.holes()[nodes.ids] >= coded.rows.weights.sum()  # that takes many starts
+    def suits(encoded: EncodedData, nodes: Nodes) -> bool:
+        is_plain = not (nodes.is_real.any() or nodes.functions or nodes.has_row_priors() or encoded.parts)
+        is_latent = encoded.holes()[nodes.ids] >= encoded.rows.weights.sum()  # that takes many starts
         return is_plain and not nodes.model.variables.has_time and not is_latent.any()
 
     def _network(self, dag: Dag, rows: Rows | None = None) -> Network:
-        rows, nodes, bench = rows or self.coded.rows, self.nodes, self.bench
-        rows = rows._replace(codes=rows.codes[self.coded.column_of[nodes.ids]])
+        rows, nodes, context = rows or self.encoded.rows, self.nodes, self.context
+        rows = rows._replace(codes=rows.codes[self.encoded.column_of[nodes.ids]])
         rules = nodes.rules("log_marginal", self.total)
-        return Network(nodes.cards, dag, rules, rows, bench.threads, bench.budget.require)
+        return Network(nodes.cards, dag, rules, rows, context.threads, context.budget.require)
 
     def report(self, arcs: set[Edge]) -> dict[str, Any]:
         network = self._network(tuple(self.nodes.parents(arcs)))
@@ -170,6 +164,6 @@ class TableFits(Fits):
     def _drawn(self, dag: Dag, rows: Rows, count: int, random: np.random.Generator, given: ScoredData | None) -> Ints:
         network = self._network(dag, rows)
         counts = network.counted(given.codes, given.weights) if given else self._network(dag).counts(_ROUGH)
-        codes = np.zeros((len(self.bench.model.variables.cards), count, rows.size), np.int16)
+        codes = np.zeros((len(self.context.model.variables.cards), count, rows.size), np.int16)
         codes[self.nodes.ids] = network.drawn(counts, count, random, is_sampled=given is not None)
         return codes  # type: ignore[return-value]

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from copy import copy
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pgmlang.density.scoring import Bench
 from pgmlang.errors import Error, listing
 from pgmlang.execution.checkpoint import NO_JOURNAL
 from pgmlang.execution.executor import quiet
-from pgmlang.fit import driver
+from pgmlang.fit.problem import prepared
+from pgmlang.ir.answer import Answer
 from pgmlang.ir.arrays import Ints
 from pgmlang.ir.data import Data
 from pgmlang.ir.model import FIRST
+from pgmlang.lower.context import ModelContext
 from pgmlang.lower.encoding import EncodedData
-from pgmlang.query.methods.reduced import Answer
 from pgmlang.structure import incomplete
 from pgmlang.structure.available import Available
 from pgmlang.structure.counting import ScoreRule
@@ -46,37 +46,42 @@ class Search(NamedTuple):
 
 
 class Learner:
-    """`bench.model` holds the declared edges, and those learned before only if they are to be scored."""
+    """`context.model` holds the declared edges, and those learned before only if they are to be scored."""
 
-    def __init__(self, bench: Bench, coded: EncodedData, progress: Callable[[str], None]) -> None:
-        self.bench, self.model, self.progress, self.nodes = bench, bench.model, progress, Nodes(bench.model)
-        self.coded = driver.prepared(bench, coded, merges=False)
-        self.nodes.require_few_states(self.coded, bench.budget)
+    def __init__(self, context: ModelContext, encoded: EncodedData) -> None:
+        self.context, self.model, self.progress, self.nodes = (
+            context,
+            context.model,
+            context.progress,
+            Nodes(context.model),
+        )
+        self.encoded = prepared(context, encoded, merges=False)
+        self.nodes.require_few_states(self.encoded, context.budget)
         self.total, holes = (
-            float(self.coded.rows.weights.sum()),
-            self.coded.holes()[self.nodes.steps.now[self.nodes.ids]],
+            float(self.encoded.rows.weights.sum()),
+            self.encoded.holes()[self.nodes.steps.now[self.nodes.ids]],
         )
         self.has_holes, self.is_exact = (
             bool(holes[~self.nodes.is_real].any()),
-            not np.isnan(self.coded.rows.reals).any(),
+            not np.isnan(self.encoded.rows.reals).any(),
         )
         self.is_exact &= not self.has_holes
 
     @cached_property
     def table(self) -> ScoredData:
-        return self.nodes.table(self.coded, self.coded.rows)
+        return self.nodes.table(self.encoded, self.encoded.rows)
 
     def scorer(self, table: ScoredData, by: str) -> Scorer:
-        return Scorer(table, self.nodes.rules(by, self.total), self.bench.threads, self.bench.journal)
+        return Scorer(table, self.nodes.rules(by, self.total), self.context.threads, self.context.checkpoint)
 
     def fits(self, seed: int) -> Fits:
-        kind = TableFits if self.has_holes and TableFits.suits(self.coded, self.nodes) else Fits
-        return kind(self.bench._replace(journal=NO_JOURNAL), self.coded, self.nodes, seed, self.progress)
+        kind = TableFits if self.has_holes and TableFits.suits(self.encoded, self.nodes) else Fits
+        return kind(self.context._replace(checkpoint=NO_JOURNAL), self.encoded, self.nodes, seed)
 
     def score(self, arcs: set[Edge], seed: int, scorer: Scorer | None = None) -> dict[str, Any]:
         nodes, parents = self.nodes, self.nodes.parents(arcs)
         has_own_first = any(nodes.steps.copy[child] == FIRST for _, child in arcs)
-        if not self.is_exact or nodes.has_row_priors() or nodes.functions or has_own_first or self.coded.parts:
+        if not self.is_exact or nodes.has_row_priors() or nodes.functions or has_own_first or self.encoded.parts:
             return self.fits(seed).report(arcs)
         scorer, rules = scorer or self.scorer(self.table, "bic"), nodes.rules("log_marginal", self.total)
         own = [(child, own) for child, own in enumerate(parents) if not scorer.table.is_lag[child]]
@@ -88,7 +93,7 @@ class Learner:
         return {"log_marginal": marginal} | criteria(loglik, count, self.total)
 
     def available(self, by: str) -> Scorer:
-        return Available(self.table, self.nodes.rules(by, self.total), self.bench.threads)
+        return Available(self.table, self.nodes.rules(by, self.total), self.context.threads)
 
     def find(self, search: Search, space: Space, share: float = 1) -> tuple[Graph, float | None]:
         """With the gap of a bound, if the search has one."""
@@ -113,7 +118,7 @@ class Learner:
         is_shared = search.by != "log_marginal" and self.nodes.scores_classes(search.by)
         key = incomplete.equivalence_class if is_shared else tuple
         best = incomplete.structural_em(
-            Judge(judged, key, self.bench.journal),
+            Judge(judged, key, self.context.checkpoint),
             available,
             lambda dag: self.scorer(fits.completed(dag, random, share), search.by),
             lambda graph: run(graph, _ROUND_SHARE, _TIMED_ROUNDS)[0],
@@ -127,27 +132,27 @@ class Learner:
         declared = arcs_of(self.model)
         graph, gap = self.find(search, self.nodes.space(declared, search.most_parents))
         arcs = self.nodes.arcs(graph.parents) | declared
-        self._remark_on_idle(graph, declared)
         report = self.score(arcs, search.seed, graph.scorer if self.is_exact else None)
         is_optimal = gap == 0 and self.is_exact
         report |= {"edges": edge_names(self.model, arcs), "cpdag": edge_names(self.model, *class_of(self.model, arcs))}
         report |= {"optimal": is_optimal} | ({} if gap is None else {"gap": gap * (1 + (search.by != "log_marginal"))})
-        return Answer(report, search.method, "exact" if is_optimal else "approximate", {}), arcs - declared
+        quality, notes = "exact" if is_optimal else "approximate", tuple(self._notes(graph, declared))
+        return Answer(report, search.method, quality, notes=notes), arcs - declared
 
-    def _remark_on_idle(self, graph: Graph, declared: set[Edge]) -> None:
-        """Says what the search could not have found."""
-        nodes, variables, remark = self.nodes, self.model.variables, self.bench.remark
+    def _notes(self, graph: Graph, declared: set[Edge]) -> Iterator[str]:
+        """On what the search could not have found."""
+        nodes, variables = self.nodes, self.model.variables
         if len(nodes.ids) > 1 and not graph.space.allowed.any():
-            remark("no edge can be added: a written table keeps its parents, so declare only the variables")
+            yield "no edge can be added: a written table keeps its parents, so declare only the variables"
         elif nodes.is_real.sum() > 1:
-            remark("a real variable can have no children, so no edge is sought between two of them")
+            yield "a real variable can have no children, so no edge is sought between two of them"
         joined = {variable for edge in declared for variable in edge}
         if alone := [block.name for block in variables.blocks if block.latent and joined.isdisjoint(block.ids)]:
-            remark(f"no edge is likely to be found for the latent {listing(alone)}: declare some to start from")
+            yield f"no edge is likely to be found for the latent {listing(alone)}: declare some to start from"
 
     def bootstrap(self, search: Search, count: int, random: np.random.Generator) -> Answer:
         """An edge that neither a replicate's class nor the declarations direct counts half each way."""
-        rows, executor = self.coded.rows, self.bench.executor
+        rows, executor = self.encoded.rows, self.context.executor
         if (rows.weights % 1).any():
             raise Error(
                 "a bootstrap draws individuals, so it cannot take fractional weights", None, "use whole weights"
@@ -163,13 +168,13 @@ class Learner:
             [*rows.reals[:, rows.is_first], *rows.codes[np.argsort(self._column_names())][:, rows.is_first]]
         )
 
-        # Only the coded rows go to the replicates.
+        # Only the encoded rows go to the replicates.
         learner = copy(self)
-        learner.bench, learner.progress = self.bench.portable()._replace(threads=1), quiet
-        learner.coded = self.coded._replace(data=Data((), 0))
+        learner.context, learner.progress = self.context.portable()._replace(threads=1), quiet
+        learner.encoded = self.encoded._replace(data=Data((), 0))
         seeds, shares = random.integers(2**62, size=count).tolist(), dict[Edge, float]()
         replicates = executor.map(
-            _replicate, seeds, executor.shared(learner), search, executor.shared(order), threads=self.bench.threads
+            _replicate, seeds, executor.shared(learner), search, executor.shared(order), threads=self.context.threads
         )
         for done, (sure, unsure) in enumerate(replicates, 1):
             for edge in [*sure, *sure, *unsure, *((b, a) for a, b in unsure)]:
@@ -180,8 +185,10 @@ class Learner:
         return Answer(value, search.method, "estimate", {"replicates": count}, errors)
 
     def _column_names(self) -> list[str]:
-        coded = self.coded
-        return [self.model.variables.name(v) for v in np.flatnonzero((coded.column_of >= 0) & ~coded.is_real).tolist()]
+        encoded = self.encoded
+        return [
+            self.model.variables.name(v) for v in np.flatnonzero((encoded.column_of >= 0) & ~encoded.is_real).tolist()
+        ]
 
     def by_name(self, numbers: Mapping[Edge, float]) -> dict[str, float]:
         named = {edge_names(self.model, [edge])[0]: float(number) for edge, number in numbers.items()}
@@ -190,11 +197,11 @@ class Learner:
 
 def _replicate(seed: int, whole: Learner, search: Search, order: Ints) -> tuple[set[Edge], set[Edge]]:
     """The class of the graph learned from individuals drawn again."""
-    rows = whole.coded.rows
+    rows = whole.encoded.rows
     sizes = rows.weights[rows.is_first]
     drawn = np.empty(len(sizes))
     drawn[order] = np.random.default_rng(seed).multinomial(int(sizes.sum()), sizes[order] / sizes.sum())
-    learner = Learner(whole.bench, whole.coded._replace(rows=rows._replace(weights=drawn[rows.series_of()])), quiet)
+    learner = Learner(whole.context, whole.encoded._replace(rows=rows._replace(weights=drawn[rows.series_of()])))
     space = learner.nodes.space(arcs_of(whole.model), search.most_parents)
     graph, _ = learner.find(search._replace(seed=seed), space, _BOOTSTRAP_SHARE)
     arcs, number = learner.nodes.arcs(graph.parents), learner.nodes.number

@@ -9,11 +9,11 @@ from math import log, prod
 import numpy as np
 
 from pgmlang import limits
-from pgmlang.elaborate.params import ALL_DISCRETE, ALL_REAL, normal_wishart_for
 from pgmlang.engines.exact.planner import Cost
 from pgmlang.errors import Error
+from pgmlang.families.normal_wishart import for_components
 from pgmlang.ir.arrays import Floats, Ints
-from pgmlang.ir.model import BEFORE, FIRST, NOW, Model, Prior
+from pgmlang.ir.model import BEFORE, FIRST, NOW, Model, TablePrior
 from pgmlang.ir.rows import Rows
 from pgmlang.lower.budget import Budget
 from pgmlang.lower.encoding import EncodedData
@@ -60,6 +60,13 @@ class Nodes:
         for span in [p.span for p in model.plates if not p.kind.has_child][:1] + [edges.span for edges in model.links]:
             hint = "scores and searches are for directed models; `fit` learns a factor, and `loglik` judges it"
             raise Error("this model has an undirected edge, a factor or an energy", None, hint).note("it is here", span)
+        for block in model.variables.blocks:
+            if block.domain.support not in ("", "real"):
+                hint = "give it states, or declare it real; or compare graphs by `fit`, whose report has bic"
+                error = Error(
+                    f"scores and searches take states and real numbers, and {block.name} is neither", None, hint
+                )
+                raise error.note("it is declared here", block.span)
         self.model, self.steps, variables = model, Steps(model.variables), model.variables
         heads = variables.declared[variables.dims[variables.declared] >= 0]
         is_lagged = (self.steps.copy == BEFORE) & (variables.dims == 0)
@@ -107,13 +114,12 @@ class Nodes:
             for child, own in enumerate(self.parents(declared)):
                 fixed[child, list(own)] = True
             written = [v for plate in model.plates for v in plate.scopes[:, -1].tolist()]
-            written += [v for v, prior in model.priors.items() if isinstance(v, int) and prior.parents is not None]
+            written += [v for v, prior in model.priors.items() if v is not None and prior.parents is not None]
             allowed[np.isin(self.ids, self.steps.now[written]) & (self.copy != BEFORE)] = False
         return Space(allowed, fixed, size if most_parents is None else most_parents)
 
-    def _prior(self, node: int) -> Prior | None:
-        priors = self.model.priors
-        return priors.get(int(self.ids[node])) or priors.get(ALL_REAL if self.is_real[node] else ALL_DISCRETE)
+    def _prior(self, node: int) -> TablePrior | None:
+        return self.model.prior_of(int(self.ids[node]))
 
     def has_row_priors(self) -> bool:
         """Whether a prior gives each setting of some parents its own numbers."""
@@ -141,10 +147,10 @@ class Nodes:
     def _leaf_prior(self, node: int, d: int) -> Floats | None:
         if (prior := self._prior(node)) is None or prior.parents:
             return None
-        return normal_wishart_for(prior.numbers, d)
+        return for_components(prior.numbers, d)
 
-    def require_few_states(self, coded: EncodedData, budget: Budget) -> None:
-        total = coded.rows.weights.sum()
+    def require_few_states(self, encoded: EncodedData, budget: Budget) -> None:
+        total = encoded.rows.weights.sum()
         limits.require(total, limits.SEARCHED_WEIGHT, "rows by weight", None, "scale the weights down")
         for node in np.flatnonzero(
             (self.cards > limits.SEARCHED_STATES) | ((self.cards > 50) & (2 * self.cards > total))
@@ -153,12 +159,12 @@ class Nodes:
             raise Error(
                 f"{self.name(node)} has {self.cards[node]:,} states, too many to count in {total:,.0f} rows", None, hint
             )
-        budget.require(Cost(0, float(coded.rows.size * (self.cards.sum() + 64 + 2 * len(self.cards)))), "counting")
+        budget.require(Cost(0, float(encoded.rows.size * (self.cards.sum() + 64 + 2 * len(self.cards)))), "counting")
 
-    def table(self, coded: EncodedData, rows: Rows, codes: Ints | None = None) -> ScoredData:
+    def table(self, encoded: EncodedData, rows: Rows, codes: Ints | None = None) -> ScoredData:
         """`codes` are by id, and fill the holes of `rows`."""
         now = self.steps.now[self.ids]
-        columns = np.where(self.is_real, -1, coded.column_of[now])
+        columns = np.where(self.is_real, -1, encoded.column_of[now])
         if codes is None:
             codes = rows.codes[columns] if len(rows.codes) else np.zeros((len(now), rows.size), np.int8)
             codes[columns < 0] = -1
@@ -168,7 +174,7 @@ class Nodes:
         codes[is_lag] = np.where(rows.is_first, 0, np.roll(codes[is_lag], 1, axis=1))
         leaves = {}
         for node in np.flatnonzero(self.is_real).tolist():
-            first, d = coded.column_of[self.ids[node]], int(self.model.variables.dims[self.ids[node]])
+            first, d = encoded.column_of[self.ids[node]], int(self.model.variables.dims[self.ids[node]])
             leaves[node] = NumericNode(values := rows.reals[first : first + d].T, self._leaf_prior(node, d))
             if not (whole := values[~np.isnan(values).any(axis=1)]).size or not whole.std(axis=0).all():
                 raise Error(f"{self.name(node)} never varies in this data", None, "leave it out, or make it discrete")

@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pgmlang.engines.rows.model import Normals
 from pgmlang.execution.checkpoint import NO_JOURNAL, Journal
 from pgmlang.execution.workers import share
-from pgmlang.families import normal_wishart
-from pgmlang.families.normal_wishart import NormalWishart, Spread
-from pgmlang.ir.arrays import Bools, Floats, Ints
-from pgmlang.ir.rows import Rows
-from pgmlang.lower.problem import Moments, outer
+from pgmlang.families import normal_moments
+from pgmlang.families.normal_moments import ColumnScale
+from pgmlang.families.normal_wishart import NormalWishart
+from pgmlang.ir.arrays import Bools, Floats, Ints, outer
+from pgmlang.ir.rows import Moments, Normals, Rows
 from pgmlang.structure.counting import MOST_CELLS, Counts, ScoreRule, neighbourhood
 
 Parents = tuple[int, ...]  # sorted
@@ -170,7 +169,7 @@ class Scorer:
         )
         keys, weights, d = np.unique(keys, return_inverse=True)[1], table.weights[at], values.shape[1]
         centre = np.average(values[is_whole], axis=0, weights=table.weights[is_whole])
-        spread = Spread(
+        spread = ColumnScale(
             centre, np.sqrt(np.average((values[is_whole] - centre) ** 2, axis=0, weights=table.weights[is_whole]))
         )
         totals = np.bincount(keys, weights).astype(float)
@@ -183,8 +182,8 @@ class Scorer:
         if len(rule.counts):
             before = NormalWishart.prior(prior, len(totals), spread)
             return before.log_evidence(before.updated(moments))
-        if rule.penalty and parents and normal_wishart.has_collapsed(moments, spread):  # it would score without limit
+        if rule.penalty and parents and normal_moments.has_collapsed(moments, spread):  # it would score without limit
             return -np.inf
-        cov = normal_wishart.floored(moments.cov, spread)[0]
-        loglik = normal_wishart.expected_log_density(moments, Normals(mean, cov, np.zeros(len(totals))))
+        cov = normal_moments.floored(moments.cov, spread)[0]
+        loglik = normal_moments.expected_log_density(moments, Normals(mean, cov, np.zeros(len(totals))))
         return float(loglik - rule.penalty * settings * d * (d + 3) / 2)

@@ -1,4 +1,4 @@
-"""Multiplies families over the same hidden variables into one, so that a row looks up eight items at once."""
+"""Multiplies factors over the same hidden variables into one, so that a row looks up eight items at once."""
 
 from math import prod
 
@@ -15,37 +15,37 @@ _ROWS_A_CELL = 8  # fewer would not repay making the product
 class Bundles:
     """The products' cells follow the model's own `cells`."""
 
-    def __init__(self, template: TimeSlice, cards: Ints, is_hidden: Bools, rows: int, cells: int) -> None:
+    def __init__(self, time_slice: TimeSlice, cards: Ints, is_hidden: Bools, rows: int, cells: int) -> None:
         self.own_cells, most = cells, min(_MOST_CELLS, rows // _ROWS_A_CELL)
         groups: list[tuple[list[int], list[Factor]]] = []
         latest: dict[tuple[int, ...], int] = {}
-        for family in template.families:
-            hidden = tuple(sorted(v for v in family.scope if is_hidden[v]))
-            scope = list(dict.fromkeys([*groups[latest[hidden]][0], *family.scope])) if hidden in latest else []
+        for factor in time_slice.factors:
+            hidden = tuple(sorted(v for v in factor.scope if is_hidden[v]))
+            scope = list(dict.fromkeys([*groups[latest[hidden]][0], *factor.scope])) if hidden in latest else []
             if scope and prod(cards[scope].tolist()) <= most:
-                groups[latest[hidden]] = scope, [*groups[latest[hidden]][1], family]
+                groups[latest[hidden]] = scope, [*groups[latest[hidden]][1], factor]
             else:
                 latest[hidden] = len(groups)
-                groups.append((list(family.scope), [family]))
+                groups.append((list(factor.scope), [factor]))
 
-        families, sources, targets = [], [NO_INTS], [NO_INTS]
+        factors, sources, targets = [], [NO_INTS], [NO_INTS]
         for scope, members in groups:
             if len(members) == 1:
-                families += members
+                factors += members
                 continue
             scope.sort(key=lambda variable: bool(is_hidden[variable]))
-            families.append(Factor(tuple(scope), cells, is_table=False))
+            factors.append(Factor(tuple(scope), cells, is_table=False))
             for member in members:
                 sources.append(member.offset + offsets_over(scope, strides_of(member.scope, cards), cards))
                 targets.append(cells - self.own_cells + np.arange(len(sources[-1])))
             cells += len(sources[-1])
-        self.template = TimeSlice(tuple(families), template.bells)
+        self.time_slice = TimeSlice(tuple(factors), time_slice.emissions)
         self.sources, self.targets, self.cells = np.concatenate(sources), np.concatenate(targets), cells
 
-    def widened(self, numbers: Potentials) -> Potentials:
-        logs = np.bincount(self.targets, numbers.logs[self.sources], self.cells - self.own_cells)
-        return numbers._replace(
-            cells=np.concatenate([numbers.cells, np.exp(logs)]), logs=np.concatenate([numbers.logs, logs])
+    def widened(self, potentials: Potentials) -> Potentials:
+        logs = np.bincount(self.targets, potentials.logs[self.sources], self.cells - self.own_cells)
+        return potentials._replace(
+            cells=np.concatenate([potentials.cells, np.exp(logs)]), logs=np.concatenate([potentials.logs, logs])
         )
 
     def narrowed(self, counts: Floats) -> Floats:

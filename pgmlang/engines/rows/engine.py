@@ -11,10 +11,19 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pgmlang.engines.exact.planner import Cost
+from pgmlang.engines.rows.barren import Barren
 from pgmlang.engines.rows.bundles import Bundles
 from pgmlang.engines.rows.grounded import Grounder
 from pgmlang.engines.rows.lanes import LANES
-from pgmlang.engines.rows.model import Factor, Potentials, Requested, RowModel, SufficientStats, TimeSlice
+from pgmlang.engines.rows.model import (
+    EmissionBatch,
+    Factor,
+    Potentials,
+    Requested,
+    RowModel,
+    SufficientStats,
+    TimeSlice,
+)
 from pgmlang.engines.rows.parts import Partitions
 from pgmlang.engines.rows.series import Scanner
 from pgmlang.engines.rows.stage import Stage
@@ -38,7 +47,8 @@ class TooWide(Exception):
 class RowEngine:
     """`require` raises if a cost is past the budget. Mean field stands in for an exact pass that `is_too_dear`.
 
-    With `parts`, it runs over those, and `rows` need only show where holes occur and the total weight.
+    With `parts`, it runs over those, and `rows` need only show where cells are missing and the total weight.
+    If it `prunes`, a variable is left out of each row in which it has no observed descendant.
     """
 
     def __init__(
@@ -47,41 +57,46 @@ class RowEngine:
         rows: Rows,
         threads: int,
         require: Callable[[Cost], None],
-        asked: Requested = Requested(),  # noqa: B008
+        requested: Requested = Requested(),  # noqa: B008
         is_too_dear: Callable[[Cost], bool] | bool = False,
         parts: Partitions | None = None,
+        prunes: bool = False,
     ) -> None:
         self.parts, self.size = parts, parts.size if parts else rows.size
-        self.threads, self.require, self.asked = threads, require, asked
+        self.threads, self.require, self.requested = threads, require, requested
+        self.own_rows, self.whole_model = rows, model
+        self._barren = Barren(model, rows, sees_all=parts is None) if prunes else None
+        model, rows = (self._barren.model, self._barren.flagged(rows)) if self._barren else (model, rows)
         has_holes = np.append(rows.codes.min(axis=1, initial=0) < 0, True)  # a variable with no column reads -1
         self.is_hidden: Bools = has_holes[model.column_of]
-        self.is_hidden[[asked.variable] if asked.variable >= 0 else []] = True
+        self.is_hidden[[requested.variable] if requested.variable >= 0 else []] = True
         for new, old in model.previous.items():
             self.is_hidden[old] = self.is_hidden[new]
-        self.own_rows, self.whole_model = rows, model
         model, self.rows = _with_lags(model, rows, self.is_hidden)
 
-        # A family that every row shows whole is counted once, and takes no part in any pass.
+        # A factor that every row shows whole is counted once, and takes no part in any pass.
         self._whole: list[tuple[Factor, bool]] = []
         first = self._without_whole(model.first, is_first=True)
         later = model.later and self._without_whole(model.later, is_first=False)
-        templates = [first] if later is None else [first, later]
+        slices = [first] if later is None else [first, later]
         self._whole_counts: Floats | None = None
         self.model = model = model._replace(first=first, later=later)
-        bells = [bell for template in templates for bell in template.bells]
-        has_families = any(template.families for template in templates)
-        self.is_complete = not has_families and not any(
-            self.is_hidden[list(bell.parents)].any()
-            or np.isnan(rows.reals[bell.columns[0] : bell.columns[-1] + 1].sum())
-            for bell in bells
+        emissions = [emission for time_slice in slices for emission in time_slice.emissions]
+        has_factors = any(time_slice.factors for time_slice in slices)
+        self.is_complete = not has_factors and not any(
+            self.is_hidden[list(emission.parents)].any()
+            or (
+                len(emission.columns) > 1 and np.isnan(rows.reals[emission.columns[0] : emission.columns[-1] + 1].sum())
+            )
+            for emission in emissions
         )
-        self._is_idle = not has_families and not bells and asked == Requested()
+        self._is_idle = not has_factors and not emissions and requested == Requested()
 
         everyone = range(len(model.cards))
-        self._plain = [Stage(model, template, self.is_hidden, (), asked, everyone) for template in templates]
-        self.scanner = Scanner(model, self.is_hidden, self.rows, asked, threads) if later is not None else None
+        self._plain = [Stage(model, time_slice, self.is_hidden, (), requested, everyone) for time_slice in slices]
+        self.scanner = Scanner(model, self.is_hidden, self.rows, requested, threads) if later is not None else None
         self._bundles = Bundles(first, model.cards, self.is_hidden, self.size, model.cells)
-        self._bundled = Stage(model, self._bundles.template, self.is_hidden, (), asked, everyone)
+        self._bundled = Stage(model, self._bundles.time_slice, self.is_hidden, (), requested, everyone)
         stages = self.scanner.stages if self.scanner else [self._bundled]
         transitions = self.scanner.width * self.scanner.size if self.scanner else 0
         self.has_lanes = self._is_idle or (
@@ -100,7 +115,7 @@ class RowEngine:
                 4 * transitions + _OPERATIONS_A_STEP if self.scanner else 0
             )
         else:
-            self.operations_a_row = 3e3 * len(model.first.families)
+            self.operations_a_row = 3e3 * len(model.first.scopes())
 
     @property
     def cost(self) -> float:
@@ -125,7 +140,8 @@ class RowEngine:
     def on(self, rows: Rows) -> RowEngine:
         """Outside time: the same program, for rows with holes in no other columns."""
         twin = copy(self)
-        twin.rows, twin.own_rows, twin.size, twin.parts, twin._whole_counts = rows, rows, rows.size, None, None
+        twin.rows = self._barren.flagged(rows) if self._barren else rows
+        twin.own_rows, twin.size, twin.parts, twin._whole_counts = rows, rows.size, None, None
         vars(twin).pop("_shared", None)
         return twin
 
@@ -136,25 +152,28 @@ class RowEngine:
         twin.threads = 1 if self.parts.executor.is_remote else self.threads
         return self.parts.executor.shared(twin)
 
-    def _run_parts(self, parts: Partitions, numbers: Potentials, counts: bool) -> SufficientStats:
-        total, tallies = SufficientStats(numbers), parts.map(_tally, self._shared, numbers, counts)
-        for first, tally in zip(parts.starts.tolist(), tallies, strict=False):
-            tally.impossible = [first + row for row in tally.impossible]
-            total.add(tally)
+    def _run_parts(self, parts: Partitions, potentials: Potentials, counts: bool) -> SufficientStats:
+        total, parts_statistics = (
+            SufficientStats(potentials),
+            parts.map(_statistics_of, self._shared, potentials, counts),
+        )
+        for first, statistics in zip(parts.starts.tolist(), parts_statistics, strict=False):
+            statistics.impossible = [first + row for row in statistics.impossible]
+            total.add(statistics)
         return total
 
-    def _without_whole(self, template: TimeSlice, is_first: bool) -> TimeSlice:
-        is_open = [bool(self.is_hidden[list(family.scope)].any()) for family in template.families]
-        self._whole += [(family, is_first) for family, own in zip(template.families, is_open, strict=True) if not own]
-        return template._replace(families=tuple(compress(template.families, is_open)))
+    def _without_whole(self, time_slice: TimeSlice, is_first: bool) -> TimeSlice:
+        is_open = [bool(self.is_hidden[list(factor.scope)].any()) for factor in time_slice.factors]
+        self._whole += [(factor, is_first) for factor, own in zip(time_slice.factors, is_open, strict=True) if not own]
+        return time_slice._replace(factors=tuple(compress(time_slice.factors, is_open)))
 
     def replace_codes(self, columns: Ints, codes: Ints) -> None:
         """Put other states in columns that have no holes, keeping the compiled program."""
         self.rows.codes[columns], self._whole_counts = codes, None
 
-    def _places(self, family: Factor, rows: Rows) -> Ints:
+    def _places(self, factor: Factor, rows: Rows) -> Ints:
         places = np.zeros(rows.size, np.int64)
-        for variable in family.scope:
+        for variable in factor.scope:
             places *= self.model.cards[variable]
             places += rows.codes[self.model.column_of[variable]]
         return places
@@ -168,92 +187,105 @@ class RowEngine:
                 if self.scanner
                 else {True: chunk}
             )
-            for family, is_first in self._whole:
-                found = np.bincount(self._places(family, own[is_first]), own[is_first].weights)
-                counts[family.offset :][: len(found)] += found
+            for factor, is_first in self._whole:
+                found = np.bincount(self._places(factor, own[is_first]), own[is_first].weights)
+                counts[factor.offset :][: len(found)] += found
         return counts
 
-    def _ruled_out(self, numbers: Potentials) -> Bools:
-        """The rows of each series that a wholly observed family makes impossible."""
+    def _ruled_out(self, potentials: Potentials) -> Bools:
+        """The rows of each series that a wholly observed factor makes impossible."""
         found = np.zeros(self.rows.size, bool)
-        for family, is_first in self._whole:
-            places = family.offset + np.maximum(self._places(family, self.rows), 0)
-            found |= (numbers.logs[places] == -np.inf) & (self.rows.is_first == is_first)
+        for factor, is_first in self._whole:
+            places = factor.offset + np.maximum(self._places(factor, self.rows), 0)
+            found |= (potentials.logs[places] == -np.inf) & (self.rows.is_first == is_first)
         return found
 
-    def run(self, numbers: Potentials, counts: bool = True) -> tuple[SufficientStats, Floats]:
-        """The tally, with statistics if `counts`; and (m, n) answers to what was asked, NaN where impossible."""
+    def run(self, potentials: Potentials, counts: bool = True) -> tuple[SufficientStats, Floats]:
+        """The statistics, with statistics if `counts`; and (m, n) answers to what was asked, NaN where impossible."""
         if self.parts:
-            return self._run_parts(self.parts, numbers, counts), np.zeros((0, 0))
+            return self._run_parts(self.parts, potentials, counts), np.zeros((0, 0))
+        if self._barren is None:
+            return self._run(potentials, counts)
+        statistics, answers = self._run(self._barren.widened(potentials), counts)
+        return self._barren.narrowed(statistics), answers
+
+    def _run(self, potentials: Potentials, counts: bool) -> tuple[SufficientStats, Floats]:
         answers: list[Floats] = []
         if self._is_idle:
-            tally = SufficientStats(numbers)
+            statistics = SufficientStats(potentials)
         elif not self.has_lanes:
-            if self.scanner and (self.asked.only_past or self._is_asked_of_itself()):
+            if self.scanner and (self.requested.only_past or self._needs_own_cells_left_out()):
                 raise TooWide
-            tally, answers = self._grounder(self._plain, True).run(numbers, self.rows, counts, self.is_variational)
+            statistics, answers = self._grounder(self._plain, True).run(
+                potentials, self.rows, counts, self.is_variational
+            )
         elif self.scanner:
-            tally, answers = self.scanner.run(numbers, counts)
+            statistics, answers = self.scanner.run(potentials, counts)
         else:
-            tally, answers = self._run_lanes(numbers, counts)
+            statistics, answers = self._run_lanes(potentials, counts)
         found = np.concatenate(answers, axis=1) if answers else np.zeros((0, self.rows.size))
 
         if self._whole:
             if self._whole_counts is None:
-                self._whole_counts = self._count_whole(len(numbers.cells))
+                self._whole_counts = self._count_whole(len(potentials.cells))
             used = np.flatnonzero(self._whole_counts)
-            tally.counts += self._whole_counts
-            if (numbers.logs[used] == -np.inf).any():
-                ruled_out, series = self._ruled_out(numbers), self.rows.series_of()
-                tally.impossible += np.flatnonzero(ruled_out)[:10].tolist()
+            statistics.counts += self._whole_counts
+            if (potentials.logs[used] == -np.inf).any():
+                ruled_out, series = self._ruled_out(potentials), self.rows.series_of()
+                statistics.impossible += np.flatnonzero(ruled_out)[:10].tolist()
                 found[:, np.isin(series, series[ruled_out])] = np.nan
             else:
-                tally.loglik += float((self._whole_counts[used] * numbers.logs[used]).sum())
-        if tally.impossible:
-            tally.loglik = -np.inf
-        return tally, found
+                statistics.loglik += float((self._whole_counts[used] * potentials.logs[used]).sum())
+        if statistics.impossible:
+            statistics.loglik = -np.inf
+        return statistics, found
 
-    def _is_asked_of_itself(self) -> bool:
+    def _needs_own_cells_left_out(self) -> bool:
         """Whether the data has cells of what is asked, each of which must be left out of its own answer."""
-        column = self.model.column_of[self.asked.variable] if self.asked.variable >= 0 else -1
+        column = self.model.column_of[self.requested.variable] if self.requested.variable >= 0 else -1
         return (
             bool(column >= 0 and (self.rows.codes[column] >= 0).any())
-            or not np.isnan(self.rows.reals[list(self.asked.columns)]).all()
+            or not np.isnan(self.rows.reals[list(self.requested.columns)]).all()
         )
 
-    def _run_lanes(self, numbers: Potentials, counts: bool) -> tuple[SufficientStats, list[Floats]]:
+    def _run_lanes(self, potentials: Potentials, counts: bool) -> tuple[SufficientStats, list[Floats]]:
         length = LANES * int(np.clip(_OPERATIONS_A_CHUNK / self.operations_a_row / LANES, 8, 256))
-        numbers = self._bundles.widened(numbers)
+        potentials = self._bundles.widened(potentials)
 
         def finish(start: int) -> tuple[SufficientStats, Floats | None]:
-            rows, tally = self.rows.take(slice(start, start + length)), SufficientStats(numbers)
-            logs, found = self._bundled.over(numbers, rows).finish(tally if counts else None)
-            tally.loglik = float((logs * rows.weights).sum())
-            if not tally.loglik > -np.inf:
-                tally.impossible = (start + np.flatnonzero(~(logs > -np.inf))[:10]).tolist()
-            return tally, found
+            rows, statistics = self.rows.take(slice(start, start + length)), SufficientStats(potentials)
+            logs, found = self._bundled.over(potentials, rows).finish(statistics if counts else None)
+            statistics.loglik = float((logs * rows.weights).sum())
+            if not statistics.loglik > -np.inf:
+                statistics.impossible = (start + np.flatnonzero(~(logs > -np.inf))[:10]).tolist()
+            return statistics, found
 
-        total, answers = SufficientStats(numbers), []
-        for tally, found in share(finish, range(0, self.rows.size, length), self.threads, each=16):
-            total.add(tally)
+        total, answers = SufficientStats(potentials), []
+        for statistics, found in share(finish, range(0, self.rows.size, length), self.threads, each=16):
+            total.add(statistics)
             answers += [] if found is None else [found]
         total.counts = self._bundles.narrowed(total.counts)
         return total, answers
 
+    def emitted(self, potentials: Potentials, at: Ints) -> list[tuple[int, EmissionBatch]]:
+        """The emissions of a later step under these rows, each with its number of hidden settings."""
+        stage = self._plain[-1]
+        return list(zip(stage.soft_sizes, stage.emitted(potentials, self.rows.take(at % self.rows.size)), strict=True))
+
     def _grounder(self, stages: list[Stage], is_linked: bool) -> Grounder:
         return Grounder(self.model, stages, is_linked, self.threads, self.require)
 
-    def path(self, numbers: Potentials, variable: int) -> Ints:
+    def path(self, potentials: Potentials, variable: int) -> Ints:
         """The variable's states along the most probable path of the hidden state; -1 in an impossible series."""
         if self.scanner and self.has_lanes and variable in self.scanner.state:
-            return np.array(self.scanner.path(numbers)[self.scanner.state.index(variable)])
-        return np.array(self._grounder(self._plain, True).best(numbers, self.rows, [variable], None)[0])
+            return np.array(self.scanner.path(potentials)[self.scanner.state.index(variable)])
+        return np.array(self._grounder(self._plain, True).best(potentials, self.rows, [variable], None)[0])
 
-    def drawn(self, numbers: Potentials, variables: list[int], count: int, random: np.random.Generator) -> Ints:
+    def drawn(self, potentials: Potentials, variables: list[int], count: int, random: np.random.Generator) -> Ints:
         """(variables, count, n): each row's own states, with its holes drawn from their posterior."""
-        return self._grounder(self._plain, True).drawn(numbers, self.rows, variables, count, random)
+        return self._grounder(self._plain, True).drawn(potentials, self.rows, variables, count, random)
 
-    def completed(self, numbers: Potentials) -> Rows:
+    def completed(self, potentials: Potentials) -> Rows:
         """The rows with their discrete holes at the most probable joint states; still holes if impossible.
 
         In a series, a hidden state that data has columns for follows its most probable path. Each step's other
@@ -263,18 +295,18 @@ class RowEngine:
         behind = set(model.previous.values())
         holed = [v for v in np.flatnonzero(self.is_hidden & (model.column_of >= 0)).tolist() if v not in behind]
         stages, messages, at = self._plain, None, np.arange(rows.size)
-        is_impossible = self._ruled_out(numbers)
+        is_impossible = self._ruled_out(potentials)
         if scanner and self.has_lanes and holed:
-            stages, path = scanner.stages, scanner.path(numbers)
+            stages, path = scanner.stages, scanner.path(potentials)
             is_impossible |= (path < 0).any(axis=0)
             if set(scanner.state) <= set(holed):
                 rows.codes[model.column_of[scanner.state]] = path
-            messages = Scanner(model, self.is_hidden, rows, self.asked, self.threads).messages(numbers)
+            messages = Scanner(model, self.is_hidden, rows, self.requested, self.threads).messages(potentials)
         if stages is not self._plain or not scanner:
             at = np.flatnonzero((rows.codes[model.column_of[holed]] < 0).any(axis=0))
         if holed and len(at):
             grounder = self._grounder(stages, is_linked=messages is None)
-            states = grounder.best(numbers, rows.take(at), holed, None if messages is None else messages[at])
+            states = grounder.best(potentials, rows.take(at), holed, None if messages is None else messages[at])
             places = np.ix_(model.column_of[holed], at)
             rows.codes[places] = np.where(rows.codes[places] < 0, states, rows.codes[places])
         own, series = self.own_rows.codes, rows.series_of()
@@ -282,10 +314,10 @@ class RowEngine:
         return rows._replace(codes=np.where(is_filled, rows.codes[: len(own)], own))
 
 
-def _tally(rows: Rows, engine: RowEngine, numbers: Potentials, counts: bool) -> SufficientStats:
-    tally = engine.on(rows).run(numbers, counts)[0] if rows.size else SufficientStats(numbers)
-    tally.guesses = {}  # they are as large as the rows
-    return tally
+def _statistics_of(rows: Rows, engine: RowEngine, potentials: Potentials, counts: bool) -> SufficientStats:
+    statistics = engine.on(rows).run(potentials, counts)[0] if rows.size else SufficientStats(potentials)
+    statistics.guesses = {}  # they are as large as the rows
+    return statistics
 
 
 def _with_lags(model: RowModel, rows: Rows, is_hidden: Bools) -> tuple[RowModel, Rows]:

@@ -17,8 +17,7 @@ from pgmlang.engines.approximate import mean_field
 from pgmlang.engines.approximate.driver import NoWeight, Resources, Unreliable
 from pgmlang.engines.exact.graph import FactorGraph
 from pgmlang.engines.exact.planner import Cost, Goal, Job, Outcome, Planner
-from pgmlang.engines.rows.model import Potentials, RowModel, SufficientStats
-from pgmlang.engines.rows.normals import NormalBatch
+from pgmlang.engines.rows.model import EmissionBatch, Potentials, RowModel, SufficientStats
 from pgmlang.engines.rows.stage import Stage, digest
 from pgmlang.ir.arrays import NO_INTS, Bools, Floats, Ints, equal_rows, ranks_within, starts_of
 from pgmlang.ir.rows import Rows
@@ -38,7 +37,7 @@ class _Factors(NamedTuple):
 class _Written(NamedTuple):
     graph: FactorGraph
     allowed: Bools
-    parts: list[tuple[Stage, Ints, list[NormalBatch]]]
+    parts: list[tuple[Stage, Ints, list[EmissionBatch]]]
     groups: list[_Factors]
 
 
@@ -49,7 +48,8 @@ class Grounder:
         self, model: RowModel, stages: Sequence[Stage], is_linked: bool, threads: int, require: Callable[[Cost], None]
     ) -> None:
         self.model, self.stages, self.is_linked, self.threads, self.require = model, stages, is_linked, threads, require
-        self.cells = max(sum(prod(model.cards[list(f.scope)].tolist()) for f in s.template.families) for s in stages)
+        sizes = (sum(prod(model.cards[list(f.scope)].tolist()) for f in s.time_slice.factors) for s in stages)
+        self.cells = min(max(sizes) + max(sum(stage.soft_sizes) for stage in stages), 10**300)
 
     def _groups(self, rows: Rows) -> Iterator[Ints]:
         """Rows for one graph: whole series, of one weight, as only their total likelihood can be read."""
@@ -78,11 +78,11 @@ class Grounder:
         shifts = [before[v] - width if self.is_linked and v in before else v for v in variables]
         return steps[:, None] * width + np.array(shifts, np.int64)
 
-    def _written(self, numbers: Potentials, rows: Rows, extra: Floats | None = None) -> _Written:
-        """The graph of these rows. `extra` is (n, kept states): a further log factor for each row."""
+    def _written(self, potentials: Potentials | None, rows: Rows, extra: Floats | None = None) -> _Written:
+        """The graph of these rows, flat if there are no potentials. `extra` is (n, kept states): a log factor a row."""
         cards, column_of, *_ = self.model
         self.require(Cost(0, 24.0 * rows.size * self.cells))
-        values, groups, parts = [-numbers.logs], [], []
+        values, groups, parts = [-potentials.logs if potentials else np.zeros(self.model.cells)], [], []
 
         def add(steps: Ints, scope: Sequence[int], offset: int = 0, logs: Floats | None = None) -> None:
             size, offsets = prod(cards[list(scope)].tolist()), np.full(len(steps), offset)
@@ -94,12 +94,13 @@ class Grounder:
         for stage, steps in zip(
             self.stages, (np.flatnonzero(rows.is_first), np.flatnonzero(~rows.is_first)), strict=False
         ):
-            chunks = stage.bell_chunks(numbers, rows.take(steps))
-            parts.append((stage, steps, chunks))
-            for scope, offset, _ in stage.template.families:
+            batches = stage.emitted(potentials, rows.take(steps)) if potentials and len(steps) else []
+            parts.append((stage, steps, batches))
+            for scope, offset, _ in stage.time_slice.factors:
                 add(steps, scope, offset)
-            for bell, chunk in zip(stage.template.bells, chunks, strict=True):
-                add(steps, [v for v in bell.parents if stage.is_hidden[v]], logs=chunk.log_densities().T)
+            for at, (emission, size) in enumerate(zip(stage.time_slice.emissions, stage.soft_sizes, strict=True)):
+                logs = batches[at].log_weights().T if batches else np.zeros((len(steps), size))
+                add(steps, [v for v in emission.parents if stage.is_hidden[v]], logs=logs)
         if extra is not None:
             add(np.arange(rows.size), self.stages[0].keep, logs=extra)
 
@@ -140,68 +141,71 @@ class Grounder:
 
     def cost(self, rows: Rows) -> Cost:
         """Of an exact pass, judged by the row with the most holes, or by some steps from the start of its series."""
-        worst, normals = int((rows.codes < 0).sum(axis=0).argmax()), self.model.blank_normals()
+        worst = int((rows.codes < 0).sum(axis=0).argmax())
         first = int(np.flatnonzero(rows.is_first[: worst + 1])[-1])
         some = rows.take(slice(first, first + (_JUDGED_STEPS if self.model.later else 1)))
-        written = self._written(Potentials(np.ones(self.model.cells), np.zeros(self.model.cells), normals), some)
+        if self.cells > 1e9:
+            return Cost(float(self.cells), 24.0 * self.cells)
+        written = self._written(None, some)
         job = self._job(written, Goal(beliefs=np.arange(len(written.graph.child))))
         return job.cost._replace(operations=job.cost.operations * rows.size / some.size) if job else Cost(0, 0)
 
     def run(
-        self, numbers: Potentials, rows: Rows, counts: bool, is_variational: bool
+        self, potentials: Potentials, rows: Rows, counts: bool, is_variational: bool
     ) -> tuple[SufficientStats, list[Floats]]:
-        tally, asked = SufficientStats(numbers), self.stages[0].asked
+        statistics, requested = SufficientStats(potentials), self.stages[0].requested
         height = (
-            self.model.cards[asked.variable]
-            if asked.variable >= 0
-            else len(asked.columns) or asked.fills * len(rows.reals)
+            self.model.cards[requested.variable]
+            if requested.variable >= 0
+            else 2 * len(requested.columns) or requested.fills * len(rows.reals)
         )
         answers = np.full((height, rows.size), np.nan)
 
         def attempt(at: Ints, is_last_try: bool) -> bool:
             some = rows.take(at)
-            marginals = self._ids(np.arange(len(at)), [asked.variable] if asked.variable >= 0 else []).ravel()
-            wants_beliefs = counts or asked.fills or bool(asked.columns)
-            written = self._written(numbers, some)
+            marginals = self._ids(np.arange(len(at)), [requested.variable] if requested.variable >= 0 else []).ravel()
+            wants_beliefs = counts or requested.fills or bool(requested.columns)
+            written = self._written(potentials, some)
             outcome: Outcome | mean_field.Product | None
             goal = Goal(marginals=marginals, beliefs=np.arange(len(written.graph.child) * wants_beliefs))
             if not is_variational:
                 outcome = self._exactly(written, goal, is_last_try)
-            elif outcome := self._by_mean_field(written, goal, numbers.guesses.get(key := (int(at[0]), len(at)))):
-                tally.guesses[key] = outcome.q
+            elif outcome := self._by_mean_field(written, goal, potentials.guesses.get(key := (int(at[0]), len(at)))):
+                statistics.guesses[key] = outcome.q
             if outcome is None:
                 return False
             _, _, parts, groups = written
             weight = float(some.weights[0])
-            tally.loglik += weight * outcome.log_total()
+            statistics.loglik += weight * outcome.log_total()
             beliefs = outcome.beliefs()
-            if asked.variable >= 0:
+            if requested.variable >= 0:
                 answers[:, at] = beliefs.reshape(len(at), -1).T
             if wants_beliefs:
                 cuts = np.cumsum([group.size * len(group.offsets) for group in groups])
                 each = (b.reshape(-1, g.size).T * weight for b, g in zip(np.split(beliefs, cuts), groups, strict=False))
-                for stage, steps, chunks in parts:
-                    for family, belief in zip(stage.template.families, each, strict=False):
-                        tally.counts[family.offset :][: len(belief)] += belief.sum(axis=1)
-                    shares = [next(each) for _ in chunks]
-                    own = [
-                        s for s, bell in zip(shares, stage.template.bells, strict=True) if bell.columns == asked.columns
-                    ]
-                    found = digest(stage, chunks, some.take(steps), shares, (own or [np.ones((1, 0))])[0], tally)
+                for stage, steps, batches in parts:
+                    for factor, belief in zip(stage.time_slice.factors, each, strict=False):
+                        statistics.counts[factor.offset :][: len(belief)] += belief.sum(axis=1)
+                    shares = [next(each) for _ in stage.time_slice.emissions]
+                    if not len(steps):
+                        continue
+                    pairs = zip(shares, stage.time_slice.emissions, strict=True)
+                    beliefs = next((share for share, e in pairs if e.columns and e.columns == requested.columns), None)
+                    found = digest(stage, batches, some.take(steps), shares, beliefs, statistics)
                     if found is not None:
                         answers[:, at[steps]] = found
             return True
 
-        tally.impossible = self._solved(rows, attempt)[:10]
-        return tally, [answers] if height else []
+        statistics.impossible = self._solved(rows, attempt)[:10]
+        return statistics, [answers] if height else []
 
-    def best(self, numbers: Potentials, rows: Rows, variables: list[int], extra: Floats | None) -> Ints:
+    def best(self, potentials: Potentials, rows: Rows, variables: list[int], extra: Floats | None) -> Ints:
         """(variables, n): their most probable joint states in each row; -1 in an impossible one."""
         states = np.full((len(variables), rows.size), -1)
 
         def attempt(at: Ints, is_last_try: bool) -> bool:
             goal = Goal(maximise=self._ids(np.arange(len(at)), variables).ravel())
-            written = self._written(numbers, rows.take(at), None if extra is None else extra[at])
+            written = self._written(potentials, rows.take(at), None if extra is None else extra[at])
             if outcome := self._exactly(written, goal, is_last_try):
                 states[:, at] = outcome.best_states().reshape(len(at), -1).T
             return outcome is not None
@@ -210,13 +214,13 @@ class Grounder:
         return states
 
     def drawn(
-        self, numbers: Potentials, rows: Rows, variables: list[int], count: int, random: np.random.Generator
+        self, potentials: Potentials, rows: Rows, variables: list[int], count: int, random: np.random.Generator
     ) -> Ints:
         """(variables, count, n): joint draws of their states given each row."""
         states = np.zeros((len(variables), count, rows.size), np.int64)
 
         def attempt(at: Ints, is_last_try: bool) -> bool:
-            if outcome := self._exactly(self._written(numbers, rows.take(at)), Goal(draws=True), is_last_try):
+            if outcome := self._exactly(self._written(potentials, rows.take(at)), Goal(draws=True), is_last_try):
                 ids = self._ids(np.arange(len(at)), variables)
                 states[:, :, at] = np.concatenate(
                     [own[ids] for own in outcome.draws(count, NO_INTS, random)], axis=2

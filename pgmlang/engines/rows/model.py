@@ -1,12 +1,17 @@
-"""A model for one row, or for the first and the later steps of a series; its numbers; and its statistics."""
+"""A model for one row, or for the first and the later steps of a series; its potentials; and its statistics."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from pgmlang.ir.arrays import Floats, Ints
+from pgmlang.algorithms.information import summed
+from pgmlang.ir.arrays import NO_INTS, Bools, Floats, Ints
+from pgmlang.ir.rows import Normals, Rows
+
+_NONE = np.zeros(0)
 
 
 class Factor(NamedTuple):
@@ -17,20 +22,49 @@ class Factor(NamedTuple):
     is_table: bool = True
 
 
-class Emission(NamedTuple):
-    """A Gaussian over some real columns, given discrete parents. `table` is its place among the normals."""
+class EmissionBatch(Protocol):
+    """An emission under n rows. `shares` are (h, n): each row's weight on each setting of the hidden parents."""
 
-    parents: tuple[int, ...]
-    columns: tuple[int, ...]
-    table: int
+    def log_weights(self) -> Floats:
+        """(h, n)."""
+
+    def accumulate(self, shares: Floats, statistics: SufficientStats) -> None: ...
+
+    def filled(self, shares: Floats) -> Floats:
+        """(d, n): each cell of the numeric child or, where that is missing, its mean."""
+
+    def moments(self) -> tuple[Floats, Floats]:
+        """The numeric child's (h, d, n) means and variances, whatever its cells are."""
+
+
+class Emission(Protocol):
+    """A factor whose log weights are computed for each row: from its numbers, or as its table would be too large.
+
+    `parents` are its discrete variables, the last of which is its child if `is_table`. `columns` are a numeric child's.
+    `operations` is its cost for one row and setting.
+    """
+
+    @property
+    def parents(self) -> tuple[int, ...]: ...
+
+    @property
+    def columns(self) -> tuple[int, ...]: ...
+
+    @property
+    def is_table(self) -> bool: ...
+
+    @property
+    def operations(self) -> float: ...
+
+    def prepared(self, model: RowModel, is_hidden: Bools) -> Callable[[Potentials, Rows], EmissionBatch]: ...
 
 
 class TimeSlice(NamedTuple):
-    families: tuple[Factor, ...]
-    bells: tuple[Emission, ...]
+    factors: tuple[Factor, ...]
+    emissions: tuple[Emission, ...]
 
     def scopes(self) -> list[tuple[int, ...]]:
-        return [family.scope for family in self.families] + [bell.parents for bell in self.bells]
+        return [factor.scope for factor in self.factors] + [emission.parents for emission in self.emissions]
 
 
 class RowModel(NamedTuple):
@@ -43,31 +77,25 @@ class RowModel(NamedTuple):
     later: TimeSlice | None = None
     previous: dict[int, int] = {}  # noqa: RUF012
 
-    def blank_normals(self) -> tuple[Normals, ...]:
-        """Standard Gaussians of the right shapes."""
-        bells = {bell.table: bell for template in (self.first, self.later) if template for bell in template.bells}
-        own = (bells.get(table, Emission((), (0,), table)) for table in range(max(bells, default=-1) + 1))
-        shapes = [(int(self.cards[list(bell.parents)].prod()), len(bell.columns)) for bell in own]
-        return tuple(Normals(np.zeros((k, d)), np.tile(np.eye(d), (k, 1, 1)), np.zeros(k)) for k, d in shapes)
-
-
-class Normals(NamedTuple):
-    """One Gaussian for each of k parent settings. `bonus` adds to its log density, as variational Bayes needs."""
-
-    mean: Floats  # (k, d)
-    cov: Floats  # (k, d, d)
-    bonus: Floats  # (k,)
+    @property
+    def slices(self) -> list[TimeSlice]:
+        return [self.first] if self.later is None else [self.first, self.later]
 
 
 class Potentials(NamedTuple):
-    """Every family's cells, none above 1; their logs, which hold what underflows; and the Gaussians.
+    """What a pass runs on: every factor's cells, none above 1; their logs, which hold what underflows; the Gaussians;
+    and the params.
 
-    `guesses` are a tally's, for a variational pass to go on from.
+    A fit also gives the `entries` of theta whose information it wants, and each real column's (2, columns) mean and sd,
+    for the floor on a spread. `guesses` are those of a variational pass before, to go on from.
     """
 
     cells: Floats
     logs: Floats
-    normals: tuple[Normals, ...]
+    normals: tuple[Normals, ...] = ()
+    theta: Floats = _NONE
+    entries: Ints = NO_INTS
+    scales: Floats = _NONE
     guesses: dict[tuple[int, int], Floats] = {}  # noqa: RUF012
 
 
@@ -80,31 +108,39 @@ class NormalSums(NamedTuple):
 
 
 class SufficientStats:
-    """What a pass over some rows finds. Tallies add, so chunks can be anywhere, as long as their order is fixed."""
+    """What a pass over some rows finds. They add, so chunks can be anywhere, as long as their order is fixed."""
 
-    def __init__(self, numbers: Potentials) -> None:
+    def __init__(self, potentials: Potentials) -> None:
         self.loglik = 0.0
         self.impossible: list[int] = []  # some of the rows with no weight, which the sums leave out
         self.guesses: dict[tuple[int, int], Floats] = {}  # a variational pass's q, by first row and number of rows
-        self.counts = np.zeros(len(numbers.cells))
+        self.counts = np.zeros(len(potentials.cells))
         self.sums = [
-            NormalSums(np.zeros(len(n.mean)), np.zeros(n.mean.shape), np.zeros(n.cov.shape)) for n in numbers.normals
+            NormalSums(np.zeros(len(n.mean)), np.zeros(n.mean.shape), np.zeros(n.cov.shape)) for n in potentials.normals
         ]
+        # Of the emissions that are formulas: their expected log weight, its gradient by theta, and its information.
+        self.expected, self.gradient, self.roots = 0.0, np.zeros(len(potentials.theta)), list[Floats]()
+        self.is_floored = False
 
     def add(self, other: SufficientStats) -> None:
         self.loglik += other.loglik
         self.impossible += other.impossible[: max(0, 10 - len(self.impossible))]
         self.counts += other.counts
-        for own, more in zip(self.sums, other.sums, strict=True):
-            for total, part in zip(own, more, strict=True):
+        for sums, more in zip(self.sums, other.sums, strict=True):
+            for total, part in zip(sums, more, strict=True):
                 total += part
+        self.expected += other.expected
+        self.gradient += other.gradient
+        self.roots = [summed(self.roots + other.roots)] if len(self.roots) > 8 else self.roots + other.roots
+        self.is_floored |= other.is_floored
 
 
 class Requested(NamedTuple):
-    """What to find for each row, beyond the tally.
+    """What to find for each row, beyond the statistics.
 
-    For a `variable` or a Gaussian's `columns`, that is the distribution or the mean given every other cell.
-    With `fills`, it is each real cell's mean given all cells. With `only_past`, later steps are ignored.
+    For a `variable`, that is its distribution given every other cell. For a numeric one's `columns`, it is their means
+    and then their variances. With `fills`, it is each real cell's mean given all cells.
+    With `only_past`, later steps are ignored.
     """
 
     variable: int = -1

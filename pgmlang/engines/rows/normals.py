@@ -7,48 +7,84 @@ E[x_m | x_o] = m_m + L_mo z, and Cov[x_m | x_o] = L_mm L_mm'.
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from pgmlang.engines.rows.model import Normals, NormalSums
+from pgmlang.engines.rows.model import NormalSums, Potentials, RowModel, SufficientStats
+from pgmlang.engines.rows.stage import offsets_over, strides_of
 from pgmlang.execution.jit import helper, vector_kernel
-from pgmlang.ir.arrays import Floats, Ints
+from pgmlang.ir.arrays import Bools, Floats, Ints
+from pgmlang.ir.rows import Normals, Rows
 
 _BLOCK = 256
 
 
+class NormalEmission(NamedTuple):
+    """A Gaussian over some real columns, given discrete parents. `table` is its place among the normals."""
+
+    parents: tuple[int, ...]
+    columns: tuple[int, ...]
+    table: int
+    is_table: bool = False
+
+    @property
+    def operations(self) -> float:
+        return len(self.columns) ** 2
+
+    def prepared(self, model: RowModel, is_hidden: Bools) -> Callable[[Potentials, Rows], "NormalBatch"]:
+        strides = strides_of(self.parents, model.cards)
+        hidden = offsets_over([v for v in self.parents if is_hidden[v]], strides, model.cards)
+        keys = [(int(model.column_of[v]), stride) for v, stride in strides.items() if not is_hidden[v]]
+        return partial(NormalBatch, self, keys, hidden)
+
+
 class NormalBatch:
-    """`values` is (d, n). Row i may come from the settings `bases[i] + hidden`."""
+    """Row i may come from the settings `bases[i] + hidden`. `keys` are the observed parents' columns and strides."""
 
-    def __init__(self, normals: Normals, values: Floats, bases: Ints, hidden: Ints) -> None:
-        self.normals, self.values, self.bases, self.hidden = normals, np.ascontiguousarray(values), bases, hidden
-        holes = np.isnan(values)
-        if holes.any() or bases.any():
-            self.order = np.lexsort((*np.packbits(holes, axis=0), bases))
-            keys = np.vstack([bases[self.order], np.packbits(holes[:, self.order], axis=0)])
-            self.cuts = np.flatnonzero(np.r_[True, (keys[:, 1:] != keys[:, :-1]).any(axis=0), True])
+    def __init__(
+        self, emission: NormalEmission, keys: list[tuple[int, int]], hidden: Ints, potentials: Potentials, rows: Rows
+    ) -> None:
+        self.table, self.hidden, self.normals = emission.table, hidden, potentials.normals[emission.table]
+        self.values, self.bases = rows.reals[list(emission.columns)], np.zeros(rows.size, np.int64)
+        for column, stride in keys:
+            self.bases += rows.codes[column].astype(np.int64) * stride
+        is_missing = np.isnan(self.values)
+        self.blanks = np.flatnonzero(is_missing.all(axis=0)) if (has_missing := is_missing.any()) else self.bases[:0]
+        if has_missing or self.bases.any():
+            self.order = np.lexsort((*np.packbits(is_missing, axis=0), self.bases))
+            groups = np.vstack([self.bases[self.order], np.packbits(is_missing[:, self.order], axis=0)])
+            self.cuts = np.flatnonzero(np.r_[True, (groups[:, 1:] != groups[:, :-1]).any(axis=0), True])
         else:
-            self.order, self.cuts = np.arange(len(bases)), np.array([0, len(bases)])
+            self.order, self.cuts = np.arange(rows.size), np.array([0, rows.size])
 
-    def log_densities(self) -> Floats:
-        """(hidden, n)."""
-        found = np.empty((len(self.hidden), len(self.bases)))
-        self._sweep(found, _DENSITIES, NormalSums(np.zeros(0), np.zeros((0, 0)), np.zeros((0, 0, 0))))
-        return found
+    def log_weights(self) -> Floats:
+        logs = np.empty((len(self.hidden), len(self.bases)))
+        self._sweep(logs, _DENSITIES, NormalSums(np.zeros(0), np.zeros((0, 0)), np.zeros((0, 0, 0))))
+        logs[:, self.blanks] = 0
+        return logs
 
-    def accumulate(self, shares: Floats, sums: NormalSums) -> None:
-        """Add the statistics, where `shares` (hidden, n) is each row's weight on each setting."""
-        self._sweep(shares, _STATISTICS, sums)
+    def accumulate(self, shares: Floats, statistics: SufficientStats) -> None:
+        """A row that shows no component says nothing of the Gaussian."""
+        if len(self.blanks):
+            shares = shares.copy()
+            shares[:, self.blanks] = 0
+        self._sweep(shares, _STATISTICS, statistics.sums[self.table])
 
-    def means(self, shares: Floats) -> Floats:
-        """(d, n): each cell's value if it is observed, and else its mean under the shares, which sum to 1."""
+    def filled(self, shares: Floats) -> Floats:
         means = np.zeros(self.values.shape)
         self._sweep(shares, _MEANS, NormalSums(np.zeros(0), means, np.zeros((0, 0, 0))))
         return np.where(np.isnan(self.values), means, self.values)
 
+    def moments(self) -> tuple[Floats, Floats]:
+        settings, variances = self.hidden[:, None] + self.bases, np.diagonal(self.normals.cov, axis1=1, axis2=2)
+        return self.normals.mean[settings].swapaxes(1, 2), variances[settings].swapaxes(1, 2)
+
     def _sweep(self, by_setting: Floats, task: int, sums: NormalSums) -> None:
-        normals = Normals(*map(np.ascontiguousarray, self.normals))
-        arrays = self.values, self.order, self.cuts, self.bases, self.hidden, np.ascontiguousarray(by_setting)
+        normals, values = Normals(*map(np.ascontiguousarray, self.normals)), np.ascontiguousarray(self.values)
+        arrays = values, self.order, self.cuts, self.bases, self.hidden, np.ascontiguousarray(by_setting)
         _sweep.compiled(normals, *arrays, task, sums)
 
 

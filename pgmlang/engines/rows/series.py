@@ -24,7 +24,7 @@ _FEWEST_STEPS = 64
 _MOST_KEYS = 1 << 17
 _FIRST_MEMORY = 64  # steps within which a chain is first supposed to forget its state
 
-Emission = tuple[list[tuple[Batch, Ints | slice]], Floats, Floats]
+Emitted = tuple[list[tuple[Batch, Ints | slice]], Floats, Floats]
 
 
 class _Unsound(Exception):
@@ -32,21 +32,23 @@ class _Unsound(Exception):
 
 
 class Scanner:
-    def __init__(self, model: RowModel, is_hidden: Bools, rows: Rows, asked: Requested, threads: int) -> None:
+    def __init__(self, model: RowModel, is_hidden: Bools, rows: Rows, requested: Requested, threads: int) -> None:
         assert model.later is not None
-        self.model, self.rows, self.asked, self.threads = model, rows, asked, threads
+        self.model, self.rows, self.requested, self.threads = model, rows, requested, threads
         later, before = model.later, {old: new for new, old in model.previous.items()}
         self.behind = sorted({v for scope in later.scopes() for v in scope if v in before and is_hidden[v]})
-        # A family that joins hidden variables across the step is the same matrix in every step.
-        self.links = [f for f in later.families if set(f.scope) & set(self.behind) and is_hidden[list(f.scope)].all()]
-        rest = TimeSlice(tuple(family for family in later.families if family not in self.links), later.bells)
+        # A factor that joins hidden variables across the step is the same matrix in every step.
+        self.links = [f for f in later.factors if set(f.scope) & set(self.behind) and is_hidden[list(f.scope)].all()]
+        rest = TimeSlice(tuple(factor for factor in later.factors if factor not in self.links), later.emissions)
         passed = [before[v] for v in self.behind]
-        extra = {v for family in self.links for v in family.scope if v not in before}
+        extra = {v for factor in self.links for v in factor.scope if v not in before}
         extra |= {v for scope in rest.scopes() for v in scope if v in self.behind}
         self.state = [*sorted(extra - set(passed)), *passed]
         self.memory = _FIRST_MEMORY
         own = [v for v in range(len(model.cards)) if v not in before]
-        self.stages = [Stage(model, template, is_hidden, self.state, asked, own) for template in (model.first, rest)]
+        self.stages = [
+            Stage(model, time_slice, is_hidden, self.state, requested, own) for time_slice in (model.first, rest)
+        ]
         self.width, self.size = (prod(model.cards[variables].tolist()) for variables in (passed, self.state))
 
     @cached_property
@@ -61,8 +63,8 @@ class Scanner:
             )
         return found
 
-    def chain(self, numbers: Potentials, in_logs: bool) -> scan.MarkovChain:
-        logs = sum((numbers.logs[cells] for cells in self.link_cells), np.zeros((self.width, self.size)))
+    def chain(self, potentials: Potentials, in_logs: bool) -> scan.MarkovChain:
+        logs = sum((potentials.logs[cells] for cells in self.link_cells), np.zeros((self.width, self.size)))
         opening, cards = np.zeros(self.size), self.model.cards
         for copied in set(self.state) & set(self.behind):  # the state repeats this variable of the step before
             own, theirs = (offsets_over(axes, {copied: 1}, cards) for axes in (self.state, self.behind))
@@ -70,9 +72,9 @@ class Scanner:
         opens = {v for scope in self.model.first.scopes() for v in scope}
         for absent in set(self.state) - opens:
             opening[offsets_over(self.state, {absent: 1}, cards) > 0] = -np.inf
-        least = numbers.logs[numbers.logs > -np.inf].min(initial=0)
-        factors = max(len(stage.template.families) for stage in self.stages) + len(self.links)
-        zeros_are_true = bool(least * factors > -340) and not numbers.normals
+        least = potentials.logs[potentials.logs > -np.inf].min(initial=0)
+        factors = max(len(stage.time_slice.factors) for stage in self.stages) + len(self.links)
+        zeros_are_true = bool(least * factors > -340) and not any(part.emissions for part in self.model.slices)
         transition, opening = (logs, opening) if in_logs else (np.exp(logs), np.exp(opening))
         return scan.MarkovChain(transition, transition.T.copy(), opening, in_logs, zeros_are_true)
 
@@ -87,12 +89,18 @@ class Scanner:
 
     @cached_property
     def _radices(self) -> list[int]:
-        return [int(most) + 2 for most in self.rows.codes.max(axis=1, initial=0)]
+        """Of the codes, and then of the real columns. One that holds more than small counts has a radix too large."""
+        radices = [int(most) + 2 for most in self.rows.codes.max(axis=1, initial=0)]
+        for column in self.rows.reals:
+            parts = (column[at] for at in self.spans)
+            is_count = not any(((part < 0) | (part > _MOST_KEYS) | (np.floor(part) < part)).any() for part in parts)
+            radices.append(int(np.fmax.reduce(column, initial=0)) + 2 if is_count else _MOST_KEYS)
+        return radices
 
     def keys(self, rows: Rows) -> Ints:
         """A number for each step, from its cells and whether it is a first."""
-        keys = rows.is_first.astype(np.int64)
-        for column, radix in zip(rows.codes, self._radices, strict=True):
+        keys, counts = rows.is_first.astype(np.int64), np.fmax(rows.reals, -1).astype(np.int64)
+        for column, radix in zip((*rows.codes, *counts), self._radices, strict=True):
             keys *= radix
             keys += column
             keys += 1
@@ -101,8 +109,7 @@ class Scanner:
     @cached_property
     def distinct(self) -> tuple[Rows, Ints] | None:
         """The distinct steps, and which of them each key is; if they are few, so that each is computed only once."""
-        span = 2 * prod(self._radices)
-        if any(stage.template.bells for stage in self.stages) or self.asked != Requested() or span > _MOST_KEYS:
+        if self.requested != Requested() or (span := 2 * prod(self._radices)) > _MOST_KEYS:
             return None
         weights, places = np.zeros(span), np.full(span, -1)
         for at in self.spans:
@@ -113,40 +120,40 @@ class Scanner:
         found = self.rows.take(places[is_used])._replace(weights=weights[is_used]), np.cumsum(is_used) - 1
         return found if 4 * is_used.sum() <= self.spans[0].stop else None
 
-    def emit(self, numbers: Potentials, rows: Rows, in_logs: bool) -> Emission:
+    def emit(self, potentials: Potentials, rows: Rows, in_logs: bool) -> Emitted:
         """The stages under their steps, each step's (n, S) weights, and the logs of their scales.
 
         The later stage runs over every step, as picking would cost more. First steps weigh nothing in it.
         """
         firsts = np.flatnonzero(rows.is_first)
         later = self.stages[1].over(
-            numbers, rows._replace(weights=rows.weights * ~rows.is_first) if len(firsts) else rows, in_logs
+            potentials, rows._replace(weights=rows.weights * ~rows.is_first) if len(firsts) else rows, in_logs
         )
         batches: list[tuple[Batch, Ints | slice]] = [(later, slice(None))]
         emitted, scales = later.roots()
         if len(firsts):
-            batches.append((self.stages[0].over(numbers, rows.take(firsts), in_logs), firsts))
+            batches.append((self.stages[0].over(potentials, rows.take(firsts), in_logs), firsts))
             emitted[firsts], scales[firsts] = batches[1][0].roots()
         return batches, emitted, scales
 
-    def run(self, numbers: Potentials, counts: bool) -> tuple[SufficientStats, list[Floats]]:
+    def run(self, potentials: Potentials, counts: bool) -> tuple[SufficientStats, list[Floats]]:
         """By the quickest way that proves sound: with guessed edges, with carried edges, or on logarithms."""
         while len(self.spans) > 1 and 4 * self.memory <= self.spans[0].stop:
             with suppress(_Unsound):
-                return _Pass(self, numbers, counts, in_logs=False).run(self.memory)
+                return _Pass(self, potentials, counts, in_logs=False).run(self.memory)
             self.memory *= 4
         with suppress(_Unsound):
-            return _Pass(self, numbers, counts, in_logs=False).run()
-        return _Pass(self, numbers, counts, in_logs=True).run()
+            return _Pass(self, potentials, counts, in_logs=False).run()
+        return _Pass(self, potentials, counts, in_logs=True).run()
 
-    def messages(self, numbers: Potentials) -> Floats:
+    def messages(self, potentials: Potentials) -> Floats:
         """(n, S): the log weight that all other steps give each state."""
-        return np.concatenate(_Pass(self, numbers, False, in_logs=True, gives_messages=True).run()[1])
+        return np.concatenate(_Pass(self, potentials, False, in_logs=True, gives_messages=True).run()[1])
 
-    def path(self, numbers: Potentials) -> Ints:
+    def path(self, potentials: Potentials) -> Ints:
         """(state variables, n): their most probable joint path, all else summed out; -1 in an impossible series."""
-        rows, chain, passed = self.rows, self.chain(numbers, in_logs=True), np.zeros(self.width)
-        choices, emit = np.empty((rows.size, self.width + 1, 2), np.int64), partial(self.emit, numbers, in_logs=True)
+        rows, chain, passed = self.rows, self.chain(potentials, in_logs=True), np.zeros(self.width)
+        choices, emit = np.empty((rows.size, self.width + 1, 2), np.int64), partial(self.emit, potentials, in_logs=True)
         for at, (_, emitted, _) in zip(
             self.spans, share(emit, list(map(rows.take, self.spans)), self.threads), strict=True
         ):
@@ -164,24 +171,26 @@ class _Pass:
     """
 
     def __init__(
-        self, scanner: Scanner, numbers: Potentials, counts: bool, in_logs: bool, gives_messages: bool = False
+        self, scanner: Scanner, potentials: Potentials, counts: bool, in_logs: bool, gives_messages: bool = False
     ) -> None:
-        self.scanner, self.numbers, self.counts, self.gives_messages = scanner, numbers, counts, gives_messages
-        self.chain, self.one = scanner.chain(numbers, in_logs), 0.0 if in_logs else 1.0
-        self.is_backward = counts or gives_messages or scanner.asked != Requested()
-        self.looks_ahead = self.is_backward and not scanner.asked.only_past
+        self.scanner, self.potentials, self.counts, self.gives_messages = scanner, potentials, counts, gives_messages
+        self.chain, self.one = scanner.chain(potentials, in_logs), 0.0 if in_logs else 1.0
+        self.is_backward = counts or gives_messages or scanner.requested != Requested()
+        self.looks_ahead = self.is_backward and not scanner.requested.only_past
         self.entering, self.leaving = (np.full((len(scanner.spans), scanner.width), self.one) for _ in range(2))
         self.passed_on, self.passed_back = self.entering.copy(), self.leaving.copy()
         self.distinct = None if in_logs else scanner.distinct
-        self.shared = self.distinct and scanner.emit(numbers, self.distinct[0], in_logs)
+        self.shared = self.distinct and scanner.emit(potentials, self.distinct[0], in_logs)
 
     def run(self, memory: int = 0) -> tuple[SufficientStats, list[Floats]]:
-        scanner, total = self.scanner, SufficientStats(self.numbers)
+        scanner, total = self.scanner, SufficientStats(self.potentials)
         if not memory and not all(scanner.rows.is_first[span.start] for span in scanner.spans):
             list(share(self._carry, [True, False] if self.looks_ahead else [True], scanner.threads))
         found: list[Floats] = []
-        for tally, own in share(partial(self._finish, memory), range(len(scanner.spans)), scanner.threads, each=32):
-            total.add(tally)
+        for statistics, own in share(
+            partial(self._finish, memory), range(len(scanner.spans)), scanner.threads, each=32
+        ):
+            total.add(statistics)
             if own is not None:
                 found.append(found.pop() + own if self.shared and found else own)
         if memory:
@@ -213,9 +222,9 @@ class _Pass:
             if not np.allclose(*crossed, rtol=1e-13, atol=0):
                 raise _Unsound
 
-    def _chunk(self, span: slice) -> tuple[scan.Chunk, Emission]:
+    def _chunk(self, span: slice) -> tuple[scan.Chunk, Emitted]:
         rows = self.scanner.rows.take(span)
-        emission = self.shared or self.scanner.emit(self.numbers, rows, self.chain.in_logs)
+        emission = self.shared or self.scanner.emit(self.potentials, rows, self.chain.in_logs)
         which = self.distinct[1][self.scanner.keys(rows)] if self.distinct else np.arange(rows.size)
         return scan.Chunk(emission[1], which, rows.is_first, rows.weights), emission
 
@@ -238,21 +247,21 @@ class _Pass:
                 scan.backward.compiled(self.chain, self._chunk(spans[at])[0], self.leaving[at - 1], False)
 
     def _finish(self, memory: int, at: int) -> tuple[SufficientStats, Floats | None]:
-        """A chunk's tally, and its answers; or its messages, if those are wanted or are for shared steps."""
+        """A chunk's statistics, and its answers; or its messages, if those are wanted or are for shared steps."""
         if memory:
             self._guess(at, memory)
         chunk, (batches, emitted, scales) = self._chunk(self.scanner.spans[at])
-        tally, chain, self.passed_on[at], self.passed_back[at] = (
-            SufficientStats(self.numbers),
+        statistics, chain, self.passed_on[at], self.passed_back[at] = (
+            SufficientStats(self.potentials),
             self.chain,
             self.entering[at],
             self.leaving[at],
         )
-        history, before, tally.loglik, failed = self._forward(chunk, self.passed_on[at], self.is_backward)
-        tally.loglik += 0 if self.shared else float((scales * chunk.weights).sum())
-        tally.impossible = [self.scanner.spans[at].start + failed] * (failed >= 0)
+        history, before, statistics.loglik, failed = self._forward(chunk, self.passed_on[at], self.is_backward)
+        statistics.loglik += 0 if self.shared else float((scales * chunk.weights).sum())
+        statistics.impossible = [self.scanner.spans[at].start + failed] * (failed >= 0)
         if not self.is_backward:
-            return tally, None
+            return statistics, None
         future = (
             scan.backward.compiled(chain, chunk, self.passed_back[at], True)
             if self.looks_ahead
@@ -262,15 +271,17 @@ class _Pass:
         if not scan.combine.compiled(chain, chunk, history, before, future, pairs, messages):
             raise _Unsound
         for cells in self.scanner.link_cells if self.counts else ():
-            np.add.at(tally.counts, cells, pairs if chain.in_logs else pairs * chain.transition)
-        return tally, messages if self.shared or self.gives_messages else self._digest(batches, messages, tally)
+            np.add.at(statistics.counts, cells, pairs if chain.in_logs else pairs * chain.transition)
+        return statistics, messages if self.shared or self.gives_messages else self._digest(
+            batches, messages, statistics
+        )
 
     def _digest(
-        self, batches: list[tuple[Batch, Ints | slice]], messages: Floats, tally: SufficientStats
+        self, batches: list[tuple[Batch, Ints | slice]], messages: Floats, statistics: SufficientStats
     ) -> Floats | None:
         answers = None
         for batch, steps in batches:
-            found = batch.finish(tally if self.counts else None, messages[steps])[1]
+            found = batch.finish(statistics if self.counts else None, messages[steps])[1]
             if found is not None:
                 answers = np.empty((len(found), len(messages))) if answers is None else answers
                 answers[:, steps] = found

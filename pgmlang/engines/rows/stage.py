@@ -1,9 +1,9 @@
-"""A template compiled for lanes: variables that data always holds are sliced away, and the rest planned once."""
+"""A time slice compiled for lanes: variables that data always holds are sliced away, and the rest planned once."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from math import prod
 
@@ -12,8 +12,7 @@ import numpy as np
 from pgmlang.engines.exact import order, plan
 from pgmlang.engines.exact.support import Scopes
 from pgmlang.engines.rows import lanes
-from pgmlang.engines.rows.model import Emission, Potentials, Requested, RowModel, SufficientStats, TimeSlice
-from pgmlang.engines.rows.normals import NormalBatch
+from pgmlang.engines.rows.model import EmissionBatch, Potentials, Requested, RowModel, SufficientStats, TimeSlice
 from pgmlang.ir.arrays import NO_INTS, Bools, Floats, Ints, starts_of
 from pgmlang.ir.rows import Rows
 
@@ -36,30 +35,38 @@ def offsets_over(axes: Sequence[int], strides: dict[int, int], cards: Ints) -> I
 
 
 class Stage:
-    """The product of a template, summed onto `keep`. `is_hidden` marks the variables that some row lacks."""
+    """The product of a time slice, summed onto `keep`. `is_hidden` marks the variables that some row lacks."""
 
     def __init__(
         self,
         model: RowModel,
-        template: TimeSlice,
+        time_slice: TimeSlice,
         is_hidden: Bools,
         keep: Sequence[int],
-        asked: Requested,
+        requested: Requested,
         own: Sequence[int],
     ) -> None:
         """`own` are the variables whose cells in data count as this stage's evidence."""
-        self.model, self.template, self.is_hidden, self.keep, self.asked = model, template, is_hidden, keep, asked
-        scopes = template.scopes()
-        uses = Counter(variable for scope in [*scopes, keep, [asked.variable]] for variable in scope)
+        self.model, self.time_slice, self.is_hidden, self.keep, self.requested = (
+            model,
+            time_slice,
+            is_hidden,
+            keep,
+            requested,
+        )
+        scopes = time_slice.scopes()
+        uses = Counter(variable for scope in [*scopes, keep, [requested.variable]] for variable in scope)
         self.evidence = [v for v in own if v in uses and is_hidden[v] and model.column_of[v] >= 0]
         # A child that nothing depends on needs no axis: where it is missing, its row is summed.
-        children = {family.scope[-1] for family in template.families if family.is_table}
+        children = {factor.scope[-1] for factor in time_slice.factors if factor.is_table}
         self.loose = {v for v in self.evidence if uses[v] == 1 and v in children}
         self.indicated = [v for v in self.evidence if v not in self.loose]
         self.axes = [[v for v in scope if is_hidden[v] and v not in self.loose] for scope in scopes]
         self.axes += [[v] for v in self.indicated]
         self.axes += [[v] for v in set(keep).difference(*self.axes)]
-        self.axes += [[asked.variable]] if asked.variable >= 0 and asked.variable not in self.indicated else []
+        self.axes += (
+            [[requested.variable]] if requested.variable >= 0 and requested.variable not in self.indicated else []
+        )
 
     @cached_property
     def _plan(self) -> plan.Plan | None:
@@ -79,41 +86,48 @@ class Stage:
 
     @property
     def operations(self) -> float:
-        bells = sum(len(bell.columns) ** 2 * len(self.hidden_settings(bell)) for bell in self.template.bells)
-        return np.inf if self._plan is None else self._plan.operations + bells
+        pairs = zip(self.time_slice.emissions, self.soft_sizes, strict=True)
+        emissions = sum(emission.operations * min(size, 10**300) for emission, size in pairs)
+        return np.inf if self._plan is None else self._plan.operations + emissions
 
     @cached_property
     def floor(self) -> float:
         """The least total that underflow cannot have touched. A variable with no table lets adjoints pass 1."""
-        tabled = {family.scope[-1] for family in self.template.families if family.is_table}
+        tabled = {factor.scope[-1] for factor in self.time_slice.factors if factor.is_table}
         untabled = list({v for axes in self.axes for v in axes} - tabled - set(self.keep))
         return (1e-100 if self.keep else 1e-270) * min(prod(self.model.cards[untabled].tolist()), 10**300)
 
-    def hidden_settings(self, bell: Emission) -> Ints:
-        hidden = [v for v in bell.parents if self.is_hidden[v]]
-        return offsets_over(hidden, strides_of(bell.parents, self.model.cards), self.model.cards)
-
     @cached_property
-    def _settings(self) -> list[Ints]:
-        return [self.hidden_settings(bell) for bell in self.template.bells]
+    def soft_sizes(self) -> list[int]:
+        """The number of settings of each emission's hidden parents."""
+        hidden = ([v for v in emission.parents if self.is_hidden[v]] for emission in self.time_slice.emissions)
+        return [prod(self.model.cards[variables].tolist()) for variables in hidden]
 
     @cached_property
     def soft_starts(self) -> list[int]:
-        return [0, *np.cumsum([len(settings) for settings in self._settings], dtype=int).tolist()]
+        return [0, *np.cumsum(self.soft_sizes, dtype=int).tolist()]
+
+    @cached_property
+    def _emitters(self) -> list[Callable[[Potentials, Rows], EmissionBatch]]:
+        return [emission.prepared(self.model, self.is_hidden) for emission in self.time_slice.emissions]
+
+    @cached_property
+    def sums_nothing(self) -> bool:
+        return not (self.time_slice.factors or self.keep or any(self.axes))
 
     def _leaf(self, number: int, listed: int) -> tuple[tuple[int, ...], Ints]:
         """A leaf's columns from KIND on, less AT and SIZE; and its list."""
-        (cards, column_of, *_), (families, bells) = self.model, self.template
-        if number < len(families):
-            scope, offset, _ = families[number]
+        (cards, column_of, *_), (factors, emissions) = self.model, self.time_slice
+        if number < len(factors):
+            scope, offset, _ = factors[number]
             strides = strides_of(scope, cards)
             keys = [(column_of[v], strides[v]) for v in scope if v not in self.axes[number]]
             holes = int(cards[scope[-1]]) if scope and scope[-1] in self.loose else 0
             cells = offsets_over(self.axes[number], strides, cards)
             return (lanes.TABLE, offset, listed, len(keys), holes, 1), np.append(cells, np.array(keys, np.int64))
-        if (number := number - len(families)) < len(bells):
+        if (number := number - len(factors)) < len(emissions):
             return (lanes.SOFT, self.soft_starts[number], 0, 0, 0, 1), NO_INTS
-        if (number := number - len(bells)) < len(self.indicated):
+        if (number := number - len(emissions)) < len(self.indicated):
             return (lanes.INDICATOR, column_of[self.indicated[number]], 0, 0, 0, 0), NO_INTS
         return (lanes.ONES, 0, 0, 0, 0, 0), NO_INTS
 
@@ -143,40 +157,38 @@ class Stage:
         root = places[self._plan.root] + offsets_over(self.keep, strides_of(axes[self._plan.root], cards), cards)
         table = np.array(leaves, np.int64)
         return lanes.LaneProgram(
-            table, np.array(steps, np.int64).reshape(-1, 6), np.concatenate(lists), root, at, self._asked
+            table, np.array(steps, np.int64).reshape(-1, 6), np.concatenate(lists), root, at, self._requested
         )
 
     @property
-    def _asked(self) -> int:
-        families, bells = self.template
-        if self.asked.variable in self.indicated:
-            return len(families) + len(bells) + self.indicated.index(self.asked.variable)
-        asked_bells = [at for at, bell in enumerate(bells) if bell.columns == self.asked.columns]
-        return len(families) + asked_bells[0] if asked_bells else len(self.axes) - (self.asked.variable >= 0)
+    def _requested(self) -> int:
+        factors, emissions = self.time_slice
+        if self.requested.variable in self.indicated:
+            return len(factors) + len(emissions) + self.indicated.index(self.requested.variable)
+        of_columns = [at for at, emission in enumerate(emissions) if _is_requested(emission.columns, self.requested)]
+        return len(factors) + of_columns[0] if of_columns else len(self.axes) - (self.requested.variable >= 0)
 
-    def bell_chunks(self, numbers: Potentials, rows: Rows) -> list[NormalBatch]:
-        chunks, (cards, column_of, *_) = [], self.model
-        for bell, settings in zip(self.template.bells, self._settings, strict=True):
-            bases = np.zeros(rows.size, np.int64)
-            for variable, stride in strides_of(bell.parents, cards).items():
-                if not self.is_hidden[variable]:
-                    bases += rows.codes[column_of[variable]].astype(np.int64) * stride
-            chunks.append(NormalBatch(numbers.normals[bell.table], rows.reals[list(bell.columns)], bases, settings))
-        return chunks
+    def emitted(self, potentials: Potentials, rows: Rows) -> list[EmissionBatch]:
+        return [emit(potentials, rows) for emit in self._emitters]
 
-    def over(self, numbers: Potentials, rows: Rows, in_logs: bool = False) -> Batch:
-        return Batch(self, numbers, rows, in_logs)
+    def over(self, potentials: Potentials, rows: Rows, in_logs: bool = False) -> Batch:
+        return Batch(self, potentials, rows, in_logs)
 
 
 class Batch:
     """A stage under one chunk of rows."""
 
-    def __init__(self, stage: Stage, numbers: Potentials, rows: Rows, in_logs: bool) -> None:
-        self.stage, self.rows, self.chunks = stage, rows, stage.bell_chunks(numbers, rows)
-        densities = [chunk.log_densities() for chunk in self.chunks]
-        soft = densities[0] if len(densities) == 1 else np.concatenate([np.zeros((0, rows.size)), *densities])
+    def __init__(self, stage: Stage, potentials: Potentials, rows: Rows, in_logs: bool) -> None:
+        self.stage, self.rows, self.emitted = stage, rows, stage.emitted(potentials, rows)
+        self._potentials, self._in_logs = potentials, in_logs
+        logs = [batch.log_weights() for batch in self.emitted]
+        self._soft = logs[0] if len(logs) == 1 else np.concatenate([np.zeros((0, rows.size)), *logs])
+
+    @cached_property
+    def inputs(self) -> lanes.Inputs:
+        (cells, logs, *_), rows, soft = self._potentials, self.rows, np.ascontiguousarray(self._soft)
         codes, weights = np.ascontiguousarray(rows.codes, np.int32), np.ascontiguousarray(rows.weights)
-        self.inputs = lanes.Inputs(numbers.cells, numbers.logs, codes, soft, weights, _NO_ROWS, stage.floor, in_logs)
+        return lanes.Inputs(cells, logs, codes, soft, weights, _NO_ROWS, self.stage.floor, self._in_logs)
 
     def roots(self) -> tuple[Floats, Floats]:
         """(n, kept states) weights, and (n,) logs of the scales that they leave out."""
@@ -185,47 +197,61 @@ class Batch:
         lanes.run.compiled(program, self.inputs, outputs)
         return outputs.roots, outputs.scales
 
-    def finish(self, tally: SufficientStats | None, messages: Floats | None = None) -> tuple[Floats, Floats | None]:
-        """Add the statistics to the tally. Gives each row's log weight if there are no messages, and what was asked."""
-        program, asked, n = self.stage.program, self.stage.asked, self.rows.size
-        is_asked = asked.variable >= 0 or bool(asked.columns)
+    def finish(
+        self, statistics: SufficientStats | None, messages: Floats | None = None
+    ) -> tuple[Floats, Floats | None]:
+        """Add to the statistics. Gives each row's log weight if there are no messages, and what was requested."""
+        if self.stage.sums_nothing and messages is None:
+            logs = self._soft.sum(axis=0)
+            is_possible = (logs > -np.inf)[None]
+            shares = [self.rows.weights * is_possible] * len(self.emitted)
+            return logs, digest(self.stage, self.emitted, self.rows, shares, is_possible * 1.0, statistics)
+        program, requested, n = self.stage.program, self.stage.requested, self.rows.size
+        is_asked = requested.variable >= 0 or bool(requested.columns)
         outputs = lanes.Outputs(
             np.empty(n) if messages is None else _NONE,
             _NO_ROWS,
-            tally.counts if tally else _NONE,
-            np.empty(self.inputs.soft.shape) if tally or asked.fills else _NO_ROWS,
+            statistics.counts if statistics else _NONE,
+            np.empty(self.inputs.soft.shape) if statistics or requested.fills else _NO_ROWS,
             np.empty((program.leaves[program.asked, lanes.SIZE], n)) if is_asked else _NO_ROWS,
         )
         lanes.run.compiled(
             program, self.inputs if messages is None else self.inputs._replace(messages=messages), outputs
         )
         shares = np.split(outputs.shares, self.stage.soft_starts[1:-1]) if len(outputs.shares) else []
-        return outputs.scales, digest(self.stage, self.chunks, self.rows, shares, outputs.adjoints, tally)
+        return outputs.scales, digest(self.stage, self.emitted, self.rows, shares, outputs.adjoints, statistics)
+
+
+def _is_requested(columns: tuple[int, ...], requested: Requested) -> bool:
+    return bool(columns) and columns == requested.columns
 
 
 def digest(
     stage: Stage,
-    chunks: list[NormalBatch],
+    batches: list[EmissionBatch],
     rows: Rows,
     shares: list[Floats],
-    adjoints: Floats,
-    tally: SufficientStats | None,
+    adjoints: Floats | None,
+    statistics: SufficientStats | None,
 ) -> Floats | None:
-    """Add the Gaussians' statistics, and give the (m, n) answers to what was asked: NaN in an impossible row."""
-    asked, bells = stage.asked, stage.template.bells
-    if tally:
-        for bell, chunk, share in zip(bells, chunks, shares, strict=True):
-            chunk.accumulate(share, tally.sums[bell.table])
+    """Add the emissions' statistics, and give the (m, n) answers to what was requested: NaN in an impossible row."""
+    requested, emissions = stage.requested, stage.time_slice.emissions
+    if statistics:
+        for batch, share in zip(batches, shares, strict=True):
+            batch.accumulate(share, statistics)
     with np.errstate(invalid="ignore"):
-        if asked.fills:
+        if requested.fills:
             filled = rows.reals.copy()
-            for bell, chunk, share in zip(bells, chunks, shares, strict=True):
-                filled[list(bell.columns)] = chunk.means(share / share.sum(axis=0))
+            for emission, batch, share in zip(emissions, batches, shares, strict=True):
+                if emission.columns:
+                    filled[list(emission.columns)] = batch.filled(share / share.sum(axis=0))
             return filled
-        chances = adjoints / adjoints.sum(axis=0)
-    for bell, chunk in zip(bells, chunks, strict=True):
-        if bell.columns == asked.columns:
-            return NormalBatch(chunk.normals, np.full(chunk.values.shape, np.nan), chunk.bases, chunk.hidden).means(
-                chances
-            )
-    return chances if asked.variable >= 0 else None
+        if adjoints is None or (requested.variable < 0 and not requested.columns):
+            return None
+        probs = adjoints / adjoints.sum(axis=0)
+        for emission, batch in zip(emissions, batches, strict=True):
+            if _is_requested(emission.columns, requested):
+                means, variances = batch.moments()
+                mean = (probs[:, None] * means).sum(axis=0)
+                return np.concatenate([mean, (probs[:, None] * (variances + (means - mean) ** 2)).sum(axis=0)])
+    return probs if requested.variable >= 0 else None

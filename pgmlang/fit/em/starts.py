@@ -7,20 +7,23 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pgmlang.density.statistics import RowDerivatives, Statistics
 from pgmlang.engines.rows.engine import RowEngine
+from pgmlang.engines.rows.model import SufficientStats
+from pgmlang.families.constraints import REAL
 from pgmlang.fit.em.run import EMOptions, EMRun, advance
 from pgmlang.fit.em.sampling import trial_rows
-from pgmlang.fit.m_step import BAYES, MStep
-from pgmlang.ir.arrays import Floats
-from pgmlang.ir.rows import Rows
-from pgmlang.lower.problem import Estimate, Moments, Role, Statistics, Table
+from pgmlang.fit.m_step import BAYES, Estimate, MStep
+from pgmlang.ir.arrays import NO_INTS, Floats
+from pgmlang.ir.rows import Moments, Rows
+from pgmlang.lower.parameters import Role, Table
 
 _TRIAL_OPERATIONS = 2e7  # for a pass over the rows that starts are tried on
 _FEWEST_TRIAL_ROWS = 2000
 _MOST_PRUNED = 4  # latent variables
 
 
-class Search(NamedTuple):
+class Race(NamedTuple):
     """Of the runs `started`, some were `finished`, and of those some `agreed` with the best."""
 
     best: EMRun
@@ -29,89 +32,91 @@ class Search(NamedTuple):
     agreed: int = 1
 
 
-def single(updater: MStep, engine: RowEngine, start: Estimate, settings: EMOptions) -> Search:
-    climb = EMRun(updater, engine, start, settings)
-    if climb.impossible:  # the zeros of a start must not rule out the data
+def single(m_step: MStep, engine: RowEngine, start: Estimate, options: EMOptions) -> Race:
+    run = EMRun(m_step, engine, start, options)
+    if run.impossible:  # the zeros of a start must not rule out the data
         cells = start.cells.copy()
-        cells[updater.free_cells] = updater.simplices.normalised(cells[updater.free_cells] + 1e-3)
-        climb = EMRun(updater, engine, updater.plain(cells, start.theta), settings)
-    return Search(climb.run(settings.iterations))
+        cells[m_step.free_cells] = m_step.simplices.normalised(cells[m_step.free_cells] + 1e-3)
+        run = EMRun(m_step, engine, m_step.plain(cells, start.theta), options)
+    return Race(run.advance(options.iterations))
 
 
 def tournament(
-    updater: MStep,
+    m_step: MStep,
     engine: RowEngine,
     engine_for: Callable[[Rows], RowEngine],
-    settings: EMOptions,
+    options: EMOptions,
     random: np.random.Generator,
-) -> Search:
-    neutral = updater.neutral()
-    flat = single(updater, engine, neutral, settings._replace(iterations=0)).best
+) -> Race:
+    neutral = m_step.neutral()
+    flat = single(m_step, engine, neutral, options._replace(iterations=0)).best
     if flat.impossible:
-        return Search(flat)
+        return Race(flat)
     most_rows = max(_FEWEST_TRIAL_ROWS, int(_TRIAL_OPERATIONS / engine.operations_a_row))
     sample, is_sampled = trial_rows(engine, most_rows, random)
-    is_apart = (is_sampled and settings.restarts != 1) or (engine.parts and not is_sampled)
-    trial, is_sampled = engine_for(sample) if is_apart else engine, is_sampled and settings.restarts != 1
-    count = settings.restarts or (48 if trial.size * trial.operations_a_row < _TRIAL_OPERATIONS / 8 else 16)
+    is_apart = (is_sampled and options.restarts != 1) or (engine.parts and not is_sampled)
+    trial, is_sampled = engine_for(sample) if is_apart else engine, is_sampled and options.restarts != 1
+    count = options.restarts or (48 if trial.size * trial.operations_a_row < _TRIAL_OPERATIONS / 8 else 16)
 
-    starts = [_random_start(updater, flat, sample, random, is_first=at == 0) for at in range(count)]
-    climbs = [single(updater, trial, start, settings._replace(iterations=0)).best for start in starts]
-    given = climbs[0]
-    for climb in climbs:
-        climb.settings = settings
+    if m_step.scoring and m_step.layout.has_row_params:  # their starts are scattered about one fit to all the rows
+        theta, _ = m_step.scoring.maximise(neutral.theta, m_step.over_rows(trial, neutral.cells), 20, precision=1e-3)
+        settled = EMRun(m_step, trial, m_step.plain(neutral.cells, theta), options)
+    else:
+        settled = flat
+    starts = [_random_start(m_step, flat.estimate, settled, sample, random, is_first=at == 0) for at in range(count)]
+    runs = [single(m_step, trial, start, options._replace(iterations=0)).best for start in starts]
+    given = runs[0]
+    for run in runs:
+        run.options = options
     for iterations, kept in ((25, max(count // 3, 4)), (100, max(count // 8, 3))):
-        climbs = _best(advance(climbs, iterations), kept)
+        runs = _best(advance(runs, iterations), kept)
     # The first start holds the values that the user gave, whose labelling of the states is kept if it is as good.
-    has_given = any(table.has_start for table in updater.problem.tables) or any(
-        p.start is not None for p in updater.problem.params
+    has_given = any(table.has_start for table in m_step.layout.tables) or any(
+        p.start is not None for p in m_step.layout.params
     )
-    climbs = [given, *(climb for climb in climbs if climb is not given)] if has_given else climbs
+    runs = [given, *(run for run in runs if run is not given)] if has_given else runs
     if is_sampled:
-        carried = [
-            updater.update(_blended(climb.statistics, flat.statistics), climb.estimate)
-            for climb in advance(climbs, 500)
-        ]
-        climbs = [EMRun(updater, engine, start, settings) for start in carried]
-    (top,) = _best(advance(climbs, settings.iterations), 1)
-    top = _pruned(top) if updater.target == BAYES and settings.restarts != 1 else top
+        carried = [m_step.update(_blended(run.statistics, flat.statistics), run.estimate) for run in advance(runs, 500)]
+        runs = [EMRun(m_step, engine, start, options) for start in carried]
+    (top,) = _best(advance(runs, options.iterations), 1)
+    top = _pruned(top) if m_step.target == BAYES and options.restarts != 1 else top
     slack = max(1e-3, 100 * top.tolerance)
-    agreeing = [climb for climb in climbs if climb.rank[0] == top.rank[0] and climb.objective >= top.objective - slack]
-    return Search(given if has_given and given in agreeing else top, count, len(climbs), max(len(agreeing), 1))
+    agreeing = [run for run in runs if run.rank[0] == top.rank[0] and run.objective >= top.objective - slack]
+    return Race(given if has_given and given in agreeing else top, count, len(runs), max(len(agreeing), 1))
 
 
-def _best(climbs: list[EMRun], count: int) -> list[EMRun]:
+def _best(runs: list[EMRun], count: int) -> list[EMRun]:
     """In their own order. The earlier wins a near tie, lest rounding choose among labellings of one optimum."""
-    left = list(climbs)
-    for _ in range(min(count, len(climbs))):
-        is_sound, top = max(climb.rank for climb in left)
-        left.remove(next(climb for climb in left if climb.rank >= (is_sound, top - 1e-9 * abs(top))))
-    return [climb for climb in climbs if climb not in left]
+    left = list(runs)
+    for _ in range(min(count, len(runs))):
+        is_sound, top = max(run.rank for run in left)
+        left.remove(next(run for run in left if run.rank >= (is_sound, top - 1e-9 * abs(top))))
+    return [run for run in runs if run not in left]
 
 
-def _pruned(climb: EMRun) -> EMRun:
+def _pruned(run: EMRun) -> EMRun:
     """Variational Bayes empties the states that it does not need, but a small one can hang on in a local optimum.
 
     So each latent variable's least used state is ruled out and the run goes on, for as long as that gains.
     """
-    model, tables = climb.engine.model, {table.offset: table for table in climb.updater.free}
-    families = [f for template in filter(None, (model.first, model.later)) for f in template.families]
+    model, tables = run.engine.whole_model, {table.offset: table for table in run.m_step.free}
+    factors = [f for part in model.slices for f in part.factors]
     latents: dict[int, list[Table]] = {}
-    for family in families:
-        if family.offset in tables and model.column_of[family.scope[-1]] < 0:
-            latents.setdefault(family.scope[-1], []).append(tables[family.offset])
+    for factor in factors:
+        if factor.offset in tables and model.column_of[factor.scope[-1]] < 0:
+            latents.setdefault(factor.scope[-1], []).append(tables[factor.offset])
     for own in list(latents.values())[:_MOST_PRUNED]:
-        while ((uses := np.concatenate([t.of(climb.statistics.counts) for t in own]).sum(axis=0)) > 0.5).sum() > 1:
-            numbers, state = climb.estimate.numbers, int(np.where(uses > 0.5, uses, np.inf).argmin())
-            cells, logs = numbers.cells.copy(), numbers.logs.copy()
+        while ((uses := np.concatenate([t.of(run.statistics.counts) for t in own]).sum(axis=0)) > 0.5).sum() > 1:
+            potentials, state = run.estimate.potentials, int(np.where(uses > 0.5, uses, np.inf).argmin())
+            cells, logs = potentials.cells.copy(), potentials.logs.copy()
             for table in own:
                 table.of(cells)[:, state], table.of(logs)[:, state] = 0, -np.inf
-            start = climb.estimate._replace(numbers=numbers._replace(cells=cells, logs=logs))
-            trial = EMRun(climb.updater, climb.engine, start, climb.settings).run(50)
-            if not trial.objective > climb.objective + 1e-3:
+            start = run.estimate._replace(potentials=potentials._replace(cells=cells, logs=logs))
+            trial = EMRun(run.m_step, run.engine, start, run.options).advance(50)
+            if not trial.objective > run.objective + 1e-3:
                 break
-            climb = trial.run(climb.settings.iterations)
-    return climb
+            run = trial.advance(run.options.iterations)
+    return run
 
 
 def _blended(sampled: Statistics, whole: Statistics) -> Statistics:
@@ -119,12 +124,14 @@ def _blended(sampled: Statistics, whole: Statistics) -> Statistics:
     return sampled._replace(counts=sampled.counts + 1e-4 * whole.counts)
 
 
-def _random_start(updater: MStep, flat: EMRun, rows: Rows, random: np.random.Generator, is_first: bool) -> Estimate:
+def _random_start(
+    m_step: MStep, neutral: Estimate, flat: EMRun, rows: Rows, random: np.random.Generator, is_first: bool
+) -> Estimate:
     """The M-step of the data's own statistics, randomly tilted. The first start keeps any values that were given."""
-    problem, neutral, (counts, moments) = updater.problem, flat.estimate, flat.statistics
+    layout, (counts, moments, derivatives) = m_step.layout, flat.statistics
     concentration = random.choice([1.0, 2.0, 5.0])
     counts = counts * random.gamma(concentration, 1 / concentration, len(counts))
-    for table in problem.tables:
+    for table in layout.tables:
         if (
             not table.columns
             and table.rows == table.width
@@ -132,40 +139,58 @@ def _random_start(updater: MStep, flat: EMRun, rows: Rows, random: np.random.Gen
             and random.random() < 0.5
         ):
             table.of(counts)[np.diag_indices(table.rows)] *= 3 * table.rows
-    pairs = zip(problem.gaussians, moments, strict=True)
-    moments = tuple(_scattered(own, rows.reals[list(table.columns)], updater, table, random) for table, own in pairs)
-    theta = neutral.theta.copy()
-    if updater.scorer:  # a param may need a nudge to leave a point of symmetry
-        size = 0.1 * updater.scorer.formulas.scale
-        for param in updater.scorer.params:
-            theta[param.cells] += random.normal(size=len(theta[param.cells])) * size * (param.kind == "real")
-        if updater.scorer.objective(theta, updater.plain(neutral.cells, theta).cells, flat.statistics) == -np.inf:
-            theta = neutral.theta
-    start = updater.update(Statistics(counts, moments), updater.plain(neutral.cells, theta))
+    pairs = zip(layout.gaussians, moments, strict=True)
+    moments = tuple(_scattered(own, rows.reals[list(table.columns)], m_step, table, random) for table, own in pairs)
+    statistics, scoring, theta = Statistics(counts, moments, derivatives), m_step.scoring, flat.estimate.theta.copy()
+    if scoring and layout.has_row_params:
+        start, statistics = (
+            m_step.closed_forms(statistics, flat.estimate),
+            statistics._replace(rows=_anchored(flat, random)),
+        )
+        steps = (scoring.stepped(start.theta, statistics, length) for length in (1, 0.3, 0.1, 0.01))
+        start = start._replace(theta=next(filter(m_step.starts.is_valid, steps), start.theta))
+    else:
+        for param in scoring.params if scoring else ():  # it may need a nudge to leave a point of symmetry
+            theta[param.entries] += (
+                random.normal(size=len(theta[param.entries])) * 0.1 * m_step.starts.scale * (param.constraint is REAL)
+            )
+        is_valid = not scoring or scoring.expected(flat.statistics, theta)[0] > -np.inf
+        start = m_step.update(statistics, m_step.plain(neutral.cells, theta) if is_valid else neutral)
     cells, theta = start.cells.copy(), start.theta.copy()
-    for table in problem.tables if is_first else ():
+    for table in layout.tables if is_first else ():
         cells[table.cells] = neutral.cells[table.cells] if table.has_start else cells[table.cells]
-    for param in problem.params if is_first and updater.formulas else ():
-        theta[param.cells] = theta[param.cells] if param.start is None else param.start.ravel()
-    return updater.plain(cells, theta)
+    for param in layout.params if is_first else ():
+        theta[param.entries] = (theta if param.start is None else neutral.theta)[param.entries]
+    return m_step.plain(cells, theta)
+
+
+def _anchored(flat: EMRun, random: np.random.Generator) -> RowDerivatives:
+    """The row terms' derivatives if a few rows, each given one hidden setting, stood for all."""
+    potentials, engine = flat.estimate.potentials._replace(entries=NO_INTS), flat.engine
+    count = int(random.choice([1, 1, 3, 10])) * max(2, min(len(flat.estimate.potentials.entries), 100))
+    sums, total = SufficientStats(potentials), float(engine.own_rows.weights.sum())
+    for settings, batch in engine.emitted(potentials, random.integers(engine.size, size=count)):
+        is_given = random.permutation(max(count, settings))[:count] % settings == np.arange(settings)[:, None]
+        batch.accumulate(total / count * (is_given & (batch.log_weights() > -np.inf)), sums)
+    return flat.statistics.rows._replace(gradient=sums.gradient)
 
 
 def _is_transition(engine: RowEngine, table: Table) -> bool:
-    families = engine.model.later.families if engine.model.later else ()
-    return any(f.offset == table.offset and engine.model.previous.get(f.scope[-1]) == f.scope[0] for f in families)
+    factors = engine.whole_model.later.factors if engine.whole_model.later else ()
+    return any(f.offset == table.offset and engine.whole_model.previous.get(f.scope[-1]) == f.scope[0] for f in factors)
 
 
-def _scattered(moments: Moments, values: Floats, updater: MStep, table: Table, random: np.random.Generator) -> Moments:
+def _scattered(moments: Moments, values: Floats, m_step: MStep, table: Table, random: np.random.Generator) -> Moments:
     """Means at rows that lie well apart, as k-means++ picks them, or at any rows; and narrower covariances."""
     if table.rows == 1 or table.role is Role.FIXED:
         return moments
-    centre, sd = updater.spread.of(table.columns)
+    centre, sd = m_step.columns.of(table.columns)
     sd = np.where(sd > 0, sd, 1)
     points = np.nan_to_num((values[:, random.integers(values.shape[1], size=1000)].T - centre) / sd)
     picks, distances, power = [], np.full(len(points), 1e6), random.choice([0, 1, 1])
     for _ in range(table.rows):
-        chances = (distances + 1e-12) ** power
-        picks.append(points[random.choice(len(points), p=chances / chances.sum())])
+        probs = (distances + 1e-12) ** power
+        picks.append(points[random.choice(len(points), p=probs / probs.sum())])
         distances = np.minimum(distances, ((points - picks[-1]) ** 2).sum(axis=1))
     cov = np.broadcast_to(np.diag(sd**2) * random.choice([0.05, 0.2, 0.5]), moments.cov.shape)
     return Moments(np.full(table.rows, moments.weight.mean()), centre + sd * np.array(picks), cov.copy())

@@ -17,9 +17,10 @@ from pgmlang.engines.approximate.minibucket import MiniBuckets
 from pgmlang.engines.approximate.propagation import Propagation
 from pgmlang.engines.approximate.search import best_state, no_state_found, solved
 from pgmlang.engines.exact.planner import Goal
+from pgmlang.ir.answer import Answer
 from pgmlang.ir.arrays import NO_INTS, Ints
 from pgmlang.query import questions
-from pgmlang.query.methods.reduced import Answer, QueryContext, ReducedModel
+from pgmlang.query.methods.reduced import QueryContext, ReducedModel
 from pgmlang.query.methods.variational import unsettled
 from pgmlang.query.query import Query
 
@@ -57,7 +58,7 @@ def searched(
     field, log_scale, variables, _ = core.compact
     base = asking.posterior.filled(asking.posterior.base, targets, asking.budget)
     own = np.flatnonzero(np.isin(variables, np.append(targets, questions.determined(base, targets))))
-    diagnostics, remark, tried = {}, None, list[Ints | None]()
+    diagnostics, notes, tried = {}, tuple[str, ...](), list[Ints | None]()
     if len(own) == len(variables):
         state, upper = best_state(field, control, most_cells)
         tried.append(state)
@@ -70,7 +71,7 @@ def searched(
         ]
     if method == "bp":
         found = Propagation(field, control, maximises=True, **options)
-        tried, diagnostics, remark = [found.best_states()], found.diagnostics, unsettled(found.diagnostics)
+        tried, diagnostics, notes = [found.best_states()], found.diagnostics, unsettled(found.diagnostics)
     distinct = {state[own].tobytes(): state for state in tried if state is not None}.values()
     scored = [(_weight(asking, field, own, state, most_cells), state) for state in distinct]
     (weight, is_exact), state = max(scored, key=lambda pair: pair[0], default=((-np.inf, False), NO_INTS))
@@ -85,7 +86,7 @@ def searched(
         if is_exact and (total := log_total(core)).quality != "lower_bound":
             value["logP"] = min(0.0, weight + log_scale - total.value)
             error = total.std_error and {"logP": total.std_error}
-    return Answer(value, method, "approximate", diagnostics, error, remark=remark)
+    return Answer(value, method, "approximate", diagnostics, error, notes=notes)
 
 
 def _weight(

@@ -14,10 +14,11 @@ from pgmlang.engines.approximate.sinks import spread
 from pgmlang.engines.boltzmann.fields import layered
 from pgmlang.engines.exact.planner import Goal
 from pgmlang.errors import Error
+from pgmlang.ir.answer import Answer
 from pgmlang.ir.arrays import NO_INTS
 from pgmlang.query.conflict import impossible
 from pgmlang.query.methods import best, variational
-from pgmlang.query.methods.reduced import Answer, QueryContext, ReducedModel
+from pgmlang.query.methods.reduced import QueryContext, ReducedModel
 from pgmlang.query.methods.sampling import SAMPLERS, Sampling
 from pgmlang.query.query import Query, Task
 

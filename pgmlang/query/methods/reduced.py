@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pgmlang.engines.approximate.driver import Diagnostics, NoWeight, Resources
+from pgmlang.engines.approximate.driver import NoWeight, Resources
 from pgmlang.engines.approximate.field import Compact, cells_of, compact
 from pgmlang.engines.exact.graph import FactorGraph, components
 from pgmlang.engines.exact.planner import Cost, Goal, Weights
@@ -22,16 +22,6 @@ from pgmlang.query.query import Query, Run
 
 _BYTES_PER_MEMBER = 400  # of the working copies that the methods keep
 _MOST_COLLAPSED_CELLS = 1 << 16
-
-
-class Answer(NamedTuple):
-    value: Any
-    method: str
-    quality: str
-    diagnostics: Diagnostics
-    std_error: Any = None
-    why: str | None = None
-    remark: str | None = None
 
 
 class Summary(NamedTuple):

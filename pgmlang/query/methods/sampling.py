@@ -18,10 +18,11 @@ from pgmlang.engines.approximate.sinks import Weighing, leaving_out, spread
 from pgmlang.engines.boltzmann import annealing
 from pgmlang.engines.boltzmann.fields import layered
 from pgmlang.engines.exact.planner import Goal, Weights
+from pgmlang.ir.answer import Answer
 from pgmlang.ir.arrays import NO_INTS, Floats
 from pgmlang.ir.expr import Expr
 from pgmlang.lower.budget import TooCostly
-from pgmlang.query.methods.reduced import Answer, QueryContext, ReducedModel, Summary
+from pgmlang.query.methods.reduced import QueryContext, ReducedModel, Summary
 from pgmlang.query.methods.tallies import Averager, Reader, Reservoir, Tallies
 from pgmlang.query.query import Run, Task
 
@@ -71,9 +72,9 @@ class Sampling:
         rows, random = self.asking.inquiry.rows, self.asking.control.random
         trial = self._run(core, lambda: Reservoir(core, run.whole.graph, rows, random), max(1000, 4 * rows))
         size = trial.diagnostics["ess"]
-        remark = f"these rows are worth about {size:,.0f} independent ones" if size < rows else None
+        notes = (f"these rows are worth about {size:,.0f} independent ones",) if size < rows else ()
         return Answer(
-            self.asking.finish([run], [trial.sink]), self.method, "approximate", trial.diagnostics, remark=remark
+            self.asking.finish([run], [trial.sink]), self.method, "approximate", trial.diagnostics, notes=notes
         )
 
     def _means(self, core: ReducedModel, readers: list[Reader]) -> Answer:

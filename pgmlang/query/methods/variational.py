@@ -17,8 +17,9 @@ from pgmlang.engines.approximate.mean_field import entropy, mean_field
 from pgmlang.engines.approximate.propagation import Propagation
 from pgmlang.engines.exact.planner import Outcome, Weights
 from pgmlang.errors import Error
+from pgmlang.ir.answer import Answer
 from pgmlang.ir.arrays import NO_INTS
-from pgmlang.query.methods.reduced import Answer, QueryContext, ReducedModel, Summary
+from pgmlang.query.methods.reduced import QueryContext, ReducedModel, Summary
 from pgmlang.query.query import Run, Task
 
 _MOST_JOINT_CELLS = 1024  # for belief propagation, which runs again for each row of them
@@ -31,9 +32,9 @@ def rounded_away(bound: float, sign: int, core: ReducedModel) -> float:
     return bound + scale + sign * 1e-13 * (1 + abs(bound) + abs(scale)) if np.isfinite(bound) else bound
 
 
-def unsettled(diagnostics: Diagnostics) -> str | None:
+def unsettled(diagnostics: Diagnostics) -> tuple[str, ...]:
     is_settled = diagnostics["converged"]
-    return None if is_settled else f"this has not converged after {diagnostics['iterations']:,} iterations"
+    return () if is_settled else (f"this has not converged after {diagnostics['iterations']:,} iterations",)
 
 
 def by_mean_field(asking: QueryContext, max_cells: int | None = None, **options: Any) -> Answer:
@@ -61,7 +62,7 @@ def by_mean_field(asking: QueryContext, max_cells: int | None = None, **options:
         return Answer(entropy(chances), "mean_field", "approximate", diagnostics)
     runs = list(asking.inquiry.runs(asking.budget))
     value = asking.finish(runs, [_under(asking, core, run, q) for run in runs])
-    return Answer(value, "mean_field", "approximate", diagnostics, remark=unsettled(diagnostics))
+    return Answer(value, "mean_field", "approximate", diagnostics, notes=unsettled(diagnostics))
 
 
 def _under(asking: QueryContext, core: ReducedModel, run: Run, q: LogFactorGraph) -> Outcome | None:
@@ -85,7 +86,7 @@ def by_propagation(asking: QueryContext, **options: Any) -> Answer:
     else:
         runs = list(asking.inquiry.runs(asking.budget))
         value = asking.finish(runs, [_from_beliefs(asking, core, run, found) for run in runs])
-    return Answer(value, "bp", "approximate", found.diagnostics, remark=unsettled(found.diagnostics))
+    return Answer(value, "bp", "approximate", found.diagnostics, notes=unsettled(found.diagnostics))
 
 
 def _from_beliefs(asking: QueryContext, core: ReducedModel, run: Run, found: Propagation) -> Outcome | Summary | None:

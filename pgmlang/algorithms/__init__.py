@@ -1,0 +1,1 @@
+"""Optimisers. They see a function of a vector, and no model."""

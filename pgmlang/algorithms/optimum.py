@@ -1,0 +1,31 @@
+"""What an optimiser finds, and whether that is a maximum at all."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from pgmlang.ir.arrays import Floats
+
+
+class Optimum(NamedTuple):
+    """`trace` has the objective after each iteration. `drift` is the way that the point was still moving, if it was."""
+
+    z: Floats
+    value: float
+    converged: bool
+    trace: list[float]
+    drift: Floats | None = None
+
+
+def is_unbounded(value: Callable[[Floats], float], z: Floats, peak: float, direction: Floats) -> bool:
+    """Whether the objective falls behind z but never ahead of it, so that its supremum lies at infinity.
+
+    About a true maximum it falls on both sides, and along a direction that changes nothing it falls on neither.
+    """
+    for length in 4.0 ** np.arange(-1, 16):
+        if (fall := peak - value(z - length * direction)) > 0.1:
+            return bool(peak - value(z + length * direction) < 1e-3 * min(fall, 1))
+        if peak - value(z + length * direction) > 0.1:
+            break
+    return False

@@ -1,0 +1,84 @@
+"""The one log density: of a model's unconstrained numbers, given its rows, with all that they hide summed out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from pgmlang.algorithms.information import summed, whitening
+from pgmlang.density.information import empty_root, formula_root
+from pgmlang.density.marginalizer import Marginalizer, Term
+from pgmlang.density.parameterization import Parameterization
+from pgmlang.density.priors import LogPrior
+from pgmlang.ir.arrays import Floats
+
+_MOST_MIXED = 2000  # coordinates, of which a full preconditioner takes the params' together
+
+
+class LogDensity:
+    """log likelihood + log prior. Another `likelihood` may stand in for the marginalizer's, such as a pseudolikelihood."""
+
+    def __init__(
+        self,
+        parameterization: Parameterization,
+        marginalizer: Marginalizer,
+        has_priors: bool,
+        likelihood: Callable[[Floats], Term] | None = None,
+    ) -> None:
+        self.parameterization, self.marginalizer, self.has_priors = parameterization, marginalizer, has_priors
+        self.likelihood, self.size = likelihood or marginalizer.likelihood, parameterization.size
+        self.prior = LogPrior(parameterization.layout.params if has_priors else ())
+
+    def value_and_grad(self, z: Floats, jacobian: bool = False) -> tuple[float, Floats]:
+        """With `jacobian`, it is the density of z itself, as a sampler needs; without, that of the model's own numbers."""
+        logs, pull_back = self.parameterization.logs(z)
+        value, gradient = self.likelihood(logs) if self.is_valid(logs) else (-np.inf, logs)
+        if not value > -np.inf:
+            return -np.inf, np.zeros(self.size)
+        log_prior, of_prior = self.log_prior(z, jacobian)
+        return value + log_prior, pull_back(gradient) + of_prior
+
+    def value(self, z: Floats) -> float:
+        return self.value_and_grad(z)[0]
+
+    def is_valid(self, logs: Floats) -> bool:
+        if self.parameterization.transform is not None:
+            return bool((logs < np.inf).all())
+        return self.parameterization.layout.first_invalid(logs) is None
+
+    def log_prior(self, z: Floats, jacobian: bool = False) -> tuple[float, Floats]:
+        coordinates, total, gradient = self.parameterization.coordinates, 0.0, np.zeros(self.size)
+        if self.prior.params or jacobian:
+            theta = coordinates.constrain(z, self.parameterization.theta)
+            total, of_jacobian = coordinates.log_jacobian(theta) if jacobian else (0.0, np.zeros(coordinates.size))
+            total += self.prior.value(theta)
+            gradient[: coordinates.size] = of_jacobian + coordinates.pull_back(
+                theta, self.prior.gradient(theta)[coordinates.entries]
+            )
+        for block, at in self.parameterization.blocks:
+            value, gradient[at] = block.log_prior(z[at], self.has_priors, jacobian)
+            total += value
+        return total, gradient
+
+    def preconditioner(self, z: Floats) -> Floats:
+        """A basis in which one row's information is about 1 in every direction, whatever the params' units."""
+        layout, coordinates, total = (
+            self.parameterization.layout,
+            self.parameterization.coordinates,
+            self.marginalizer.total,
+        )
+        if not coordinates.size:
+            return np.ones(self.size)
+        cells, theta = self.parameterization.constrain(z)
+        logs, entries, empty = layout.logs(cells, theta), coordinates.entries, empty_root(coordinates.entries)
+        roots = [formula_root(layout, logs, lambda table: np.full(table.rows, 1 / table.rows if table.kind.has_child else 1), entries, empty)]  # fmt: skip
+        roots += [root / np.sqrt(total) for root in (self.prior.root(theta, entries, empty), *self.marginalizer.row_roots(logs, entries))]  # fmt: skip
+        root = coordinates.pull_back_root(theta, summed(roots))
+        basis, rest = (
+            whitening(root if root.ndim == 1 or self.size <= _MOST_MIXED else np.linalg.norm(root, axis=0)),
+            self.size - coordinates.size,
+        )
+        if basis.ndim == 1:
+            return np.append(basis, np.ones(rest))
+        return np.block([[basis, np.zeros((len(basis), rest))], [np.zeros((rest, basis.shape[1])), np.eye(rest)]])

@@ -1,0 +1,23 @@
+"""The Poisson distribution: P(x) = mean^x exp(-mean) / x!"""
+
+from typing import Any
+
+import numpy as np
+
+from pgmlang.families.constraints import NON_NEGATIVE
+from pgmlang.families.family import Array, Family, Information, scipy_stats
+from pgmlang.ir.operations import special
+
+
+class Poisson(Family):
+    name, support = "poisson", "count"
+    arguments = {"mean": NON_NEGATIVE}
+
+    def log_prob(self, x: Array, mean: Array) -> Array:
+        return special("xlogy")(x, mean) - mean - special("gammaln")(x + 1)
+
+    def information(self, x: Array, mean: Array) -> Information:
+        return [(np.log(mean), mean)]
+
+    def distribution(self, mean: Array) -> Any:
+        return scipy_stats().poisson(mean)

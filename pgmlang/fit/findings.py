@@ -1,0 +1,160 @@
+"""What a method has found, as the one report and as the model's learned numbers."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from itertools import combinations
+from math import log, prod
+from typing import Any
+
+import numpy as np
+
+from pgmlang.density.statistics import Statistics
+from pgmlang.density.tables import TableMarginalizer
+from pgmlang.fit.identify import identifiable, is_multimodal
+from pgmlang.fit.m_step import BAYES, COVARIANCE, MAP
+from pgmlang.fit.problem import FitProblem, Solution
+from pgmlang.ir.arrays import Bools, Floats, plain_number
+from pgmlang.ir.learned import Learned, LearnedParam, LearnedTable
+from pgmlang.ir.model import Kind
+from pgmlang.lower.members import Member
+from pgmlang.lower.parameters import Role
+
+_MOST_UNSEEN = 1000
+_NO_WEIGHT = 1e-280
+
+
+class Findings:
+    def __init__(self, problem: FitProblem, solution: Solution) -> None:
+        self.problem, self.solution, self.layout, self.parameters = (
+            problem,
+            solution,
+            problem.layout,
+            problem.layout.parameters,
+        )
+        pairs = zip(self.layout.tabled, self.parameters.tables, strict=True)
+        self.free = [(member, table) for member, table in pairs if table.role is Role.FREE]
+        self.free_terms = [member for member in self.layout.termed if member.is_free]
+
+    def report(self) -> tuple[dict[str, Any], list[str]]:
+        """And the notes on it."""
+        problem, solution, dimension = self.problem, self.solution, self._dimension()
+        total, loglik = problem.lowered.marginalizer.total, solution.loglik
+        report: dict[str, Any] = {"estimate": problem.m_step.target, "loglik": loglik}
+        extras = {"loglik_error": solution.loglik_error, "log_marginal": solution.log_marginal}
+        report |= {name: value for name, value in extras.items() if value is not None} | {"parameters": dimension}
+        for name, cost in (("bic", log(total)), ("aic", 2)):
+            report[name] = None if loglik is None else -2 * loglik + cost * dimension
+        report |= {"rows": plain_number(total), "missing_cells": plain_number(self.layout.missing[problem.data.source >= 0].sum())}  # fmt: skip
+        report |= {"unseen": self._unseen_names(), "iterations": solution.iterations, "converged": solution.converged}
+        report |= {"stopped": solution.stopped, **solution.fields}
+        report |= {"collapsed": True} if solution.estimate.has_collapsed else {}
+        if not problem.diagnoses:
+            return report, []
+        notes = list(solution.notes)
+        if dimension == 0:
+            notes.append("nothing in the model is free; free = all relearns written tables, but not factors")
+        if solution.estimate.is_floored:
+            cause = "explains too few distinct values" if "collapsed" in report else "is narrower still; fit the logs"
+            notes.append(f"a variance is at its floor, 1e-6 of its column's: some setting {cause}")
+        if not solution.converged and solution.may_go_on and problem.options.settings.get("tolerance") != 0:
+            notes.append("this has not converged; go on with resume = true")
+        if (
+            dimension
+            and problem.counts
+            and (any(p.child is None for p in self.parameters.params) or is_multimodal(problem))
+        ):
+            rank = report["identifiable"] = identifiable(problem, solution, dimension)
+            if rank is not None and rank < dimension:
+                notes.append(
+                    f"data can identify only {rank:,} of the {dimension:,} parameters: other values fit as well"
+                )
+        return report, notes
+
+    def _dimension(self) -> int:
+        """Free factors span one function for each state but the first of each variable in each part of a scope."""
+        is_used, cards, parts = self.parameters.is_used, self.layout.model.variables.cards, set[tuple[int, ...]]()
+        total = int(is_used.sum() - sum(p.of(is_used).all(axis=1).sum() * p.constraint.lost_per_row for p in self.parameters.params))  # type: ignore[arg-type]  # fmt: skip
+        for member, table in self.free:
+            if table.kind is Kind.FACTOR:
+                scope = sorted(member.plate.scopes[0].tolist())
+                parts.update(part for size in range(len(scope)) for part in combinations(scope, size + 1))
+            else:
+                total += table.rows * (d * (d + 3) // 2 if (d := len(table.columns)) else table.width - 1)
+        return total + sum(prod((cards[list(part)] - 1).tolist()) for part in parts)
+
+    @cached_property
+    def _unseen(self) -> dict[int, Bools]:
+        """By child, for each free table with any: which settings of its parents no row that shows it can have."""
+        tables, marginalizer = [pair for pair in self.free if pair[1].kind.has_child], self.problem.lowered.marginalizer
+        if not (tables or self.free_terms) or not isinstance(marginalizer, TableMarginalizer):
+            return {}
+        statistics, potentials = self.solution.statistics, self.solution.estimate.potentials
+        entries = np.array([entry for p in self.parameters.params if p.child is not None for entry in range(p.first, p.entries.stop)], np.int64)  # fmt: skip
+        if statistics is None or len(entries):
+            potentials = potentials._replace(entries=entries)
+            engine = (
+                marginalizer.engine
+                if marginalizer.prunes
+                else marginalizer.engine_for(marginalizer.data.rows, prunes=True)
+            )
+            statistics = Statistics.of(engine.run(potentials)[0], potentials)
+        moments = dict(zip((table.offset for table in self.parameters.gaussians), statistics.moments, strict=True))
+        weights = {
+            member.child: moments[table.offset].weight if table.columns else table.of(statistics.counts).sum(axis=1)
+            for member, table in tables
+        }
+        sizes, root = np.zeros(len(potentials.theta)), statistics.rows.root
+        sizes[entries] = 0 if root is None else root if root.ndim == 1 else np.abs(root).sum(axis=0)
+        weights |= {member.child: self._of_term(member, sizes).sum(axis=-1).ravel() for member in self.free_terms}
+        return {child: is_unseen for child, weight in weights.items() if (is_unseen := weight < _NO_WEIGHT).any()}
+
+    def _of_term(self, member: Member, theta: Floats) -> Floats:
+        """A free row term's numbers, with an axis for each parent."""
+        parts = [theta[p.entries].reshape(p.shape[0], -1) for p in self.parameters.params if p.child == member.child]
+        return np.column_stack(parts).reshape(*member.plate.shape[:-1], -1)
+
+    def _unseen_names(self) -> list[str]:
+        variables, names, total = self.layout.model.variables, list[str](), 0
+        for member in (*(member for member, _ in self.free), *self.free_terms):
+            if member.plate.kind.has_child and member.child in self._unseen:
+                total += len(rows := np.flatnonzero(self._unseen[member.child]))
+                names += [variables.row_name(member.plate.scopes[0].tolist(), row) for row in rows[: _MOST_UNSEEN - len(names)].tolist()]  # fmt: skip
+        return names + [f"and {total - len(names):,} more"] * (total > len(names))
+
+    def _table(self, member: Member, values: Floats, posterior: Floats | None, has_prior: bool) -> LearnedTable:
+        plate, is_unseen = member.plate, self._unseen.get(member.child)
+        is_made_up = is_unseen is not None and not has_prior and (plate.shape[-1] > 1 or bool(plate.family))
+        return LearnedTable(
+            tuple(plate.scopes[0].tolist()),
+            values,
+            None if posterior is None else posterior.reshape(*plate.shape[:-1], -1),
+            member.written and member.written.span,
+            is_unseen.reshape(plate.shape[:-1]) if is_made_up and is_unseen is not None else None,
+            plate.family,
+        )
+
+    def learned(self) -> Learned:
+        (cells, theta, *_, posteriors), m_step = self.solution.estimate, self.problem.m_step
+        tables, logs = dict(self.problem.context.learned.tables), dict[tuple[int, ...], Floats]()
+        for member, table in self.free:
+            values, scope = cells[table.cells].reshape(member.plate.shape), tuple(member.plate.scopes[0].tolist())
+            if table.kind is Kind.FACTOR:
+                logs[scope] = logs.get(scope, 0) + values
+                continue
+            has_prior = m_step.target == BAYES or (m_step.target == MAP and table.prior is not None)
+            tables[member.child] = self._table(member, values, posteriors.get(table.offset), has_prior)
+        tables |= {
+            member.child: self._table(member, self._of_term(member, theta), None, False) for member in self.free_terms
+        }
+        spans = {param.name: param.span for param in self.layout.model.params}
+        params = {
+            p.name: LearnedParam(theta[p.entries].reshape(p.shape), posteriors.get(p.name), spans[p.name])
+            for p in self.parameters.params
+            if p.child is None
+        }
+        covariance = posteriors.get(COVARIANCE)
+        jointly = tuple(p.name for p in m_step.scoring.params) if m_step.scoring and covariance is not None else ()
+        return Learned(
+            tables, params, jointly, covariance, {scope: np.exp(own - own.max()) for scope, own in logs.items()}
+        )

@@ -1,0 +1,138 @@
+"""Fits rows that hide nothing: by `counts`, and then by `newton` for any params that have no closed form."""
+
+from __future__ import annotations
+
+from itertools import count
+
+import numpy as np
+
+from pgmlang.algorithms.optimum import Optimum
+from pgmlang.density.statistics import Statistics
+from pgmlang.engines.rows.engine import RowEngine
+from pgmlang.fit.em.sampling import trial_rows
+from pgmlang.fit.fisher import INFORMATION
+from pgmlang.fit.m_step import BAYES, Estimate
+from pgmlang.fit.problem import FitProblem, Solution, diverging
+from pgmlang.lower.layout import BYTES_PER_CELL
+from pgmlang.methods import Method, MethodPlan, Refusal, whole
+
+_NUDGES = 6
+_WARM_UP_ROWS = 30_000
+
+
+def counting_plan(problem: FitProblem, why: str) -> MethodPlan | Refusal:
+    """For any method that works on expected counts."""
+    if problem.changes_z:
+        message = f"{problem.options.method} cannot learn a factor, or a table that leads into one: that changes Z"
+        return Refusal(message, "leave it out; or use lbfgs, pcd, cd or pseudolikelihood")
+    return MethodPlan(why, problem.tables.engine.cost, BYTES_PER_CELL * len(problem.layout.parameters.cells))
+
+
+def _plan(problem: FitProblem) -> MethodPlan | Refusal:
+    if not problem.changes_z and not problem.tables.engine.is_complete:
+        name = problem.options.method
+        what = "counting" if name == "counts" else name
+        return Refusal(
+            f"{what} needs every variable in every row", f"leave out `using {name}`, and EM fills in the rest"
+        )
+    return counting_plan(problem, "nothing is hidden")
+
+
+def _plan_counts(problem: FitProblem) -> MethodPlan | Refusal:
+    plan = _plan(problem)
+    is_numerical = isinstance(plan, MethodPlan) and not problem.options.method and problem.m_step.scoring
+    return Refusal("some params have no closed form") if is_numerical else plan
+
+
+def run(problem: FitProblem) -> Solution:
+    """Params that start where nothing has a slope are nudged at random, and each way may lead to another peak."""
+    m_step = problem.m_step
+    starts = [m_step.neutral()]
+    if m_step.scoring and not np.array_equal(starts[0].theta, problem.starts.theta):
+        starts += [start for start in map(m_step.neutral, range(1, _NUDGES)) if not np.array_equal(start.theta, starts[0].theta)]  # fmt: skip
+    return max((_from(problem, start) for start in starts), key=lambda solution: solution.fields["trace"][-1])
+
+
+def _from(problem: FitProblem, start: Estimate) -> Solution:
+    m_step, engine, iterations = problem.m_step, problem.tables.engine, problem.options.settings.get("iterations")
+    scoring, optimum = m_step.scoring, Optimum(np.zeros(0), 0.0, True, [])
+    if scoring and problem.layout.parameters.has_row_params:
+        theta, optimum, statistics = _over_rows(problem, start)
+        start = m_step.plain(start.cells, theta)
+        statistics = _centred(engine, start, statistics)
+        estimate = m_step.with_theta(m_step.closed_forms(statistics, start), theta, statistics)
+    else:
+        statistics = _centred(engine, start, Statistics.of(engine.run(start.potentials)[0], start.potentials))
+        estimate = m_step.closed_forms(statistics, start)
+        if scoring:
+            estimate, optimum = m_step.scored(statistics, estimate, 0, iterations)
+            value = scoring.objective(estimate.theta, lambda theta, _: scoring.expected(statistics, theta)).value
+            diverging(scoring.coordinates, value, optimum._replace(drift=None) if estimate.is_floored else optimum)
+
+    logs = problem.layout.parameters.logs(estimate.cells, estimate.theta)
+    normaliser, loglik = problem.tables.log_normaliser(logs), statistics.expected_log_joint(m_step.potentials(logs))
+    if not loglik > -np.inf or (problem.layout.parameters.terms and (estimate.is_floored or not scoring)):
+        loglik, impossible = problem.tables.loglik(logs)
+        problem.require_possible(impossible)
+        loglik += normaliser
+    objective = statistics.expected_log_joint(estimate.potentials) + estimate.penalty - normaliser
+    trace = [value - optimum.value + objective for value in optimum.trace] or [objective]
+    stopped = "nothing is hidden" if not scoring else "no step gains more" if optimum.converged else "it reached the limit of iterations, or no step could gain"  # fmt: skip
+    return Solution(
+        estimate, "exact" if optimum.converged else "approximate", loglik - normaliser, len(trace), optimum.converged, stopped,
+        {"trace": trace}, (), statistics if problem.tables.prunes else None, objective if m_step.target == BAYES else None,
+    )  # fmt: skip
+
+
+def _over_rows(problem: FitProblem, start: Estimate) -> tuple[np.ndarray, Optimum, Statistics]:
+    """Where the rows are many, most of the way is gone on a sample of them."""
+    m_step, engine, theta, steps = problem.m_step, problem.tables.engine, start.theta, count(1)
+    scoring, iterations = m_step.scoring, problem.options.settings.get("iterations")
+    assert scoring is not None
+    if engine.size > 4 * _WARM_UP_ROWS and scoring.is_dense and not iterations and not problem.options.resume:
+        rows = trial_rows(engine, _WARM_UP_ROWS, np.random.default_rng(0))[0]
+        rows = rows._replace(weights=rows.weights * (problem.tables.total / rows.weights.sum()))
+        rough, optimum = scoring.maximise(
+            theta, m_step.over_rows(problem.engine_for(rows), start.cells), 30, precision=0.1
+        )
+        is_sound = optimum.converged and len(optimum.trace) < 15
+        theta = rough if is_sound else theta
+    run, latest = m_step.over_rows(engine, start.cells), list[tuple[np.ndarray, Statistics]]()
+
+    def remembered(theta: np.ndarray, wanted: int) -> tuple[float, Statistics]:
+        value, statistics = run(theta, wanted)
+        latest[:] = [(theta, statistics)] if wanted == INFORMATION else latest
+        return value, statistics
+
+    def tell(value: float) -> None:
+        problem.context.progress(f"fitting: iteration {next(steps):,}, {value:.4f}")
+
+    fitted, optimum = scoring.maximise(theta, remembered, iterations, on_step=tell)
+    if optimum.value == -np.inf and theta is not start.theta:  # what suits the sample rules out some other row
+        fitted, optimum = scoring.maximise(start.theta, remembered, iterations, on_step=tell)
+    if optimum.value == -np.inf:
+        problem.require_possible(engine.run(start.potentials, counts=False)[0].impossible)
+    diverging(scoring.coordinates, scoring.objective(fitted, run).value, optimum)
+    is_there = optimum.converged and optimum.drift is None and scoring.is_dense
+    return fitted, optimum, latest[0][1] if is_there else run(fitted, INFORMATION)[1]
+
+
+def _centred(engine: RowEngine, estimate: Estimate, statistics: Statistics) -> Statistics:
+    """Gaussians take a second pass, about their own means, so that a far offset costs no accuracy."""
+    if not statistics.moments:
+        return statistics
+    pairs = zip(estimate.potentials.normals, statistics.moments, strict=True)
+    centred = estimate.potentials._replace(normals=tuple(normals._replace(mean=m.mean) for normals, m in pairs))
+    return Statistics.of(engine.run(centred)[0], centred)
+
+
+Method("fit", "counts", "Counts rows that hide nothing.", {}, _plan_counts, run, rank=1)
+Method(
+    "fit",
+    "newton",
+    "Fisher scoring, or L-BFGS for over 300 numbers, on rows that hide nothing.",
+    {"iterations": whole("the number of iterations", 1)},
+    _plan,
+    run,
+    rank=2,
+)

@@ -1,0 +1,65 @@
+"""What running a model over data takes, and what a fit is asked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pgmlang.engines.approximate.driver import Resources
+from pgmlang.engines.exact.planner import Planner
+from pgmlang.execution.checkpoint import NO_JOURNAL, Journal
+from pgmlang.execution.executor import LOCAL, Executor, quiet
+from pgmlang.ir.learned import Learned
+from pgmlang.ir.model import Model
+from pgmlang.lower.budget import Budget
+from pgmlang.lower.encoding import EncodedData
+
+
+class ModelContext(NamedTuple):
+    """A model with its present numbers, and what running it may use.
+
+    Mean field stands in for a pass that would cost more operations than `max_exact_cost`, or too much memory.
+    """
+
+    model: Model
+    learned: Learned
+    threads: int
+    budget: Budget
+    progress: Callable[[str], None] = quiet
+    executor: Executor = LOCAL
+    checkpoint: Journal = NO_JOURNAL
+    max_exact_cost: float = np.inf
+
+    def portable(self) -> ModelContext:
+        """For a task, which may run elsewhere, and then beside others."""
+        threads = 1 if self.executor.is_remote else self.threads
+        return self._replace(threads=threads, progress=quiet, executor=LOCAL, checkpoint=NO_JOURNAL)
+
+    def resources(self, random: np.random.Generator) -> Resources:
+        return Resources(
+            random, Planner(self.threads), self.budget.memory_bytes, self.progress, journal=self.checkpoint
+        )
+
+
+class FitOptions(NamedTuple):
+    """`freed` are the variables whose written tables are learned too. `settings` are the method's own options."""
+
+    estimate: str | None = None
+    method: str | None = None
+    settings: Mapping[str, Any] = {}
+    freed: Collection[int] = ()
+    resume: bool = False
+    seed: int = 0
+    validation: EncodedData | None = None
+
+    @property
+    def is_textbook(self) -> bool:
+        """Whether EM is to take the textbook's plain steps, which count every variable in every row."""
+        settings = self.settings
+        return self.method == "em" and (settings.get("tolerance") == 0 or bool(settings.get("decompose")))
+
+    def random(self) -> np.random.Generator:
+        """Every fit of one seed starts alike, whatever has been drawn before."""
+        return np.random.default_rng([self.seed, 0, 1])

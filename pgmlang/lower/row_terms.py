@@ -1,0 +1,271 @@
+"""A table as a formula that is computed for each row, over just the variables that the rows hide.
+
+It serves wherever one table for all rows would be too large, and for every family but the Gaussian, whose moments
+say all.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from math import prod
+
+import numpy as np
+
+from pgmlang.algorithms.information import MOST_DENSE, root_of
+from pgmlang.autodiff.graph import Graph, Node
+from pgmlang.autodiff.tape import Tape, scattered
+from pgmlang.autodiff.tracing import trace
+from pgmlang.engines.rows.model import Potentials, RowModel, SufficientStats
+from pgmlang.families.registry import FAMILIES
+from pgmlang.ir import expr as ex
+from pgmlang.ir.arrays import Bools, Floats, Ints
+from pgmlang.ir.model import Formula, Kind, Plate
+from pgmlang.ir.rows import Rows
+from pgmlang.passes.tabulate import ROW_TOLERANCE, leaves_per_cell
+
+_CODES, _REALS = range(2)
+_FLOOR_STIFFNESS = 1e4  # a spread below its floor costs this times the square of the log of their ratio
+_MOST_PASSES = 8  # over the hidden settings, for the information; past that they share passes, with random signs
+
+
+class RowTerm:
+    """One table, factor or distribution. `real_columns` has the column of each numeric variable in its scope, or -1."""
+
+    def __init__(self, plate: Plate, scope: tuple[int, ...], real_columns: Ints) -> None:
+        assert isinstance(plate.values, Formula)
+        self.plate, self.formula, self.real_columns = plate, plate.values, real_columns
+        self.family = FAMILIES[plate.family] if plate.family else None
+        self.discrete = np.flatnonzero(real_columns < 0)
+        self.parents, self.is_table = tuple(scope[at] for at in self.discrete), plate.kind is Kind.TABLE
+        self.columns = (int(real_columns[-1]),) if self.family else ()
+        self.operations = 20.0 + 2 * leaves_per_cell(plate.values)
+        self._tapes: dict[tuple[int, ...], Tape] = {}
+
+    def prepared(self, model: RowModel, is_hidden: Bools) -> Callable[[Potentials, Rows], RowBatch]:
+        hidden = tuple(self.discrete[is_hidden[list(self.parents)]].tolist())
+        columns = np.zeros(len(self.real_columns), np.int64)
+        columns[self.discrete] = np.maximum(model.column_of[list(self.parents)], 0)
+        size = prod(self.plate.shape[at] for at in hidden)
+        return partial(_batch, self, self.tape(hidden), size, columns if len(hidden) < len(self.parents) else None)
+
+    def probe(self, theta: Floats, reals: Floats) -> RowBatch:
+        """Under these (columns, n) numbers, with its discrete variables at random states."""
+        cards = np.array(self.plate.shape)[:, None]
+        codes = np.random.default_rng(0).integers(cards, size=(len(cards), reals.shape[1]))
+        return RowBatch(self, self.tape(()), 1, Potentials(np.zeros(0), np.zeros(0), (), theta), codes, reals)
+
+    def tape(self, hidden: tuple[int, ...]) -> Tape:
+        """`hidden` are places in the scope. Every output has its lanes for each of their settings in turn."""
+        if hidden not in self._tapes:
+            graph = Graph()
+            outputs = self._of_density(graph, hidden) if self.family else self._of_cells(graph, hidden)
+            self._tapes[hidden] = Tape(outputs)
+        return self._tapes[hidden]
+
+    def _data(self, graph: Graph, at: int) -> Node:
+        return trace(graph, ex.Var(np.array([at])), self._column_of)
+
+    def _column_of(self, places: Ints) -> tuple[Ints, Ints]:
+        columns = self.real_columns[places]
+        return np.where(columns < 0, _CODES, _REALS), np.where(columns < 0, places, columns)
+
+    def _cells(self, graph: Graph, listed: list[int]) -> Node:
+        """A lane for each setting of the listed axes. Each row's own states stand for the others."""
+        shape, width = self.plate.shape, self.formula.width
+        covered = [at for at in range(len(shape)) if prod(shape[at:]) <= width and shape[at] > 1]
+        picked = [
+            at for at in covered if at not in listed
+        ]  # the formula has a lane of its own for each of their states
+        axes, lengths = [*picked, *listed], [shape[at] for at in (*picked, *listed)]
+        states = np.full((len(shape), prod(lengths)), -1)
+        states[axes] = np.indices(lengths).reshape(len(axes), prod(lengths))
+        lanes = sum((states[at] * prod(shape[at + 1 :]) for at in covered), np.zeros(states.shape[1], np.int64))
+
+        def state_of(places: Ints, owners: Ints) -> ex.Expr:
+            known = states[places, owners]
+            parts = [(ex.Const(known[known >= 0] * 1.0), known >= 0), (ex.Var(places[known < 0]), known < 0)]
+            return ex.merge(
+                [part for part, at in parts if at.any()], [np.flatnonzero(at) for _, at in parts if at.any()]
+            )
+
+        expr = ex.substitute(ex.take(self.formula.expr, lanes), state_of, np.arange(len(lanes)))
+        option = graph.node(0)
+        for at in picked:
+            option = option * shape[at] + self._data(graph, at)
+        return trace(graph, expr, self._column_of).pick(option, prod(shape[at] for at in listed))
+
+    def _of_density(self, graph: Graph, hidden: tuple[int, ...]) -> dict[str, Node]:
+        assert self.family is not None
+        last, width = len(self.plate.shape) - 1, self.plate.shape[-1]
+        cells, x = self._cells(graph, [*hidden, last]), self._data(graph, last)
+        arguments = [cells.take(np.arange(at, cells.lanes, width)) for at in range(width)]
+        outputs = {"logs": self.family.log_prob(x, *arguments)}
+        outputs |= {f"argument {at}": argument for at, argument in enumerate(arguments)}
+        if self.family.spread:
+            outputs["spread"] = arguments[list(self.family.arguments).index(self.family.spread)].log()
+        return outputs | _informed(graph, self.family.information(x, *arguments))
+
+    def _of_cells(self, graph: Graph, hidden: tuple[int, ...]) -> dict[str, Node]:
+        if not self.is_table:
+            cells = self._cells(graph, list(hidden))
+            logs = -cells if self.plate.kind is Kind.ENERGY else cells.log()
+            return {"logs": logs, "cells": logs} | _informed(graph, [(logs, 1.0)])
+        last, card = len(self.plate.shape) - 1, self.plate.shape[-1]
+        cells = self._cells(graph, [*(at for at in hidden if at != last), last])
+        states = [cells.take(np.arange(at, cells.lanes, card)) for at in range(card)]
+        logs, settings = [state.log() for state in states], np.arange(cells.lanes // card)
+        by_state, logit = graph.concat(logs), _logit(logs)
+        if last in hidden:
+            own = by_state.take((settings[:, None] + len(settings) * np.arange(card)).ravel())
+        elif logit is not None:
+            own = np.log(graph.apply("sigmoid", (2 * self._data(graph, last) - 1) * logit))
+        else:
+            own = by_state.pick(self._data(graph, last), len(settings))
+        if logit is not None and last not in hidden:
+            return {"logs": own, "cells": by_state} | _informed(graph, [(logit, -np.exp(own) * np.expm1(own))])
+        pairs = [(logs[1] - logs[0], states[0] * states[1])] if card == 2 else list(zip(logs, states, strict=True))
+        total = {} if logit is not None else {"total": cells.reduce("+", card)}
+        return {"logs": own, "cells": by_state} | total | _informed(graph, pairs)
+
+
+def _logit(logs: list[Node]) -> Node | None:
+    """x, if the two are log sigmoid(-x) and log sigmoid(x)."""
+    if len(logs) != 2 or any(log.op != "log_sigmoid" for log in logs):
+        return None
+    off, on = (log.args[0] for log in logs)
+    return on if any(a.op == "negate" and a.args[0] is b for a, b in ((off, on), (on, off))) else None
+
+
+def _informed(graph: Graph, pairs: object) -> dict[str, Node]:
+    outputs = {}
+    for coordinate, weight in pairs:  # type: ignore[attr-defined]
+        if coordinate.is_smooth:
+            outputs |= {
+                f"coordinate {len(outputs) // 2}": coordinate,
+                f"weight {len(outputs) // 2}": graph.node(weight),
+            }
+    return outputs
+
+
+def _batch(term: RowTerm, tape: Tape, size: int, columns: Ints | None, potentials: Potentials, rows: Rows) -> RowBatch:
+    return RowBatch(term, tape, size, potentials, None if columns is None else rows.codes[columns], rows.reals)
+
+
+class RowBatch:
+    """A term under some rows, with `size` settings of its hidden variables."""
+
+    def __init__(self, term: RowTerm, tape: Tape, size: int, potentials: Potentials, codes: Ints | None, reals: Floats):
+        self.term, self.outputs, self.potentials, self.shape = term, tape.outputs, potentials, (size, reals.shape[1])
+        self.run = tape.run(potentials.theta, codes, reals)
+        self.values = reals[list(term.columns)]
+        self.is_blank = np.isnan(self.values).any(axis=0)
+
+    @cached_property
+    def arguments(self) -> Floats:
+        """(settings or 1, rows or 1, width)."""
+        arguments = (self.run[f"argument {at}"] for at in range(self.term.plate.shape[-1]))
+        return np.moveaxis(np.array(np.broadcast_arrays(*arguments)), 0, -1)
+
+    def is_valid(self) -> Bools:
+        """(rows,): whether the formula is a distribution, or a weight, for every setting."""
+        if self.term.family:
+            is_valid = self.term.family.is_valid(self.arguments).all(axis=0) | self.is_blank
+        elif "total" in self.outputs:
+            is_valid = ((np.abs(self.run["total"] - 1) <= ROW_TOLERANCE) & (self.run["cells"].max(axis=0) < 1e-3)).all(
+                0
+            )
+        else:
+            is_valid = (self.run["logs"] < np.inf).all(axis=0)
+        return np.broadcast_to(is_valid, self.shape[1])
+
+    @cached_property
+    def _below_floor(self) -> Floats | None:
+        """The log of the spread's ratio to its floor, or 0 where it is above."""
+        family, scales = self.term.family, self.potentials.scales
+        if not (family and family.spread and scales.size and self.run.tape.is_smooth("spread")):
+            return None
+        floor = family.spread_floor(*scales[:, self.term.columns[0]]) * (1 + 1 / _FLOOR_STIFFNESS)
+        gaps = np.minimum(self.run["spread"] - np.log(floor), 0) if floor > 0 else np.zeros(1)
+        return gaps if gaps.any() else None
+
+    @cached_property
+    def _logs(self) -> Floats:
+        logs, is_valid = self.run["logs"], self.is_valid()
+        logs = logs if self._below_floor is None else logs - _FLOOR_STIFFNESS * self._below_floor**2
+        if self.is_blank.any() or not is_valid.all() or np.isnan(logs.max()):
+            logs = np.where(self.is_blank, 0, np.where(is_valid & ~np.isnan(logs), logs, -np.inf))
+        return np.broadcast_to(logs, self.shape)
+
+    def log_weights(self) -> Floats:
+        return self._logs
+
+    def accumulate(self, shares: Floats, statistics: SufficientStats) -> None:
+        shares = np.where(self.is_blank, 0, shares) if self.is_blank.any() else shares
+        with np.errstate(invalid="ignore"):
+            expected = np.einsum("hn,hn->", shares, self._logs)
+            statistics.expected += float(np.nansum(shares * self._logs) if np.isnan(expected) else expected)
+        if not self.run.tape.is_smooth("logs"):
+            return
+        statistics.gradient += self.run.gradient("logs", shares)
+        if (gaps := self._below_floor) is not None:
+            statistics.gradient += self.run.gradient("spread", -2 * _FLOOR_STIFFNESS * gaps * shares)
+            statistics.is_floored |= bool(((gaps < 0) * shares).sum() > 0.5)
+        if len(self.potentials.entries):
+            for at in range(sum(name.startswith("weight") for name in self.outputs)):
+                statistics.roots += self._roots(f"coordinate {at}", self.run[f"weight {at}"], shares)
+            if gaps is not None:
+                statistics.roots += self._roots("spread", 2 * _FLOOR_STIFFNESS * (gaps < 0), shares)
+
+    def _roots(self, coordinate: str, weights: Floats, shares: Floats) -> list[Floats]:
+        """Of the sum over rows and settings of share * weight * du du', where u is the coordinate."""
+        lanes, rows = self.run[coordinate].shape
+        if self.term.is_table and len(shares) > max(lanes, len(weights)):  # its own states are hidden, and share it
+            shares = shares.reshape(-1, self.term.plate.shape[-1], shares.shape[1]).sum(axis=1)
+        with np.errstate(invalid="ignore"):
+            weights = shares * weights
+        weights = weights if np.isfinite(weights.sum()) else np.nan_to_num(weights, posinf=0)
+        weights = weights.sum(axis=1, keepdims=True) if rows == 1 else weights
+        seeds = np.sqrt(weights.sum(axis=0, keepdims=True) if lanes == 1 else weights)
+        if lanes > _MOST_PASSES and rows > 1:
+            seeds *= np.random.default_rng(0).choice([-1, 1], seeds.shape)
+        passes = np.arange(lanes)[:, None] % (_MOST_PASSES if rows > 1 else lanes)
+        return [
+            _root(self.run.row_gradients(coordinate, seeds if lanes == 1 else seeds * (passes == at)), self.potentials)
+            for at in range(passes.max() + 1)
+        ]
+
+    def moments(self) -> tuple[Floats, Floats]:
+        assert self.term.family is not None
+        mean, variance = self.term.family.moments(self.arguments)
+        return np.broadcast_to(mean[..., 0], self.shape)[:, None], np.broadcast_to(variance[..., 0, 0], self.shape)[
+            :, None
+        ]
+
+    def filled(self, shares: Floats) -> Floats:
+        return np.where(self.is_blank, (shares[:, None] * self.moments()[0]).sum(axis=0), self.values)
+
+
+def _root(pieces: list[tuple[Ints, Floats]], potentials: Potentials) -> Floats:
+    """Over the potentials' entries of theta, from each row's derivatives."""
+    count = len(potentials.entries)
+    column_of = np.full(len(potentials.theta), count)  # one more column takes what is not wanted
+    column_of[potentials.entries] = np.arange(count)
+    if count > MOST_DENSE:
+        squares = np.zeros(count + 1)
+        for entries, amounts in pieces:
+            sums = np.einsum("kn,kn->k", amounts, amounts) if entries.shape[1] == 1 else amounts * amounts
+            squares += np.bincount(column_of[entries].ravel(), sums.ravel(), count + 1)
+        return np.sqrt(squares[:-1])
+    rows = max(amounts.shape[1] for _, amounts in pieces)
+    fixed = [(column_of[entries[:, 0]], amounts) for entries, amounts in pieces if entries.shape[1] == 1]
+    design = np.zeros((count + 1, rows))
+    for columns, amounts in fixed:
+        if np.bincount(columns).max() == 1:
+            design[columns] += amounts
+        else:
+            design += scattered(columns, amounts, count + 1)
+    for entries, amounts in (piece for piece in pieces if piece[0].shape[1] > 1):
+        places = (column_of[entries] * rows + np.arange(rows)).ravel()
+        design += np.bincount(places, amounts.ravel(), design.size).reshape(design.shape)
+    return root_of(design[:-1].T)
