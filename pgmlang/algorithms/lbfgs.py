@@ -10,7 +10,7 @@ import numpy as np
 
 from pgmlang.algorithms.information import along
 from pgmlang.algorithms.optimum import Optimum
-from pgmlang.execution.checkpoint import Slot
+from pgmlang.execution.checkpoint import CheckpointEntry
 from pgmlang.execution.executor import quiet
 from pgmlang.ir.arrays import Floats
 
@@ -23,7 +23,7 @@ def lbfgs(
     iterations: int,
     tolerance: float,
     on_iteration: Callable[[Floats, float], None] = quiet,
-    slot: Slot | None = None,
+    slot: CheckpointEntry | None = None,
 ) -> Optimum:
     """Maximise over start + basis u, where the basis whitens the information of one row, and the rows weigh `total`.
 

@@ -201,18 +201,18 @@ def _of_data(subject: Subject, data: Data) -> Picture | None:
     from pgmlang.pictures import plots
 
     model, shape = subject.declared.model, subject.shape
-    coded, blocks = encode(model, data), model.variables.blocks
-    for block in (b for b in blocks if (coded.source[b.first : b.first + b.size] >= 0).all() and data.rows):
-        columns = coded.column_of[block.first : block.first + block.size]
+    encoded, blocks = encode(model, data), model.variables.blocks
+    for block in (b for b in blocks if (encoded.source[b.first : b.first + b.size] >= 0).all() and data.rows):
+        columns = encoded.column_of[block.first : block.first + block.size]
         if not block.domain.dims and (block.size == prod(shape) if shape else len(block.shape) == 2):
-            codes = coded.rows.codes[columns].T
+            codes = encoded.rows.codes[columns].T
             tiles = np.where(codes < 0, np.nan, codes).reshape(-1, *(shape or block.shape))
             return _plotted(plots.images(tiles, states=block.domain.keys))
         if block.domain.dims and not shape:
             d = min(block.domain.dims, 2)
-            points = coded.rows.reals[columns[:d]].T
-            points, names = points[~np.isnan(points).any(axis=1)], coded.source[block.first :][:d].tolist()
-            parts = _components(subject.declared, coded, block.first, points, block.domain.support == "count")
+            points = encoded.rows.reals[columns[:d]].T
+            points, names = points[~np.isnan(points).any(axis=1)], encoded.source[block.first :][:d].tolist()
+            parts = _components(subject.declared, encoded, block.first, points, block.domain.support == "count")
             return _plotted(
                 plots.mixture(points, [data.columns[at].name for at in names], parts, block.domain.support == "count")
             )

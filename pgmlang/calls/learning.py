@@ -15,7 +15,7 @@ from pgmlang.elaborate import values
 from pgmlang.elaborate.values import Value
 from pgmlang.elaborate.variables import tabled
 from pgmlang.errors import Error, did_you_mean
-from pgmlang.execution.checkpoint import Journal
+from pgmlang.execution.checkpoint import Checkpoint
 from pgmlang.fit import driver
 from pgmlang.ir.answer import Answer, collected
 from pgmlang.ir.data import Data
@@ -25,7 +25,7 @@ from pgmlang.lower.encoding import encode
 from pgmlang.lower.streaming import encode_in_parts
 from pgmlang.methods import options_by_method
 from pgmlang.runtime.call import Invocation, Options
-from pgmlang.runtime.checkpoints import journal_of
+from pgmlang.runtime.checkpoints import checkpoint_of
 from pgmlang.runtime.declared import Declared
 from pgmlang.runtime.registry import built_in
 from pgmlang.structure.folds import CrossValidation
@@ -60,9 +60,9 @@ def _fit_options(
 
 
 def _fit(
-    call: Invocation, declared: Declared, data: Data, options: Options, journal: Journal, diagnoses: bool = True
+    call: Invocation, declared: Declared, data: Data, options: Options, checkpoint: Checkpoint, diagnoses: bool = True
 ) -> tuple[Answer, Declared]:
-    context, encoded = call.context(declared)._replace(checkpoint=journal), encode_in_parts(declared.model, data)
+    context, encoded = call.context(declared)._replace(checkpoint=checkpoint), encode_in_parts(declared.model, data)
     answer, learned = driver.fit(context, encoded, _fit_options(call, options, declared), diagnoses)
     return answer, declared.with_fit(learned, answer.method)
 
@@ -86,8 +86,8 @@ def _begin(call: Invocation, node: tree.Expr, options: Options) -> Data:
 def fit(call: Invocation) -> Answer:
     (node,), options = call.arguments(1, 1, _OPTIONS)
     data = _begin(call, node, options)
-    with journal_of(call, options, declared := call.runtime.state.declared, data) as journal:
-        report, declared = _fit(call, declared, data, options, journal)
+    with checkpoint_of(call, options, declared := call.runtime.state.declared, data) as checkpoint:
+        report, declared = _fit(call, declared, data, options, checkpoint)
     call.runtime.state = call.runtime.state._replace(declared=declared)
     return report
 
@@ -114,9 +114,12 @@ def select(call: Invocation) -> Answer:
     data, table, answers, best = _begin(call, node, options), [], [], None
 
     def fits() -> Iterator[tuple[Value, Answer, Declared]]:
-        with journal_of(call, options, runtime.state.declared, data) as journal:
+        with checkpoint_of(call, options, runtime.state.declared, data) as checkpoint:
             for value in (candidates.pick(places[None]) for places in candidates.places()[0]):
-                yield value, *_fit(call, runtime.state.declared.with_const(name, value), data, options, journal, False)
+                yield (
+                    value,
+                    *_fit(call, runtime.state.declared.with_const(name, value), data, options, checkpoint, False),
+                )
 
     for value, answer, declared in fits():
         answers.append(answer)

@@ -43,7 +43,7 @@ def loglik(call: Invocation) -> Answer:
     encoded = encode_in_parts(context.model, data)
     if not (rows := float(encoded.rows.weights.sum())):
         raise Error("the data's weights are all 0", call.node.span, "check the `weight` column")
-    total = likelihood.loglik(context, encoded, call.method[0], settings, call.control(is_own=True))
+    total = likelihood.loglik(context, encoded, call.method[0], settings, call.resources(is_own=True))
     errors = None if total.std_error is None else {"total": total.std_error, "per_row": total.std_error / rows}
     value = {"total": total.value, "per_row": total.value / rows, "rows": plain_number(rows)}
     return total._replace(value=value | ({"unobserved": absent} if absent else {}), std_error=errors)
@@ -53,7 +53,7 @@ def loglik(call: Invocation) -> Answer:
 def gradient(call: Invocation) -> Answer:
     settings, (data, _), context = call.settings("gradient"), _data(call, call.arguments(1, 1)[0][0]), call.context()
     return likelihood.gradient(
-        context, encode(context.model, data), call.method[0], settings, call.control(is_own=True)
+        context, encode(context.model, data), call.method[0], settings, call.resources(is_own=True)
     )
 
 

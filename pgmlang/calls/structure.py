@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pgmlang.execution.checkpoint import NO_JOURNAL, Journal
+from pgmlang.execution.checkpoint import NO_CHECKPOINT, Checkpoint
 from pgmlang.ir.answer import Answer
 from pgmlang.ir.learned import LearnedEdges
 from pgmlang.lower.encoding import EncodedData, encode
 from pgmlang.lower.streaming import encode_in_parts
 from pgmlang.runtime.call import Invocation, Options
-from pgmlang.runtime.checkpoints import journal_of
+from pgmlang.runtime.checkpoints import checkpoint_of
 from pgmlang.runtime.declared import Declared
 from pgmlang.runtime.methods import options_of
 from pgmlang.runtime.registry import built_in
@@ -37,10 +37,12 @@ def search_of(call: Invocation, options: Options) -> Search:
     return Search(method if method in SEARCHES else "iterated", by, most, options_of(call), call.fixed_seed())
 
 
-def _learner(call: Invocation, declared: Declared, encoded: EncodedData, journal: Journal = NO_JOURNAL) -> Learner:
+def _learner(
+    call: Invocation, declared: Declared, encoded: EncodedData, checkpoint: Checkpoint = NO_CHECKPOINT
+) -> Learner:
     from pgmlang.structure.learning import Learner
 
-    return Learner(call.context(declared)._replace(checkpoint=journal), encoded)
+    return Learner(call.context(declared)._replace(checkpoint=checkpoint), encoded)
 
 
 @built_in("score(data)", is_query=False, reads="declarations")
@@ -60,8 +62,8 @@ def learn_edges(call: Invocation) -> Answer:
     runtime, search = call.runtime, search_of(call, options)
     runtime.state = runtime.state._replace(is_vague=runtime.is_check)
     data, declared = call.data(node), runtime.state.declared.with_edges(None)
-    with journal_of(call, options, declared, data) as journal:
-        answer, added = _learner(call, declared, encode(declared.model, data), journal).learn(search)
+    with checkpoint_of(call, options, declared, data) as checkpoint:
+        answer, added = _learner(call, declared, encode(declared.model, data), checkpoint).learn(search)
     edges = LearnedEdges(np.array(sorted(added), np.int64).reshape(-1, 2), call.node.span, search)
     runtime.state = runtime.state._replace(declared=declared.with_edges(edges))
     return answer

@@ -31,9 +31,9 @@ def read_columns(
 ) -> tuple[Column, ...]:
     """The columns that these series spell. A comma is the decimal mark of one that reads only that way."""
     texts = {f"c{at}": series for at, series in enumerate(table.values()) if series.dtype == pl.String}
-    coded, elsewhere = iter(_factorised(pl.DataFrame(texts)) if texts else ()), survey.elsewhere if survey else {}
+    encoded, elsewhere = iter(_factorised(pl.DataFrame(texts)) if texts else ()), survey.elsewhere if survey else {}
     parsers = [
-        _ColumnParser(name, series, next(coded) if series.dtype == pl.String else None, missing, elsewhere)
+        _ColumnParser(name, series, next(encoded) if series.dtype == pl.String else None, missing, elsewhere)
         for name, series in table.items()
     ]
     has_commas, columns = any(parser.prefers == "," for parser in parsers), []
@@ -62,16 +62,16 @@ class _ColumnParser:
         self,
         name: str,
         series: pl.Series,
-        coded: tuple[pl.Series, NDArray[Any]] | None,
+        encoded: tuple[pl.Series, NDArray[Any]] | None,
         missing: Sequence[str],
         elsewhere: Mapping[str, Sequence[str]],
     ) -> None:
         self.name, self.missing = name, missing
         self.prefers: str | None = "."
-        self.floats: Floats | None = None if coded else series.to_numpy()
-        if coded is None:
+        self.floats: Floats | None = None if encoded else series.to_numpy()
+        if encoded is None:
             return
-        self.levels, self.codes = coded
+        self.levels, self.codes = encoded
         if self.name in elsewhere:
             self.levels = pl.concat([self.levels, pl.Series(elsewhere[self.name])]).unique(maintain_order=True)
         self.places = np.arange(len(self.levels))

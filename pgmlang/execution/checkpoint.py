@@ -21,28 +21,28 @@ from pgmlang.execution.atomic import write_whole
 _LEAST_PAUSE, _PAUSE_PER_WRITE = 0.5, 10  # seconds between writes; and so many times what the last one took
 
 
-class Slot(NamedTuple):
+class CheckpointEntry(NamedTuple):
     """`save` takes a function that gives the state, which is called only when the file is written."""
 
     saved: Any = None
     save: Callable[[Callable[[], Any]], None] = lambda state: None
 
 
-class Journal:
+class Checkpoint:
     """With no file, it keeps nothing."""
 
-    def slot(self, *types: type) -> Slot:
+    def slot(self, *types: type) -> CheckpointEntry:
         """The next in order. Its state may hold these named tuples, beside arrays and what JSON has."""
-        return Slot()
+        return CheckpointEntry()
 
     def write(self) -> None:
         pass
 
 
-NO_JOURNAL = Journal()
+NO_CHECKPOINT = Checkpoint()
 
 
-class Checkpoint(Journal):
+class CheckpointFile(Checkpoint):
     """`subjects` are digests of all that the run depends on, by what to call each."""
 
     def __init__(self, path: Path, subjects: dict[str, str]) -> None:
@@ -67,7 +67,7 @@ class Checkpoint(Journal):
             hint = "give each call a file of its own; to start afresh, delete it"
             raise Error(f"the checkpoint {self._path} was made with {others[0]}", None, hint)
 
-    def slot(self, *types: type) -> Slot:
+    def slot(self, *types: type) -> CheckpointEntry:
         key, self._count = str(self._count), self._count + 1
 
         def save(state: Callable[[], Any]) -> None:
@@ -75,7 +75,9 @@ class Checkpoint(Journal):
             if monotonic() >= self._due:
                 self.write()
 
-        return Slot(_decoded(self._stored.get(key), self._arrays, {own.__name__: own for own in types}), save)
+        return CheckpointEntry(
+            _decoded(self._stored.get(key), self._arrays, {own.__name__: own for own in types}), save
+        )
 
     def write(self) -> None:
         start, arrays = monotonic(), dict[str, Any]()

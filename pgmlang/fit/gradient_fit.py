@@ -106,7 +106,7 @@ class GradientFit:
             self.problem.require_possible(impossible)
         elif marginalizer.data_cost <= MOST_EXACT_COST:
             with suppress(Unreliable):
-                loglik, error, _ = annealed_loglik(marginalizer, logs, self.resources._replace(patience=0.2))
+                loglik, error, _ = annealed_loglik(marginalizer, logs, self.resources._replace(work_fraction=0.2))
         notes = ["loglik is null, as it could not be estimated quickly; loglik(data) tries for longer"] * (
             loglik is None
         )

@@ -9,7 +9,7 @@ import numpy as np
 
 from pgmlang.engines.approximate.driver import Resources
 from pgmlang.engines.exact.planner import Planner
-from pgmlang.execution.checkpoint import NO_JOURNAL, Journal
+from pgmlang.execution.checkpoint import NO_CHECKPOINT, Checkpoint
 from pgmlang.execution.executor import LOCAL, Executor, quiet
 from pgmlang.ir.learned import Learned
 from pgmlang.ir.model import Model
@@ -29,17 +29,17 @@ class ModelContext(NamedTuple):
     budget: Budget
     progress: Callable[[str], None] = quiet
     executor: Executor = LOCAL
-    checkpoint: Journal = NO_JOURNAL
+    checkpoint: Checkpoint = NO_CHECKPOINT
     max_exact_cost: float = np.inf
 
     def portable(self) -> ModelContext:
         """For a task, which may run elsewhere, and then beside others."""
         threads = 1 if self.executor.is_remote else self.threads
-        return self._replace(threads=threads, progress=quiet, executor=LOCAL, checkpoint=NO_JOURNAL)
+        return self._replace(threads=threads, progress=quiet, executor=LOCAL, checkpoint=NO_CHECKPOINT)
 
     def resources(self, random: np.random.Generator) -> Resources:
         return Resources(
-            random, Planner(self.threads), self.budget.memory_bytes, self.progress, journal=self.checkpoint
+            random, Planner(self.threads), self.budget.memory_bytes, self.progress, checkpoint=self.checkpoint
         )
 
 

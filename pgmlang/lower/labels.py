@@ -20,7 +20,7 @@ class Target(NamedTuple):
     hidden: frozenset[int] = frozenset()
 
 
-def targets_in(model: Model, coded: EncodedData, asked: list[int], sees_other_steps: bool = False) -> list[Target]:
+def targets_in(model: Model, encoded: EncodedData, asked: list[int], sees_other_steps: bool = False) -> list[Target]:
     """All that is asked is hidden, with what `:=` computes from it, as long as that leaves something observed.
 
     Failing that, fewer are: one array of those asked; then without the definitions within a step, which are all that
@@ -28,7 +28,7 @@ def targets_in(model: Model, coded: EncodedData, asked: list[int], sees_other_st
     """
     if not model.variables.has_time:
         return [Target(variable) for variable in asked]
-    variables, is_shown = model.variables, coded._replace(rows=_unweighted(coded.rows)).holes() < coded.rows.size
+    variables, is_shown = model.variables, encoded._replace(rows=_unweighted(encoded.rows)).holes() < encoded.rows.size
     shown = set(variables.heads(np.flatnonzero(is_shown)).tolist())
     definitions = _Definitions(model, shown)
 
@@ -50,13 +50,13 @@ def _unweighted(rows: Rows) -> Rows:
     return rows._replace(weights=np.ones(rows.size))
 
 
-def without(variables: Variables, coded: EncodedData, hidden: Iterable[int]) -> Rows:
+def without(variables: Variables, encoded: EncodedData, hidden: Iterable[int]) -> Rows:
     """The rows, each of weight 1, with those variables' cells empty."""
-    rows = _unweighted(coded.rows)
-    if hidden := [variable for variable in hidden if coded.column_of[variable] >= 0]:
+    rows = _unweighted(encoded.rows)
+    if hidden := [variable for variable in hidden if encoded.column_of[variable] >= 0]:
         rows = rows._replace(codes=rows.codes.copy(), reals=rows.reals.copy())
     for variable in hidden:
-        column, dims = coded.column_of[variable], variables.dims[variable]
+        column, dims = encoded.column_of[variable], variables.dims[variable]
         (rows.reals if dims else rows.codes)[column : column + max(dims, 1)] = np.nan if dims else -1
     return rows
 

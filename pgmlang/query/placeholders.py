@@ -40,14 +40,14 @@ def listed(variables: Variables, tables: Iterable[LearnedTable]) -> str:
 
 
 def vet(
-    posterior: Posterior, evidence: ev.Evidence, method: str | None, control: Resources, budget: Budget
+    posterior: Posterior, evidence: ev.Evidence, method: str | None, resources: Resources, budget: Budget
 ) -> str | None:
     """Refuses a query that leans on placeholders. If it rests on them a little, gives a note; and else None.
 
     `evidence` is the query's own, with its measurements. `method` stands in where the exact engine is too costly.
     """
     plates = _bearing(posterior, evidence)
-    return _Passage(posterior, plates, method, control, budget).verdict() if plates else None
+    return _Passage(posterior, plates, method, resources, budget).verdict() if plates else None
 
 
 class _Masks(NamedTuple):
@@ -94,9 +94,9 @@ class _Passage:
     the chance of any is 1 - Z(with the placeholders ruled out) / Z."""
 
     def __init__(
-        self, posterior: Posterior, masks: list[_Masks], method: str | None, control: Resources, budget: Budget
+        self, posterior: Posterior, masks: list[_Masks], method: str | None, resources: Resources, budget: Budget
     ) -> None:
-        self.posterior, self.masks, self.control, self.budget = posterior, masks, control, budget
+        self.posterior, self.masks, self.resources, self.budget = posterior, masks, resources, budget
         self.method, self.is_exact = None if method in ("exact", "bounds") else method, True
         # An entry for each placeholder of each table: the table's number, the row, and the place among the beliefs.
         self.scopes = [(own.plate, scope) for own in masks for scope in own.scopes]
@@ -167,7 +167,7 @@ class _Passage:
 
     def _exactly(self, inquiry: Query) -> Any:
         budget = self.budget._replace(operations=_QUICK_OPERATIONS) if self.method else self.budget
-        return inquiry.answer(self.control.planner, budget)
+        return inquiry.answer(self.resources.planner, budget)
 
     def _solve(self, inquiry: Query) -> Any:
         if self.is_exact:
@@ -177,7 +177,7 @@ class _Passage:
         from pgmlang.query.methods.reduced import QueryContext
 
         self.is_exact, why = False, "the chance of passing through a setting with no data is past the exact budget"
-        return answer(QueryContext(inquiry, self.control, self.budget), self.method, {}, why).value
+        return answer(QueryContext(inquiry, self.resources, self.budget), self.method, {}, why).value
 
 
 def _percent(chance: float) -> str:

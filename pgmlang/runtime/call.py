@@ -104,7 +104,7 @@ class Invocation:
         """An answer that passes through placeholders is refused, or is approximate."""
         if posterior.network.placeholders and not self.runtime.is_check:
             evidence = (self._given[0] if self._given else ()) if evidence is None else evidence
-            if note := placeholders.vet(posterior, evidence, self.method[0], self.control(is_own=True), self.budget):
+            if note := placeholders.vet(posterior, evidence, self.method[0], self.resources(is_own=True), self.budget):
                 self._rests_on_placeholders = True
                 self.remark(note)
 
@@ -341,7 +341,7 @@ class Invocation:
         node = self.method[1].get("seed", self.seed)
         return self.runtime.engine.seed if node is None else self.count(node, "a seed", 0)
 
-    def control(self, is_own: bool = False) -> Resources:
+    def resources(self, is_own: bool = False) -> Resources:
         """For an iterative method. One that `is_own` leaves the session's stream alone."""
         given = {"seed": self.seed} if self.seed else {}
         random = np.random.default_rng([self.fixed_seed(), 0, 1]) if is_own else self.random(given).spawn(1)[0]

@@ -10,7 +10,7 @@ from pgmlang.calls.saving import program_text
 from pgmlang.data.stream import Stream
 from pgmlang.elaborate import values
 from pgmlang.elaborate.values import Value
-from pgmlang.execution.checkpoint import NO_JOURNAL, Checkpoint, Journal
+from pgmlang.execution.checkpoint import NO_CHECKPOINT, Checkpoint, CheckpointFile
 from pgmlang.ir.data import Data
 from pgmlang.ir.learned import Learned
 from pgmlang.runtime.call import Invocation, Options
@@ -19,10 +19,10 @@ from pgmlang.syntax import tree
 
 
 @contextmanager
-def journal_of(call: Invocation, options: Options, declared: Declared, data: Data) -> Iterator[Journal]:
+def checkpoint_of(call: Invocation, options: Options, declared: Declared, data: Data) -> Iterator[Checkpoint]:
     """The file stays when the run ends, so that a program stopped later on need not do this again."""
     if "checkpoint" not in options:
-        yield NO_JOURNAL
+        yield NO_CHECKPOINT
         return
     from importlib.metadata import version
 
@@ -43,9 +43,9 @@ def journal_of(call: Invocation, options: Options, declared: Declared, data: Dat
         "other options, seed or memory": repr((method, texts, plain, call.fixed_seed(), call.budget)),
     }
     digests = {name: sha256(text.encode(errors="replace")).hexdigest() for name, text in subjects.items()}
-    journal = Checkpoint(call.path(options["checkpoint"]), digests)
-    yield journal
-    journal.write()
+    checkpoint = CheckpointFile(call.path(options["checkpoint"]), digests)
+    yield checkpoint
+    checkpoint.write()
 
 
 def _plain(value: Value) -> object:

@@ -62,7 +62,7 @@ def options_of(call: Invocation) -> dict[str, Any]:
 def asking_of(call: Invocation, inquiry: Query, is_own: bool = False) -> QueryContext:
     from pgmlang.query.methods.reduced import QueryContext
 
-    return QueryContext(inquiry, call.control(is_own), call.budget)
+    return QueryContext(inquiry, call.resources(is_own), call.budget)
 
 
 def answered(call: Invocation, inquiry: Query) -> Answer:

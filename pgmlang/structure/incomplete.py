@@ -9,7 +9,7 @@ from itertools import count
 import numpy as np
 
 from pgmlang.errors import Error
-from pgmlang.execution.checkpoint import NO_JOURNAL, Journal
+from pgmlang.execution.checkpoint import NO_CHECKPOINT, Checkpoint
 from pgmlang.structure.classes import compelled
 from pgmlang.structure.moves import LEAST_GAIN, Graph, Move, Space
 from pgmlang.structure.scoring import Dag, ScoredData, Scorer
@@ -34,9 +34,9 @@ class Judge:
 
     def __init__(
         self, score: Callable[[Dag], tuple[float, float]], key: Callable[[Dag], Hashable] = tuple,
-        journal: Journal = NO_JOURNAL,
+        checkpoint: Checkpoint = NO_CHECKPOINT,
     ) -> None:  # fmt: skip
-        self.score, self.key, self.work, self._slot = score, key, 0.0, journal.slot()
+        self.score, self.key, self.work, self._slot = score, key, 0.0, checkpoint.slot()
         self.scores: dict[Hashable, float] = {}
         # A search that resumes is run again, with the scores at hand but charged for, so that it goes the same way.
         self._known = {tuple(map(tuple, dag)): (score, work) for dag, score, work in self._slot.saved or ()}

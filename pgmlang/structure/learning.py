@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pgmlang.errors import Error, listing
-from pgmlang.execution.checkpoint import NO_JOURNAL
+from pgmlang.execution.checkpoint import NO_CHECKPOINT
 from pgmlang.execution.executor import quiet
 from pgmlang.fit.problem import prepared
 from pgmlang.ir.answer import Answer
@@ -76,7 +76,7 @@ class Learner:
 
     def fits(self, seed: int) -> Fits:
         kind = TableFits if self.has_holes and TableFits.suits(self.encoded, self.nodes) else Fits
-        return kind(self.context._replace(checkpoint=NO_JOURNAL), self.encoded, self.nodes, seed)
+        return kind(self.context._replace(checkpoint=NO_CHECKPOINT), self.encoded, self.nodes, seed)
 
     def score(self, arcs: set[Edge], seed: int, scorer: Scorer | None = None) -> dict[str, Any]:
         nodes, parents = self.nodes, self.nodes.parents(arcs)

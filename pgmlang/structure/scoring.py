@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pgmlang.execution.checkpoint import NO_JOURNAL, Journal
+from pgmlang.execution.checkpoint import NO_CHECKPOINT, Checkpoint
 from pgmlang.execution.workers import share
 from pgmlang.families import normal_moments
 from pgmlang.families.normal_moments import ColumnScale
@@ -65,7 +65,7 @@ class Scorer:
     """`work` counts about the nanoseconds that its passes have taken, the same on every machine."""
 
     def __init__(
-        self, table: ScoredData, rules: Sequence[ScoreRule], threads: int, journal: Journal = NO_JOURNAL
+        self, table: ScoredData, rules: Sequence[ScoreRule], threads: int, checkpoint: Checkpoint = NO_CHECKPOINT
     ) -> None:
         self.table, self.rules, self.threads, self.size, self.work = table, rules, threads, len(table.cards), 0.0
         self._rows = {"all": table.weights > 0}
@@ -76,7 +76,7 @@ class Scorer:
         }
         self._cache: dict[tuple[int, Parents], tuple[Floats, int]] = {}
         # A search that resumes is run again, with the scores at hand but charged for, so that it goes the same way.
-        self._slot = journal.slot()
+        self._slot = checkpoint.slot()
         families, scores, cells = self._slot.saved or ([], [], [])
         self._earlier = {(own[0], tuple(own[1:])): pair for own, *pair in zip(families, scores, cells, strict=True)}
         self.price = 2e4 + len(table.weights) * (8 + table.cards.sum() / 24)

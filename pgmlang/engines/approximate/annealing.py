@@ -60,7 +60,7 @@ class Path(Protocol):
 
 
 def anneal(
-    path: Path, control: Resources, new_sink: Callable[[], Sink], wanted_size: float, temperatures: int | None
+    path: Path, resources: Resources, new_sink: Callable[[], Sink], wanted_size: float, temperatures: int | None
 ) -> Trial:
     """log w = log Z(0) + the sum over steps of log f(next beta) - log f(last beta).
 
@@ -98,7 +98,7 @@ def anneal(
     if temperatures or path.lengths.start > 100:
         attempt(min(temperatures or 100, 100))  # to learn the schedule
     try:
-        return lengthen(control, attempt, temperatures, path.lengths, path.price)
+        return lengthen(resources, attempt, temperatures, path.lengths, path.price)
     except Unreliable:
         if not widened:
             raise
@@ -128,10 +128,10 @@ class _FieldPath:
 
     lengths, widens = range(100, 1 << 20), False
 
-    def __init__(self, field: LogFactorGraph, control: Resources, count: int) -> None:
+    def __init__(self, field: LogFactorGraph, resources: Resources, count: int) -> None:
         self.field, self.logs, single = field, softened(field), slice(field.state_count)
         self.logs[single] = field.logs[single]
-        self.forward = self.chains = Chains(field, control, count // LANES)
+        self.forward = self.chains = Chains(field, resources, count // LANES)
         self.log_base = float(np.logaddexp.reduceat(self.logs[single], field.offsets[: len(field.cards)]).sum())
         self.schedule, self.price = Schedule(-self.logs[single.stop :].min(initial=0)), 1.5 * self.chains.price
 
@@ -163,11 +163,11 @@ class _FieldPath:
 
 def ais(
     field: LogFactorGraph,
-    control: Resources,
+    resources: Resources,
     new_sink: Callable[[], Sink],
     wanted_size: float,
     chains: int | None = None,
     temperatures: int | None = None,
 ) -> Trial:
-    path = _FieldPath(field, control, chain_count(chains, wanted_size))
-    return anneal(path, control, new_sink, wanted_size, temperatures)
+    path = _FieldPath(field, resources, chain_count(chains, wanted_size))
+    return anneal(path, resources, new_sink, wanted_size, temperatures)

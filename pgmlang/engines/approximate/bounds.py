@@ -17,33 +17,35 @@ from pgmlang.ir.arrays import Floats, starts_of
 _SAMPLING_WORK = 1e9
 
 
-def bounds(field: LogFactorGraph, control: Resources, max_cells: int | None = None) -> tuple[float, float, Diagnostics]:
-    buckets = MiniBuckets(field, control, max_cells)
-    lower = buckets.bound if buckets.is_exact else min(_lower(field, control, buckets), buckets.bound)
+def bounds(
+    field: LogFactorGraph, resources: Resources, max_cells: int | None = None
+) -> tuple[float, float, Diagnostics]:
+    buckets = MiniBuckets(field, resources, max_cells)
+    lower = buckets.bound if buckets.is_exact else min(_lower(field, resources, buckets), buckets.bound)
     return lower, buckets.bound, {"max_cells": buckets.most_cells}
 
 
-def _lower(field: LogFactorGraph, control: Resources, buckets: MiniBuckets) -> float:
+def _lower(field: LogFactorGraph, resources: Resources, buckets: MiniBuckets) -> float:
     """One mean field has blocks across the strongest couplings. The other starts by fixing a cutset at a good
     sample and summing the rest, which suits a model that its zeros hold rigid."""
-    starts, doubt = _promising(field, control, buckets)
+    starts, doubt = _promising(field, resources, buckets)
     with suppress(Unreliable):
-        starts.append(mean_field.mean_field(field, control, restarts=1 if field.has_zeros else 3, iterations=200)[1])
+        starts.append(mean_field.mean_field(field, resources, restarts=1 if field.has_zeros else 3, iterations=200)[1])
     if not starts:
         return -np.inf
     found = [mean_field.bound(field, start) for start in starts]
     with suppress(MemoryError):
         labels = blocks.around_cutsets(field, buckets.order, doubt, buckets.most_cells)
-        tried = [structured(field, control, labels, start, iterations=2).bound for start in starts]
-        found.append(structured(field, control, labels, starts[int(np.argmax(tried))]).bound)
-        found.append(over_strong_joins(field, control, starts[-1], buckets.most_cells).bound)
+        tried = [structured(field, resources, labels, start, iterations=2).bound for start in starts]
+        found.append(structured(field, resources, labels, starts[int(np.argmax(tried))]).bound)
+        found.append(over_strong_joins(field, resources, starts[-1], buckets.most_cells).bound)
     return max(found)
 
 
-def _promising(field: LogFactorGraph, control: Resources, buckets: MiniBuckets) -> tuple[list[Floats], Floats]:
+def _promising(field: LogFactorGraph, resources: Resources, buckets: MiniBuckets) -> tuple[list[Floats], Floats]:
     """The samples that are best by their own weight and by their importance; and each variable's entropy."""
     packs = int(np.clip(min(_SAMPLING_WORK / buckets.price, 2e7 / len(field.cards)) / 32, 1, 256))
-    states, importances = buckets.draw(new_streams(control.random), packs)
+    states, importances = buckets.draw(new_streams(resources.random), packs)
     weights, firsts = field.log_weights(states), starts_of(field.cards)[:-1]
     chances = np.bincount((firsts[:, None] + states).ravel(), minlength=field.state_count) / states.shape[1]
     doubt = -np.add.reduceat(chances * np.log(np.where(chances > 0, chances, 1)), firsts)

@@ -54,11 +54,11 @@ class Record(NamedTuple):
 
 
 class Chains:
-    def __init__(self, field: LogFactorGraph, control: Resources, packs: int) -> None:
-        self.field, self.control = field, control
-        self.streams = [new_streams(control.random) for _ in range(packs)]
+    def __init__(self, field: LogFactorGraph, resources: Resources, packs: int) -> None:
+        self.field, self.resources = field, resources
+        self.streams = [new_streams(resources.random) for _ in range(packs)]
         self.states = np.zeros((packs, len(field.cards), LANES), np.int32)
-        tree = _blocked(field, control.random)
+        tree = _blocked(field, resources.random)
         self._program = _compile.compiled(field, tree)
         self.blocks = int((np.diff(tree.starts) == 1).sum())
         self.price = packs * LANES * (0.7 * tree.operations + 2 * tree.message_offsets[-1] + 2)
@@ -66,7 +66,7 @@ class Chains:
     def resized(self, packs: int) -> Chains:
         """Other chains, with the same blocks."""
         other = copy(self)
-        other.streams = [new_streams(self.control.random) for _ in range(packs)]
+        other.streams = [new_streams(self.resources.random) for _ in range(packs)]
         other.states, other.price = self.states[[0] * packs], self.price * packs / len(self.streams)
         return other
 
@@ -74,7 +74,7 @@ class Chains:
         self.states[:] = states.reshape(len(states), len(self.streams), LANES).swapaxes(0, 1)
 
     def scatter(self) -> None:
-        self.start(self.control.random.integers(self.field.cards[:, None], size=self.present().shape))
+        self.start(self.resources.random.integers(self.field.cards[:, None], size=self.present().shape))
 
     def present(self) -> States:
         return self.states.swapaxes(0, 1).reshape(len(self.field.cards), len(self.streams) * LANES)
@@ -96,8 +96,8 @@ class Chains:
                 _sweeps.compiled(field, self._program, self.states[pack], self.streams[pack], own, watched, record)
                 return record
 
-            yield list(share(sweep, range(len(self.streams)), self.control.planner.threads))
-            self.control.progress(f"{name}: sweep {min(first + length, len(betas)):,} of {len(betas):,}")
+            yield list(share(sweep, range(len(self.streams)), self.resources.planner.threads))
+            self.resources.progress(f"{name}: sweep {min(first + length, len(betas)):,} of {len(betas):,}")
 
     def advance(self, name: str, betas: Floats, logs: Floats | None = None) -> None:
         for _ in self.run(name, betas, logs):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from pgmlang.engines.exact.planner import Planner
-from pgmlang.execution.checkpoint import NO_JOURNAL, Journal
+from pgmlang.execution.checkpoint import NO_CHECKPOINT, Checkpoint
 from pgmlang.ir.arrays import Floats, Ints, States
 
 T = TypeVar("T")
@@ -34,8 +34,8 @@ class Resources(NamedTuple):
     planner: Planner
     memory_bytes: float
     progress: Callable[[str], None] = lambda text: None
-    patience: float = 1  # the share of WORK that a sampler may spend
-    journal: Journal = NO_JOURNAL
+    work_fraction: float = 1  # the share of WORK that a sampler may spend
+    checkpoint: Checkpoint = NO_CHECKPOINT
 
 
 class Sink(Protocol):
@@ -47,11 +47,11 @@ class Sink(Protocol):
     def add(self, states: States, log_weights: Floats) -> None: ...
 
 
-def settle(control: Resources, name: str, step: Callable[[], float], most: int, tolerance: float) -> Diagnostics:
+def settle(resources: Resources, name: str, step: Callable[[], float], most: int, tolerance: float) -> Diagnostics:
     """Take steps until the change that one reports is within the tolerance."""
     for iteration in range(1, most + 1):
         change = step()
-        control.progress(f"{name}: iteration {iteration:,}, change {change:.2g}")
+        resources.progress(f"{name}: iteration {iteration:,}, change {change:.2g}")
         if change <= tolerance:
             return {"converged": True, "iterations": iteration}
     return {"converged": False, "iterations": most}
@@ -79,13 +79,13 @@ class Trial(NamedTuple):
 
 
 def lengthen(
-    control: Resources, attempt: Callable[[int], Trial], given: int | None, lengths: range, price: float
+    resources: Resources, attempt: Callable[[int], Trial], given: int | None, lengths: range, price: float
 ) -> Trial:
     """Try ever longer runs, each costing `price` a unit of length, until one is long enough or the work is spent."""
     length, spent = given or lengths.start, 0.0
 
     def next_length(trial: Trial) -> int | None:
-        allowed = WORK * control.patience * (1 if trial.fault or trial.is_marginal else _SHARE_FOR_PRECISION)
+        allowed = WORK * resources.work_fraction * (1 if trial.fault or trial.is_marginal else _SHARE_FOR_PRECISION)
         longer = int(min(length * np.clip(1.3 * trial.shortfall, 2, 8), (allowed - spent) / price, lengths.stop))
         return None if given or longer < 1.5 * length or (trial.shortfall <= 1 and not trial.fault) else longer
 

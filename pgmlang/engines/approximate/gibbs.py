@@ -20,14 +20,14 @@ _PIECES = 16  # of half a run, after each of which the chains' log weights are t
 
 def gibbs(
     field: LogFactorGraph,
-    control: Resources,
+    resources: Resources,
     new_sink: Callable[[], Sink],
     wanted_size: float,
     chains: int = 64,
     sweeps: int | None = None,
 ) -> Trial:
     """Each run goes on from the one before, which is its burn-in. The first has a burn-in of half its length."""
-    walkers = chains_for(field, control, -(-chains // LANES))
+    walkers = chains_for(field, resources, -(-chains // LANES))
     start_apart(walkers)
     if (states := peaks(walkers, _DEPTH)) is not None:  # scattered starts can all slide into one wrong mode
         walkers.states[::2, :, ::2], walkers.states[1::2, :, ::2] = states[:, ::2], states[:, 1::2]
@@ -61,7 +61,7 @@ def gibbs(
             sink, found | {"ess": size}, shortfall, fault if r_hat > _SOUND or is_stuck else None, r_hat > _GOOD
         )
 
-    return lengthen(control, attempt, sweeps, range(64, 1 << 18), walkers.price)
+    return lengthen(resources, attempt, sweeps, range(64, 1 << 18), walkers.price)
 
 
 def _is_stuck(means: Floats) -> bool:

@@ -24,22 +24,24 @@ _HOPELESS_SPREAD = 15  # of the log weights
 
 def importance(
     field: LogFactorGraph,
-    control: Resources,
+    resources: Resources,
     new_sink: Callable[[], Sink],
     wanted_size: float,
     max_cells: int | None = None,
     samples: int | None = None,
 ) -> Trial:
-    proposal = MiniBuckets(field, control, max_cells) if max_cells else _proposal(field, control)
+    proposal = MiniBuckets(field, resources, max_cells) if max_cells else _proposal(field, resources)
     packs = int(np.clip(_STATES_AT_ONCE // LANES // max(len(field.cards), 1), 1, 64))
 
     def attempt(length: int) -> Trial:
         sink, found, count = new_sink(), [], -(-length // LANES)
-        pieces = [(new_streams(control.random), min(packs, count - first)) for first in range(0, count, packs)]
-        for states, log_weights in share(lambda piece: proposal.draw(*piece), pieces, control.planner.threads, each=4):
+        pieces = [(new_streams(resources.random), min(packs, count - first)) for first in range(0, count, packs)]
+        for states, log_weights in share(
+            lambda piece: proposal.draw(*piece), pieces, resources.planner.threads, each=4
+        ):
             sink.add(states[sink.watched], log_weights)
             found.append(log_weights)
-            control.progress(f"importance: {len(found) * packs * LANES:,} of {length:,} samples")
+            resources.progress(f"importance: {len(found) * packs * LANES:,} of {length:,} samples")
         logs = np.concatenate(found)
         if (size := effective_size(logs)) == 0:
             return Trial(sink, {}, np.inf, no_state_found())
@@ -52,34 +54,34 @@ def importance(
         is_sound = size >= _SOUND_SIZE and (tail < _SOUND_TAIL or is_bounded)
         is_good = size >= _GOOD_SIZE and (tail < _GOOD_TAIL or is_bounded)
         diagnostics = {"samples": len(logs), "max_cells": proposal.most_cells, "ess": size, "tail": tail}
-        shortfall, check = max(wanted_size / size, 2 * (not is_good)), partial(_from_peaks, proposal, control, logs)
+        shortfall, check = max(wanted_size / size, 2 * (not is_good)), partial(_from_peaks, proposal, resources, logs)
         return Trial(sink, diagnostics, shortfall, None if is_sound else fault, not is_good, check)
 
-    return lengthen(control, attempt, samples, range(4096, 1 << 23), 2 * proposal.price + 200)
+    return lengthen(resources, attempt, samples, range(4096, 1 << 23), 2 * proposal.price + 200)
 
 
-def _from_peaks(proposal: MiniBuckets, control: Resources, log_weights: Floats) -> Unreliable | None:
+def _from_peaks(proposal: MiniBuckets, resources: Resources, log_weights: Floats) -> Unreliable | None:
     """Weighs the states that chains from the peaks settle in, unless even a weight at the bound would do no harm."""
     if not missed_mode(log_weights, np.full(LANES, proposal.bound)):
         return None
-    chains = chains_for(proposal.field, control, 1)
+    chains = chains_for(proposal.field, resources, 1)
     if (states := peaks(chains)) is None:
         return None
     chains.start(states)
     chains.advance("importance", np.ones(int(np.clip(len(log_weights) * proposal.price / chains.price / 4, 20, 5000))))
-    reverse = proposal.weigh(chains.present().copy(), new_streams(control.random))
+    reverse = proposal.weigh(chains.present().copy(), new_streams(resources.random))
     return missed_mode(log_weights, np.minimum(reverse, proposal.bound))  # a proposal below e^-40 rounds to 0
 
 
-def _proposal(field: LogFactorGraph, control: Resources) -> MiniBuckets:
+def _proposal(field: LogFactorGraph, resources: Resources) -> MiniBuckets:
     """With small tables if a trial shows those to be enough, or hopeless; and else with large ones."""
-    small = MiniBuckets(field, control, None, effort=1 / 4)
+    small = MiniBuckets(field, resources, None, effort=1 / 4)
     logs = small.draw(
-        new_streams(control.random), int(np.clip(_TRIAL_STATES / LANES / (len(field.cards) + 1), 4, 256))
+        new_streams(resources.random), int(np.clip(_TRIAL_STATES / LANES / (len(field.cards) + 1), 4, 256))
     )[1]
     is_hopeless = logs.max() > -np.inf and logs[logs > -np.inf].std() > _HOPELESS_SPREAD
     is_enough = effective_size(logs) > 0.03 * len(logs) and _tail(logs) < _GOOD_TAIL
-    return small if is_enough or is_hopeless or small.is_exact else MiniBuckets(field, control, None, effort=4)
+    return small if is_enough or is_hopeless or small.is_exact else MiniBuckets(field, resources, None, effort=4)
 
 
 def _tail(log_weights: Floats) -> float:

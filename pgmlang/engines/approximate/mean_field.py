@@ -41,15 +41,15 @@ def bound(field: LogFactorGraph, q: Floats) -> float:
     return expected_log_weight(field, q) + entropy(q)
 
 
-def ascend(field: LogFactorGraph, control: Resources, q: Floats, iterations: int, tolerance: float) -> Diagnostics:
+def ascend(field: LogFactorGraph, resources: Resources, q: Floats, iterations: int, tolerance: float) -> Diagnostics:
     """Coordinate ascent, in place: q(v) is set proportional to exp(E[log weight | v]) for each v in turn."""
     firsts = starts_of(field.cards)
     return settle(
-        control, "mean field", lambda: _sweep.costing(5 * len(field.logs))(field, firsts, q), iterations, tolerance
+        resources, "mean field", lambda: _sweep.costing(5 * len(field.logs))(field, firsts, q), iterations, tolerance
     )
 
 
-def descend(field: LogFactorGraph, control: Resources, q: Floats, iterations: int, tolerance: float) -> Diagnostics:
+def descend(field: LogFactorGraph, resources: Resources, q: Floats, iterations: int, tolerance: float) -> Diagnostics:
     """L-BFGS on the logs of q, in place. The slope by one is q * (g - E_q[g]), where g = E[log weight | v] - log q.
 
     No slope leads out of a zero, so sweeps of coordinate ascent first settle which states have any chance.
@@ -57,7 +57,7 @@ def descend(field: LogFactorGraph, control: Resources, q: Floats, iterations: in
     from scipy.optimize import minimize
 
     is_live, firsts, everyone = q > 0, starts_of(field.cards)[:-1], np.arange(len(field.cards))
-    while ascend(field, control, q, 1, 0) and (q[~is_live] > 0).any():
+    while ascend(field, resources, q, 1, 0) and (q[~is_live] > 0).any():
         is_live |= q > 0
     is_live = q > 0
     if not is_live.any():
@@ -69,7 +69,7 @@ def descend(field: LogFactorGraph, control: Resources, q: Floats, iterations: in
         logs -= np.repeat(np.logaddexp.reduceat(logs, firsts), field.cards)
         q[:], gains = np.exp(logs), np.zeros(len(q))
         gains[q > 0] = expected_logs(field, q, everyone)[q > 0] - logs[q > 0]
-        control.progress(f"mean field: bound {(value := bound(field, q)):.6f}")
+        resources.progress(f"mean field: bound {(value := bound(field, q)):.6f}")
         return -value, (q * (np.repeat(np.add.reduceat(q * gains, firsts), field.cards) - gains))[is_live]
 
     options = {"maxiter": iterations, "gtol": max(tolerance, 1e-7), "ftol": 1e-15}
@@ -77,27 +77,27 @@ def descend(field: LogFactorGraph, control: Resources, q: Floats, iterations: in
     return {"converged": bool(np.abs(loss(found.x)[1]).max() < 1e-5), "iterations": int(found.nit)}
 
 
-def starts(field: LogFactorGraph, control: Resources, count: int) -> Iterator[Floats]:
+def starts(field: LogFactorGraph, resources: Resources, count: int) -> Iterator[Floats]:
     """A most probable state; the uniform distribution; and then random ones, as far as the zeros allow them."""
-    state, firsts = best_state(field, control, effort=QUICK)[0], starts_of(field.cards)[:-1]
-    state = best_state(field, control)[0] if state is None else state
+    state, firsts = best_state(field, resources, effort=QUICK)[0], starts_of(field.cards)[:-1]
+    state = best_state(field, resources)[0] if state is None else state
     if state is None:
         raise no_state_found()
     yield field.point_mass(state)
     for at in range(1, count):
         if field.has_zeros:  # the best state of a randomly tilted field
             logs = 0.5 * field.logs
-            logs[: field.state_count] += control.random.gumbel(size=field.state_count)
-            other = best_state(field._replace(logs=logs), control, effort=QUICK / 8)[0]
+            logs[: field.state_count] += resources.random.gumbel(size=field.state_count)
+            other = best_state(field._replace(logs=logs), resources, effort=QUICK / 8)[0]
             yield field.point_mass(state if other is None else other)
         else:
-            weights = control.random.exponential(size=field.state_count) if at > 1 else np.ones(field.state_count)
+            weights = resources.random.exponential(size=field.state_count) if at > 1 else np.ones(field.state_count)
             yield weights / np.repeat(np.add.reduceat(weights, firsts) if len(firsts) else weights, field.cards)
 
 
 def mean_field(
     field: LogFactorGraph,
-    control: Resources,
+    resources: Resources,
     optimizer: str = "coordinate",
     restarts: int | None = None,
     iterations: int = 2000,
@@ -106,11 +106,11 @@ def mean_field(
     optimise = ascend if optimizer == "coordinate" else descend
 
     def run(q: Floats) -> tuple[float, tuple[Floats, Diagnostics]]:
-        stop = optimise(field, control, q, iterations, tolerance)
+        stop = optimise(field, resources, q, iterations, tolerance)
         return bound(field, q), (q, stop)
 
     count = restarts or int(np.clip(_WORK / (3000 * len(field.logs) + 1), 2, 8))
-    best, (q, stop), agreement = best_of(map(run, starts(field, control, count)))
+    best, (q, stop), agreement = best_of(map(run, starts(field, resources, count)))
     return best, q, stop | agreement
 
 
@@ -129,7 +129,7 @@ class Product(NamedTuple):
 
 
 def in_place_of_exact(
-    graph: FactorGraph, allowed: Bools, goal: Goal, control: Resources, guess: Floats | None
+    graph: FactorGraph, allowed: Bools, goal: Goal, resources: Resources, guess: Floats | None
 ) -> Product:
     """Going on from the `guess`, if that has a finite bound; so that the bound of variational EM never falls."""
     field, log_scale, variables, support = compact(graph, np.arange(len(graph.child)), allowed)
@@ -137,8 +137,8 @@ def in_place_of_exact(
     places = (own := cells_of(support.starts, variables))[live[own]]
     q = 1 / np.repeat(field.cards, field.cards) if guess is None else guess[places]
     if bound(field, q) == -np.inf or (guess is not None and guess[own][~live[own]].any()):
-        q = next(starts(field, control, 1))
-    ascend(field, control, q, 50, 1e-4)
+        q = next(starts(field, resources, 1))
+    ascend(field, resources, q, 50, 1e-4)
     whole = live / np.repeat(support.cards, graph.cards)
     whole[places] = q
     of_factors = (

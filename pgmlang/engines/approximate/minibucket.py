@@ -51,15 +51,15 @@ class MiniBuckets:
     def __init__(
         self,
         field: LogFactorGraph,
-        control: Resources,
+        resources: Resources,
         most_cells: float | None,
         maximised: Ints = NO_INTS,
         effort: float = 1,
     ) -> None:
         stages = np.zeros(len(field.cards), np.int64)
         stages[maximised] = 1
-        self.field, self.order = field, order.whole(field.cards, stages, field.scopes, control.planner.threads)
-        room = control.memory_bytes / _BYTES_PER_CELL
+        self.field, self.order = field, order.whole(field.cards, stages, field.scopes, resources.planner.threads)
+        room = resources.memory_bytes / _BYTES_PER_CELL
         builder, self.tree, self.most_cells = self._fitted(
             most_cells, room if most_cells else min(room, effort * _ALL_CELLS)
         )
@@ -87,7 +87,9 @@ class MiniBuckets:
         self.is_exact, self._step = len(parts) == len(variables), 1.0
         self.bound = self._forward(self._step)
         if not self.is_exact:
-            settle(control, "mini-buckets", self._tighten, max(2, int(_PASSES * min(effort**0.25, effort**-0.4))), 1e-3)
+            settle(
+                resources, "mini-buckets", self._tighten, max(2, int(_PASSES * min(effort**0.25, effort**-0.4))), 1e-3
+            )
 
     def _fitted(self, most_cells: float | None, room: float) -> tuple[BucketTreeBuilder, Tree, int]:
         """The largest tables, up to `most_cells`, that fit in the room together."""

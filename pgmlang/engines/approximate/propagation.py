@@ -36,13 +36,13 @@ class Propagation:
     def __init__(
         self,
         field: LogFactorGraph,
-        control: Resources,
+        resources: Resources,
         damping: float | None = None,
         iterations: int = 1000,
         tolerance: float = 1e-9,
         maximises: bool = False,
     ) -> None:
-        self.field, self.control, self.options = field, control, (damping, iterations, tolerance)
+        self.field, self.resources, self.options = field, resources, (damping, iterations, tolerance)
         places, states = starts_of(field.cards[field.members]), field.state_count
         floor = -1000 + float(field.logs[field.logs > -np.inf].sum())
         own = _Messages(
@@ -61,7 +61,7 @@ class Propagation:
                 raise NoWeight
             return change
 
-        self.diagnostics = settle(control, "bp", step, iterations, tolerance)
+        self.diagnostics = settle(resources, "bp", step, iterations, tolerance)
         self.beliefs = _beliefs.costing(5 * len(field.logs))(field, own)
         if np.isnan(self.beliefs).any():
             raise NoWeight
@@ -88,7 +88,7 @@ class Propagation:
         logs = np.full(field.cards[variables], -np.inf)
         for state, own in enumerate(self.joint([first]).tolist()):
             try:
-                given = Propagation(field.clamped(np.array([first]), np.array([state])), self.control, *self.options)
+                given = Propagation(field.clamped(np.array([first]), np.array([state])), self.resources, *self.options)
             except NoWeight:
                 continue
             logs[state] = own + given.joint(rest)

@@ -26,10 +26,12 @@ def no_state_found() -> Unreliable:
     return Unreliable("it found too few states of positive weight", hint)
 
 
-def solved(field: LogFactorGraph, control: Resources, goal: Goal, operations: float) -> Outcome | None:
+def solved(field: LogFactorGraph, resources: Resources, goal: Goal, operations: float) -> Outcome | None:
     """By the exact engine, if that is within these operations."""
-    job = control.planner.job(field.graph(), np.arange(len(field.starts) - 1), np.ones(field.state_count, bool), goal)
-    if job and (job.cost.is_floor or job.cost.operations > operations or job.cost.memory_bytes > control.memory_bytes):
+    job = resources.planner.job(field.graph(), np.arange(len(field.starts) - 1), np.ones(field.state_count, bool), goal)
+    if job and (
+        job.cost.is_floor or job.cost.operations > operations or job.cost.memory_bytes > resources.memory_bytes
+    ):
         return None
     if job is None or not (outcome := job.run()).is_possible:
         raise NoWeight
@@ -37,19 +39,19 @@ def solved(field: LogFactorGraph, control: Resources, goal: Goal, operations: fl
 
 
 def best_state(
-    field: LogFactorGraph, control: Resources, most_cells: float | None = None, effort: float = 1
+    field: LogFactorGraph, resources: Resources, most_cells: float | None = None, effort: float = 1
 ) -> tuple[Ints | None, float]:
     """The best state found, if any has weight; and an upper bound on the log weight of the best that there is."""
     everyone = np.arange(len(field.cards))
-    if not most_cells and (outcome := solved(field, control, Goal(maximise=everyone), effort * _EXACT_OPERATIONS)):
+    if not most_cells and (outcome := solved(field, resources, Goal(maximise=everyone), effort * _EXACT_OPERATIONS)):
         return (state := outcome.best_states()), float(field.log_weights(state[:, None])[0])
-    chains, logs = chains_for(field, control, 2), softened(field)
+    chains, logs = chains_for(field, resources, 2), softened(field)
     if effort < 1 and isinstance(chains, LayeredChains):  # too dense for mini-buckets to repay their set-up
         chains.scatter()
         found, upper = [chains.present().copy()], np.inf
     else:
-        buckets = MiniBuckets(field, control, most_cells, everyone, effort)
-        found, upper = [buckets.draw(new_streams(control.random), 2, is_greedy=True)[0]], buckets.bound
+        buckets = MiniBuckets(field, resources, most_cells, everyone, effort)
+        found, upper = [buckets.draw(new_streams(resources.random), 2, is_greedy=True)[0]], buckets.bound
     sweeps = np.ones(int(np.clip(effort * _COOLING_WORK / chains.price / len(_COOLING), 2, 300)))
     # The decoded states are polished, and are also melted and cooled again.
     for powers in ((), _COOLING):
@@ -69,9 +71,11 @@ def peaks(like: Chains, depth: float = np.inf) -> States | None:
     They are a most probable state, and local optima: from states at random, and with all the variables alike. None
     has a log weight more than `depth` below their median.
     """
-    field, control, chains = like.field, like.control, like.resized(2)
+    field, resources, chains = like.field, like.resources, like.resized(2)
     if isinstance(chains, LayeredChains):
-        states = cooled(chains.machine(field.logs), control.random).T[np.argsort(chains.layers.order)].astype(np.int32)
+        states = (
+            cooled(chains.machine(field.logs), resources.random).T[np.argsort(chains.layers.order)].astype(np.int32)
+        )
     else:
         chains.scatter()
         chains.states[0, :, : LANES // 2] = np.arange(-1, LANES // 2 - 1) % field.cards[:, None]
@@ -79,7 +83,7 @@ def peaks(like: Chains, depth: float = np.inf) -> States | None:
         for power in (*_COOLING[_COOLING >= 1], 1e6):
             chains.advance("searching", sweeps, power * logs)
         states = chains.present()
-    if len(field.cards) and (best := best_state(field, control, effort=QUICK)[0]) is not None:
+    if len(field.cards) and (best := best_state(field, resources, effort=QUICK)[0]) is not None:
         states = np.column_stack([best.astype(np.int32), states])
     weights = field.log_weights(states)
     weights[weights < np.median(weights) - depth] = -np.inf
@@ -95,18 +99,18 @@ def highest(states: Array, log_weights: Floats) -> Array:
 
 def start_apart(chains: Chains) -> None:
     """Put the chains at independent states of positive weight, more widely spread than the field's own."""
-    field, control = chains.field, chains.control
+    field, resources = chains.field, chains.resources
     chains.scatter()
     if not field.has_zeros:
         return
-    wanted, streams = len(chains.streams) * LANES, new_streams(control.random)
+    wanted, streams = len(chains.streams) * LANES, new_streams(resources.random)
     found: list[States] = []
 
     def keep(states: States) -> bool:
         found.append(states[:, field.log_weights(states) > -np.inf])
         return sum(own.shape[1] for own in found) >= wanted
 
-    flatter = MiniBuckets(field._replace(logs=0.4 * field.logs), control, None, effort=QUICK)
+    flatter = MiniBuckets(field._replace(logs=0.4 * field.logs), resources, None, effort=QUICK)
     has_enough = any(keep(flatter.draw(streams, 8)[0]) for _ in range(int(np.clip(4e6 / flatter.price, 1, 200))))
     for _ in range(0 if has_enough else 4):
         chains.start(flatter.draw(streams, len(chains.streams))[0])

@@ -33,7 +33,7 @@ def product_field(cards: Ints, q: Floats) -> LogFactorGraph:
 
 
 def structured(
-    field: LogFactorGraph, control: Resources, labels: Ints, start: Floats, iterations: int | None = None
+    field: LogFactorGraph, resources: Resources, labels: Ints, start: Floats, iterations: int | None = None
 ) -> Structured:
     """From a product distribution with a finite bound, which no update lowers. The blocks are numbered from 0."""
     scopes, owners = blocks.parts_of(field, labels)
@@ -49,9 +49,9 @@ def structured(
         for block, own in enumerate(groups):
             cells = cells_of(parts.offsets, own)
             parts.logs[cells] = mean_field.expected_logs(coarse, beliefs, own)[cells]
-            job = control.planner.job(parts.graph(), own, everything, Goal(beliefs=np.arange(len(own))))
+            job = resources.planner.job(parts.graph(), own, everything, Goal(beliefs=np.arange(len(own))))
             assert job is not None
-            if job.cost.is_floor or job.cost.memory_bytes > control.memory_bytes:
+            if job.cost.is_floor or job.cost.memory_bytes > resources.memory_bytes:
                 raise MemoryError
             outcome, spent = job.run(), spent + job.cost.operations + 100 * len(field.logs)
             beliefs[cells] = outcome.beliefs()
@@ -60,14 +60,14 @@ def structured(
         before, best = best, mean_field.expected_log_weight(coarse, beliefs) + float(entropies.sum())
         return 0.0 if len(groups) < 2 or (spent > _WORK and not iterations) else best - before
 
-    stop = settle(control, "structured mean field", sweep, iterations or 200, 1e-7 * len(field.cards))
+    stop = settle(resources, "structured mean field", sweep, iterations or 200, 1e-7 * len(field.cards))
     stop["converged"] &= bool(iterations or spent <= _WORK or len(groups) < 2)
     return Structured(best, parts, stop)
 
 
 def over_strong_joins(
     field: LogFactorGraph,
-    control: Resources,
+    resources: Resources,
     start: Floats,
     most_cells: float,
     least: float = 0,
@@ -76,5 +76,5 @@ def over_strong_joins(
     """With blocks grown across the couplings above `least`."""
     strengths = blocks.couplings(field)
     labels = blocks.merged(field, np.where(strengths >= least, strengths + 1e-9, 0), most_cells)
-    found = structured(field, control, blocks.coloured(field, labels), start, iterations)
+    found = structured(field, resources, blocks.coloured(field, labels), start, iterations)
     return found._replace(diagnostics=found.diagnostics | {"blocks": len(np.unique(labels))})

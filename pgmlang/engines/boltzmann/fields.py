@@ -42,9 +42,9 @@ def layered(field: LogFactorGraph) -> Layered | None:
 class LayeredChains(Chains):
     """They run only at a beta of 1."""
 
-    def __init__(self, field: LogFactorGraph, control: Resources, packs: int, found: Layered) -> None:
-        self.field, self.control, (self.layers, self._transform) = field, control, found
-        self.streams = [new_streams(control.random) for _ in range(packs)]
+    def __init__(self, field: LogFactorGraph, resources: Resources, packs: int, found: Layered) -> None:
+        self.field, self.resources, (self.layers, self._transform) = field, resources, found
+        self.streams = [new_streams(resources.random) for _ in range(packs)]
         self.states, self.blocks = np.zeros((packs, len(field.cards), LANES), np.int32), len(self.layers.colours)
         self.price = packs * LANES * (0.08 * self.layers.weight_count + 8 * len(field.cards)) + 3e4 * self.blocks
 
@@ -62,16 +62,16 @@ class LayeredChains(Chains):
             count = min(length, len(betas) - first)
             seen, sums = np.empty((count, len(states), len(watched)), np.int32), np.zeros_like(states)
             for sweep in range(count):
-                machine.sweep(states, logistic_noise(self.control.random, states.shape), layers.colours)
+                machine.sweep(states, logistic_noise(self.resources.random, states.shape), layers.colours)
                 seen[sweep], sums = states[:, unit[watched]], sums + states
             self.start(states[:, unit].T)
             by_pack = zip(
                 np.split(seen.transpose(2, 0, 1), packs, axis=2), np.split(sums[:, unit].T, packs, axis=1), strict=True
             )
             yield [Record(np.ascontiguousarray(own), np.stack([total, total]), np.zeros(0)) for own, total in by_pack]
-            self.control.progress(f"{name}: sweep {first + count:,} of {len(betas):,}")
+            self.resources.progress(f"{name}: sweep {first + count:,} of {len(betas):,}")
 
 
-def chains_for(field: LogFactorGraph, control: Resources, packs: int) -> Chains:
+def chains_for(field: LogFactorGraph, resources: Resources, packs: int) -> Chains:
     found = layered(field)
-    return LayeredChains(field, control, packs, found) if found else Chains(field, control, packs)
+    return LayeredChains(field, resources, packs, found) if found else Chains(field, resources, packs)

@@ -1,4 +1,4 @@
-"""Chooses the order in which variables are eliminated, with effort in proportion to what is at stake."""
+"""Chooses the order in which variables are eliminated, with spent in proportion to what is at stake."""
 
 import math
 from functools import partial
@@ -24,7 +24,7 @@ class Order(NamedTuple):
     cells: float
     widest: int
     largest: float
-    effort: int
+    spent: int
 
 
 class Rule(NamedTuple):
@@ -59,19 +59,19 @@ def breadth_first(count: int, scopes: Scopes) -> Floats:
     return _breadth_first.costing(8 * len(scopes.axes))(count, scopes)
 
 
-def search(cards: Ints, stages: Ints, scopes: Scopes, threads: int, patience: float = 1) -> Order:
+def search(cards: Ints, stages: Ints, scopes: Scopes, threads: int, effort: float = 1) -> Order:
     """The best order found that takes the stages in turn. The result depends on neither time nor threads."""
     if (neighbours := _fewest_neighbours(len(cards), scopes)) > 60:
         return Order(NO_INTS, 2.0**60, neighbours, 2.0**60, 0)
     weights, best = np.minimum(cards, 256), greedy(cards, stages, scopes, HOPELESS)
-    effort, tries = best.effort, 0
-    while tries < _MOST_TRIES * patience and effort < patience * min(best.cells / _CELLS_PER_EFFORT, _MOST_EFFORT):
+    spent, tries = best.spent, 0
+    while tries < _MOST_TRIES * effort and spent < effort * min(best.cells / _CELLS_PER_EFFORT, _MOST_EFFORT):
         if best.cells >= HOPELESS and tries >= 4:
             break
-        attempt = partial(_eliminate.costing(2 * best.effort), cards, stages, scopes, best.cells)
+        attempt = partial(_eliminate.costing(2 * best.spent), cards, stages, scopes, best.cells)
         rules = [_rule(number, weights, scopes) for number in (tries, tries + 1)]
-        found = list(share(attempt, rules, threads if best.effort > 20_000 else 1))
-        effort += sum(order.effort for order in found)
+        found = list(share(attempt, rules, threads if best.spent > 20_000 else 1))
+        spent += sum(order.spent for order in found)
         best = min([best, *found], key=lambda order: order.cells)
         tries += 2
     return best
@@ -159,7 +159,7 @@ def _try_within(capacity: int, cards: Ints, stages: Ints, scopes: Scopes, rule: 
     places = np.full(len(cards), -1)
     touched, clique = np.empty(len(cards), np.int64), np.empty(len(cards), np.int64)
     order = np.empty(len(cards), np.int64)
-    tally = np.zeros(3, np.int64)  # edges, touched variables, effort
+    tally = np.zeros(3, np.int64)  # edges, touched variables, spent
     for variable in axes:
         if not nodes[variable, _TOUCHED]:
             nodes[variable, _WEIGHT] = rule.weights[variable]

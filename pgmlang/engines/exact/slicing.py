@@ -118,9 +118,9 @@ def within(start: Job | Sliced, memory_bytes: float, most_operations: float) -> 
     return None
 
 
-def _reordered(sliced: Sliced, patience: float) -> Sliced:
+def _reordered(sliced: Sliced, effort: float) -> Sliced:
     job, cards = sliced.job, sliced.job.support.cards
-    found = order.search(cards, stages_of(len(cards), job.goal), job.scopes, job.threads, patience)
+    found = order.search(cards, stages_of(len(cards), job.goal), job.scopes, job.threads, effort)
     other = replace(job, order=found, plan=planned(cards, job.scopes, found, job.goal))
     return replace(sliced, job=min(job, other, key=lambda own: own.cost.memory_bytes * own.cost.operations))
 

@@ -133,9 +133,9 @@ class Grounder:
         return outcome if (outcome := job.run()).is_possible else None
 
     def _by_mean_field(self, written: _Written, goal: Goal, guess: Floats | None) -> mean_field.Product | None:
-        control = Resources(np.random.default_rng(0), Planner(self.threads), 1e9)
+        resources = Resources(np.random.default_rng(0), Planner(self.threads), 1e9)
         try:
-            return mean_field.in_place_of_exact(written.graph, written.allowed, goal, control, guess)
+            return mean_field.in_place_of_exact(written.graph, written.allowed, goal, resources, guess)
         except (NoWeight, Unreliable):
             return None
 

@@ -12,7 +12,7 @@ from pgmlang.algorithms.information import along
 from pgmlang.density.statistics import RowDerivatives, Statistics
 from pgmlang.engines.rows.engine import RowEngine
 from pgmlang.engines.rows.model import Potentials, SufficientStats
-from pgmlang.execution.checkpoint import NO_JOURNAL, Journal, Slot
+from pgmlang.execution.checkpoint import NO_CHECKPOINT, Checkpoint, CheckpointEntry
 from pgmlang.execution.executor import LOCAL, Executor, quiet
 from pgmlang.fit.m_step import Estimate, MStep
 from pgmlang.ir.arrays import Floats, outer
@@ -33,7 +33,7 @@ class EMOptions(NamedTuple):
     decompose: bool = False
     on_iteration: Callable[[int, float], None] = quiet
     executor: Executor = LOCAL
-    checkpoint: Journal = NO_JOURNAL
+    checkpoint: Checkpoint = NO_CHECKPOINT
 
 
 class EMRun:
@@ -63,7 +63,7 @@ class EMRun:
         return {name: copy(own) for name, own in vars(self).items() if name not in ("m_step", "engine", "options")}
 
     def advance(self, iterations: int) -> EMRun:
-        slot = self.options.checkpoint.slot(*_STATE_TYPES) if iterations else Slot()
+        slot = self.options.checkpoint.slot(*_STATE_TYPES) if iterations else CheckpointEntry()
         vars(self).update(slot.saved or {})
         while (
             len(self.trace) < min(iterations, self.options.iterations)
@@ -179,7 +179,7 @@ def advance(runs: list[EMRun], iterations: int) -> list[EMRun]:
     if not options.executor.is_remote or engine.parts or len(runs) == 1:
         return [run.advance(iterations) for run in runs]
     slots = [options.checkpoint.slot(*_STATE_TYPES) for _ in runs]
-    bare = options._replace(on_iteration=quiet, executor=LOCAL, checkpoint=NO_JOURNAL)
+    bare = options._replace(on_iteration=quiet, executor=LOCAL, checkpoint=NO_CHECKPOINT)
     setting = options.executor.shared({"m_step": m_step, "engine": engine, "options": bare})
     states = [slot.saved or run.state() for slot, run in zip(slots, runs, strict=True)]
     for run, slot, state in zip(runs, slots, options.executor.map(_advanced, states, setting, iterations), strict=True):

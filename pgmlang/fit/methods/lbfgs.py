@@ -12,7 +12,7 @@ from pgmlang.density.boltzmann import BoltzmannMarginalizer
 from pgmlang.density.log_density import LogDensity
 from pgmlang.density.marginalizer import ContrastOptions
 from pgmlang.errors import Error, listing
-from pgmlang.execution.checkpoint import NO_JOURNAL
+from pgmlang.execution.checkpoint import NO_CHECKPOINT
 from pgmlang.fit.gradient_fit import MEASURING_COST, GradientFit
 from pgmlang.fit.methods.contrastive import gradient_plan, train
 from pgmlang.fit.problem import INSISTED_STEP_COST, STEP_COST, FitProblem, Solution, diverging
@@ -87,7 +87,7 @@ def _climb(
     drift, is_curved = None, fit.parameterization.is_curved or fit.parameterization.layout.has_row_params
     while True:
         slot, before = (
-            None if checkpoint is NO_JOURNAL else checkpoint.slot(),
+            None if checkpoint is NO_CHECKPOINT else checkpoint.slot(),
             objectives[-1] if objectives else -np.inf,
         )
         left, total = iterations - len(trace), fit.marginalizer.total

@@ -53,24 +53,24 @@ def searched(
     asking: QueryContext, method: str, options: dict[str, Any], log_total: Callable[[ReducedModel], Answer]
 ) -> Answer:
     """The gap is an upper bound on the best weight, less the found one's or a lower bound on it."""
-    targets, control, most_cells = asking.posterior.targets, asking.control, options.get("max_cells")
+    targets, resources, most_cells = asking.posterior.targets, asking.resources, options.get("max_cells")
     core = asking.core(targets)
     field, log_scale, variables, _ = core.compact
     base = asking.posterior.filled(asking.posterior.base, targets, asking.budget)
     own = np.flatnonzero(np.isin(variables, np.append(targets, questions.determined(base, targets))))
     diagnostics, notes, tried = {}, tuple[str, ...](), list[Ints | None]()
     if len(own) == len(variables):
-        state, upper = best_state(field, control, most_cells)
+        state, upper = best_state(field, resources, most_cells)
         tried.append(state)
     else:
-        buckets = MiniBuckets(field, control, most_cells, own)
+        buckets = MiniBuckets(field, resources, most_cells, own)
         upper = buckets.bound
         tried += [
-            buckets.draw(new_streams(control.random), 1, is_greedy=True)[0][:, 0],
-            best_state(field, control, most_cells)[0],
+            buckets.draw(new_streams(resources.random), 1, is_greedy=True)[0][:, 0],
+            best_state(field, resources, most_cells)[0],
         ]
     if method == "bp":
-        found = Propagation(field, control, maximises=True, **options)
+        found = Propagation(field, resources, maximises=True, **options)
         tried, diagnostics, notes = [found.best_states()], found.diagnostics, unsettled(found.diagnostics)
     distinct = {state[own].tobytes(): state for state in tried if state is not None}.values()
     scored = [(_weight(asking, field, own, state, most_cells), state) for state in distinct]
@@ -97,9 +97,9 @@ def _weight(
         return float(field.log_weights(state[:, None])[0]), True
     clamped = field.clamped(own, state[own].astype(np.int64))
     try:
-        if outcome := solved(clamped, asking.control, Goal(), asking.budget.operations):
+        if outcome := solved(clamped, asking.resources, Goal(), asking.budget.operations):
             return outcome.log_total(), True
         rest = compact(clamped.graph(), np.arange(len(field.starts) - 1), np.ones(field.state_count, bool))
-        return bounds(rest.field, asking.control, most_cells)[0] + rest.log_scale, False
+        return bounds(rest.field, asking.resources, most_cells)[0] + rest.log_scale, False
     except NoWeight:
         return -np.inf, True

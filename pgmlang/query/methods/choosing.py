@@ -32,12 +32,12 @@ def answer(asking: QueryContext, method: str | None, options: dict[str, Any], wh
         try:
             return _by(asking, method, options) if method else _by_default(asking, why)
         except Unreliable as fault:
-            solved(asking.core(NO_INTS).compact.field, asking.control, Goal(), _CHECKING_OPERATIONS)  # or NoWeight
+            solved(asking.core(NO_INTS).compact.field, asking.resources, Goal(), _CHECKING_OPERATIONS)  # or NoWeight
             raise Error(
                 f"{method} gives no answer here: {fault.reason}" if method else fault.reason, None, fault.hint
             ) from None
     except NoWeight:
-        raise impossible(posterior.network, posterior.evidence, asking.control.planner, asking.budget) from None
+        raise impossible(posterior.network, posterior.evidence, asking.resources.planner, asking.budget) from None
 
 
 def _by(asking: QueryContext, method: str, options: dict[str, Any]) -> Answer:
@@ -49,7 +49,7 @@ def _by(asking: QueryContext, method: str, options: dict[str, Any]) -> Answer:
         return Sampling(asking, method, options).answer()
     if method == "bounds":
         core = asking.core(NO_INTS)
-        lower, upper, diagnostics = bounds(core.compact.field, asking.control, **options)
+        lower, upper, diagnostics = bounds(core.compact.field, asking.resources, **options)
         ends = {"lower": variational.rounded_away(lower, -1, core), "upper": variational.rounded_away(upper, 1, core)}
         return Answer(ends, method, "bounds", diagnostics)
     return (variational.by_propagation if method == "bp" else variational.by_mean_field)(asking, **options)
@@ -99,7 +99,7 @@ def _of_another(asking: QueryContext, why: str, inquiry: Query) -> Answer:
 
 def _log_total(asking: QueryContext, core: ReducedModel) -> Answer:
     """Exactly if that fits, and else by the sampler that suits."""
-    if outcome := solved(core.compact.field, asking.control, Goal(), asking.budget.operations):
+    if outcome := solved(core.compact.field, asking.resources, Goal(), asking.budget.operations):
         return Answer(outcome.log_total() + core.compact.log_scale, "exact", "exact", {})
     method = preferred(asking, core)[0][0]
     logs, diagnostics = Sampling(asking, method, {}).log_totals(core)

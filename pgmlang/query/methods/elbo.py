@@ -24,7 +24,7 @@ _MOST_ENUMERATED_CELLS = 1 << 18
 
 def terms(asking: QueryContext, normaliser: Query, q: Mapping[int, Floats]) -> dict[str, float | None]:
     """`asking` is for the total weight of the evidence, and `normaliser` for that of the model."""
-    posterior, planner, budget = asking.posterior, asking.control.planner, asking.budget
+    posterior, planner, budget = asking.posterior, asking.resources.planner, asking.budget
 
     def exactly(inquiry: Query) -> float | None:
         try:
@@ -69,7 +69,7 @@ def _against_the_model(asking: QueryContext, q: Mapping[int, Floats]) -> tuple[f
     )
     weight = mean_field.expected_log_weight(field, flat) + log_scale
     is_small = len(variables) > 0 and prod(field.cards[:64].tolist()) <= _MOST_ENUMERATED_CELLS
-    outcome = is_small and solved(field, asking.control, Goal(keep=everyone), asking.budget.operations)
+    outcome = is_small and solved(field, asking.resources, Goal(keep=everyone), asking.budget.operations)
     if not outcome:
         return weight, np.inf if weight == -np.inf else None
     table, chances = (

@@ -52,7 +52,7 @@ class ReducedModel(NamedTuple):
 @dataclass(frozen=True)
 class QueryContext:
     inquiry: Query
-    control: Resources
+    resources: Resources
     budget: Budget
 
     @property
@@ -81,7 +81,7 @@ class QueryContext:
             if len(group) == 1 or prod(graph.cards[scope].tolist()) > _MOST_COLLAPSED_CELLS:
                 kept.append(factors[group])
                 continue
-            job = self.control.planner.job(graph, own, whole.allowed, Goal(keep=scope))
+            job = self.resources.planner.job(graph, own, whole.allowed, Goal(keep=scope))
             if job is None:
                 raise NoWeight
             self.budget.require(job.cost)

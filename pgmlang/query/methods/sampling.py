@@ -52,24 +52,24 @@ class Sampling:
 
     def _averaged(self, core: ReducedModel, expr_of: Callable[[], Expr], finish: Callable[[Floats], Any]) -> Answer:
         reader = Averager(self.asking, core, expr_of())
-        trial = self._run(core, lambda: Tallies([reader], core, self.asking.control.random), _WANTED_SIZE / 4)
+        trial = self._run(core, lambda: Tallies([reader], core, self.asking.resources.random), _WANTED_SIZE / 4)
         means = leaving_out(trial.sink.sums[0]) / leaving_out(trial.sink.totals)
         if (means == means[:, :1]).all() and not means.any():
             raise Unreliable("it is 0 in every sample, and may only be rare", "ask about a likelier event")
         return self._with_errors(map(finish, [*means.T, means[:, 0]]), trial)
 
     def _run(self, core: ReducedModel, new_sink: Callable[[], Weighing], size: float = _WANTED_SIZE) -> Trial:
-        field, control = core.compact.field, self.asking.control
+        field, resources = core.compact.field, self.asking.resources
         if self.method == "ais" and (found := layered(field)):
-            return annealing.ais(found.layers, found.transform @ field.logs, control, new_sink, size, **self.options)
-        return SAMPLERS[self.method](field, control, new_sink, size, **self.options)
+            return annealing.ais(found.layers, found.transform @ field.logs, resources, new_sink, size, **self.options)
+        return SAMPLERS[self.method](field, resources, new_sink, size, **self.options)
 
     def log_totals(self, core: ReducedModel) -> tuple[Floats, Diagnostics]:
         trial = self._run(core, Weighing, 0 if self.method == "ais" else _WANTED_SIZE)
         return trial.sink.log_means() + core.compact.log_scale, trial.diagnostics
 
     def _draws(self, core: ReducedModel, run: Run) -> Answer:
-        rows, random = self.asking.inquiry.rows, self.asking.control.random
+        rows, random = self.asking.inquiry.rows, self.asking.resources.random
         trial = self._run(core, lambda: Reservoir(core, run.whole.graph, rows, random), max(1000, 4 * rows))
         size = trial.diagnostics["ess"]
         notes = (f"these rows are worth about {size:,.0f} independent ones",) if size < rows else ()
@@ -79,7 +79,7 @@ class Sampling:
 
     def _means(self, core: ReducedModel, readers: list[Reader]) -> Answer:
         runs = [reader.run for reader in readers]
-        trial = self._run(core, lambda: Tallies(readers, core, self.asking.control.random))
+        trial = self._run(core, lambda: Tallies(readers, core, self.asking.resources.random))
         tallies, last = trial.sink, runs[-1]
         versions: Iterator[list[Any]] = tallies.versions(trial.diagnostics["ess"])
         hits = tallies.sums[-1].sum(axis=0)
@@ -105,7 +105,7 @@ class Sampling:
         """A rare event's own total weight is found afresh."""
         try:
             core = self.asking.core(NO_INTS, run.whole)
-            exact = solved(core.compact.field, self.asking.control, Goal(), self.asking.budget.operations)
+            exact = solved(core.compact.field, self.asking.resources, Goal(), self.asking.budget.operations)
             if exact:
                 own = np.full(1 + LANES, exact.log_total() + core.compact.log_scale)
             else:

@@ -38,16 +38,16 @@ def unsettled(diagnostics: Diagnostics) -> tuple[str, ...]:
 
 
 def by_mean_field(asking: QueryContext, max_cells: int | None = None, **options: Any) -> Answer:
-    core, control = asking.core(*asking.above_reals(), collapses=True), asking.control
+    core, resources = asking.core(*asking.above_reals(), collapses=True), asking.resources
     field = core.compact.field
-    bound, chances, diagnostics = mean_field(field, control, **options)
+    bound, chances, diagnostics = mean_field(field, resources, **options)
     q = structured.product_field(field.cards, chances)
     # A product over the helpers of a wide expression could not move, so they share a block with its variables.
     if max_cells or core.is_helper.any():
         cells, least = (max_cells, 0.0) if max_cells else (_CIRCUIT_CELLS, blocks.HARD)
         try:
             bound, q, own = structured.over_strong_joins(
-                field, control, chances, cells, least, options.get("iterations")
+                field, resources, chances, cells, least, options.get("iterations")
             )
         except MemoryError:
             raise Error(
@@ -73,14 +73,14 @@ def _under(asking: QueryContext, core: ReducedModel, run: Run, q: LogFactorGraph
     allowed, live = whole.allowed.copy(), core.compact.support.live()
     allowed[: len(live)] &= live
     goal = run.goal._replace(beliefs=np.searchsorted(factors, run.goal.beliefs))
-    if job := asking.control.planner.job(graph, factors, allowed, goal):
+    if job := asking.resources.planner.job(graph, factors, allowed, goal):
         asking.budget.require(job.cost)
     return outcome if job and (outcome := job.run()).is_possible else None
 
 
 def by_propagation(asking: QueryContext, **options: Any) -> Answer:
     core = asking.core(asking.posterior.targets)
-    found = Propagation(core.compact.field, asking.control, **options)
+    found = Propagation(core.compact.field, asking.resources, **options)
     if asking.inquiry.task is Task.TOTAL:
         value = found.log_total() + core.compact.log_scale
     else:

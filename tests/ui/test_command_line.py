@@ -14,7 +14,7 @@ from click.testing import CliRunner
 from pgmlang.execution import jit
 from pgmlang.ui.cli import main
 
-ASIA = Path(__file__).parents[1] / "examples" / "asia.pgm"
+ASIA = Path(__file__).parents[2] / "examples" / "asia.pgm"
 MODEL = "const p = 0.25\nvar A : {yes, no}\nP(A) = [p, 1 - p]\nP(A)\n"
 
 

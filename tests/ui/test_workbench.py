@@ -23,7 +23,7 @@ from pgmlang.syntax.parser import tokens_of
 from pgmlang.ui.cli import main
 from pgmlang.ui.completing import Words
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 HOSTILE = """var `<script>x</script>` : {"<5", "[bold]", "$a$ & \\\\N"}; latent 天气 : {晴, 雨}
 P(天气) = [0.25, 0.75]; P(`<script>x</script>` | 天气) = [[0.5, 0.3, 0.2], [0.1, 0.1, 0.8]]
 """
