@@ -139,3 +139,9 @@ def session_with(text, **frames):
         session.bind(name, pl.DataFrame(columns, strict=False), **options)
     session.run(text)
     return session
+
+
+def slopes(function, point, step=1e-6):
+    """Central differences, with the point's entries along the last axis."""
+    moves = step * np.eye(len(point))
+    return np.stack([(function(point + move) - function(point - move)) / (2 * step) for move in moves], axis=-1)

@@ -71,7 +71,7 @@ _PARTIALS: dict[str, tuple[Callable[..., Any] | None, ...]] = {
     "sigmoid": (lambda y, a: y * ELEMENTWISE["sigmoid"](-a),),
 }
 # The language's own arithmetic also cleans up rounding, which a smooth function has no use for.
-_PLAIN = {"+": np.add, "-": np.subtract, "/": np.divide, "log": _log}
+_PLAIN: dict[str, Callable[..., Any]] = {"+": np.add, "-": np.subtract, "/": np.divide, "log": _log}
 
 PRIMITIVES = {op: Primitive(_PLAIN.get(op, ELEMENTWISE[op]), partials) for op, partials in _PARTIALS.items()} | {
     "square": Primitive(np.square, (lambda _, a: 2 * a,)),

@@ -188,7 +188,8 @@ class TapeRun:
             case "pick":
                 width = rows if by_row else first.shape[1]
                 places = _picked(self._values[args[1]], lanes, width).ravel()
-                yield args[0], np.bincount(places, adjoint.ravel(), len(first) * width).reshape(-1, width)
+                sums: Any = np.bincount(places, adjoint.ravel(), len(first) * width)
+                yield args[0], sums.reshape(-1, width)
             case _:
                 for arg, partial in self._partials(at):
                     yield arg, adjoint if isinstance(partial, int) and partial == 1 else times(adjoint, partial)

@@ -66,7 +66,7 @@ class _Tracer(NamedTuple):
                 return self._apply(op, list(map(self.view, args)))
             case ex.Reduce("+", ex.Apply("*", args), width):
                 factors = list(map(self.view, args))
-                return self._linear(*factors, width) or self._reduce("+", self._apply("*", factors), width)  # type: ignore[call-arg]
+                return self._linear(factors, width) or self._reduce("+", self._apply("*", factors), width)
             case ex.Reduce(op, operand, width):
                 return self._reduce(op, self.view(operand), width)
             case ex.Merge(parts):
@@ -95,9 +95,9 @@ class _Tracer(NamedTuple):
         kept, lanes = self._distinct(groups)
         return _View(view.node.take(groups[kept].ravel()).reduce(op, width), lanes)
 
-    def _linear(self, one: _View, other: _View, width: int) -> _View | None:
+    def _linear(self, factors: list[_View], width: int) -> _View | None:
         """Sums of coefficients times the same columns of data are one matrix product."""
-        coefficients, data = (other, one) if one.node.has_rows else (one, other)
+        coefficients, data = factors[::-1] if factors[0].node.has_rows else factors
         columns, groups = data.lanes.reshape(-1, width), coefficients.lanes.reshape(-1, width)
         if coefficients.node.has_rows or data.node.has_params or not data.node.has_rows or np.ptp(columns, 0).any():
             return None

@@ -226,9 +226,12 @@ class Phases:
     )
 
     def __init__(
-        self, marginalizer: BoltzmannMarginalizer, options: ContrastOptions, random: np.random.Generator,
+        self,
+        marginalizer: BoltzmannMarginalizer,
+        options: ContrastOptions,
+        random: np.random.Generator,
         window: Callable[[np.random.Generator], Array] | None = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         """`window` gives as many other rows, after each pass over the present ones."""
         self.coloring, self.options, self.random, size = marginalizer.coloring, options, random, options.batch
         weights = np.ones(len(marginalizer.codes)) if window else marginalizer.weights

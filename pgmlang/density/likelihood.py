@@ -1,4 +1,4 @@
-"""`loglik` and `gradient`: the likelihood of rows under a model's present numbers, exactly or with log Z by annealing."""
+"""`loglik` and `gradient`: the likelihood of rows at a model's present numbers, exactly or by annealing."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ from pgmlang.methods import SEED, Method, MethodPlan, Refusal, chosen, whole
 
 PRIOR_HINT = "a prior, such as `prior all ~ dirichlet(1)`, keeps a fit from ruling out what it has not seen"
 _GROUPS = 16
+_CD = {"k": whole("k", 1, 1e6), "seed": SEED}
 _PAST = "summing Z exactly is past the budget"
 _AIS = {"chains": whole("chains", 2, 4096), "temperatures": whole("temperatures", 2, 1e8), "seed": SEED}
 
@@ -72,15 +73,16 @@ def _answer(topic: str, scoring: Scoring) -> Answer:
 
 
 def loglik(
-    context: ModelContext, data: EncodedData, method: str | None, settings: Mapping[str, Any], resources: Resources, checks: bool = True
-) -> Answer:  # fmt: skip
-    """The total. If it `checks`, it is marked where it rests on placeholders."""
-    present = _lowered(context, data, method, keeps_params=False)
-    answer = _answer("loglik", Scoring(present, present.present_logs(), method, settings, resources))
-    other = perturbed(context) if checks else None
-    if other and (
-        not answer.is_exact or differ(answer.value, loglik(other, data, method, settings, resources, False).value)
-    ):
+    context: ModelContext, data: EncodedData, method: str | None, settings: Mapping[str, Any], resources: Resources
+) -> Answer:
+    """The total, marked where it rests on placeholders."""
+
+    def under(context: ModelContext) -> Answer:
+        present = _lowered(context, data, method, keeps_params=False)
+        return _answer("loglik", Scoring(present, present.present_logs(), method, settings, resources))
+
+    answer, other = under(context), perturbed(context)
+    if other and (not answer.is_exact or differ(answer.value, under(other).value)):
         note = resting(f"the likelihood {'rests' if answer.is_exact else 'may rest'}")
         return answer._replace(quality="approximate", notes=(*answer.notes, note))
     return answer
@@ -191,17 +193,7 @@ def _annealed_gradient(scoring: Scoring) -> Answer:
 
 Method("loglik", "exact", "Sums out all that each row hides.", {}, _plan_exact, _exact_loglik, rank=1)
 Method("loglik", "mean_field", "A lower bound, by mean field in each row.", {}, _plan_exact, _exact_loglik)
-Method(
-    "loglik", "ais", "Estimates log Z by annealed importance sampling.", _AIS, _plan_estimate, _annealed_loglik, rank=2
-)
+Method("loglik", "ais", "Estimates log Z by annealing.", _AIS, _plan_estimate, _annealed_loglik, rank=2)
 Method("gradient", "exact", "The data's expectation less the model's.", {}, _plan_exact, _exact_gradient, rank=1)
-Method(
-    "gradient",
-    "ais",
-    "Estimates the model's expectation by annealing.",
-    _AIS,
-    _plan_estimate,
-    _annealed_gradient,
-    rank=2,
-)
-Method("gradient", "cd", "The mean of contrastive divergence.", {"k": whole("k", 1, 1e6), "seed": SEED}, _plan_estimate, _contrasted_gradient)  # fmt: skip
+Method("gradient", "ais", "Anneals for the model's expectation.", _AIS, _plan_estimate, _annealed_gradient, rank=2)
+Method("gradient", "cd", "The mean of contrastive divergence.", _CD, _plan_estimate, _contrasted_gradient)

@@ -17,7 +17,7 @@ _MOST_MIXED = 2000  # coordinates, of which a full preconditioner takes the para
 
 
 class LogDensity:
-    """log likelihood + log prior. Another `likelihood` may stand in for the marginalizer's, such as a pseudolikelihood."""
+    """log likelihood + log prior. Another `likelihood`, such as a pseudolikelihood, may be given."""
 
     def __init__(
         self,
@@ -31,7 +31,7 @@ class LogDensity:
         self.prior = LogPrior(parameterization.layout.params if has_priors else ())
 
     def value_and_grad(self, z: Floats, jacobian: bool = False) -> tuple[float, Floats]:
-        """With `jacobian`, it is the density of z itself, as a sampler needs; without, that of the model's own numbers."""
+        """The density of the model's numbers; with `jacobian`, that of z itself, as a sampler needs."""
         logs, pull_back = self.parameterization.logs(z)
         value, gradient = self.likelihood(logs) if self.is_valid(logs) else (-np.inf, logs)
         if not value > -np.inf:
@@ -63,22 +63,16 @@ class LogDensity:
 
     def preconditioner(self, z: Floats) -> Floats:
         """A basis in which one row's information is about 1 in every direction, whatever the params' units."""
-        layout, coordinates, total = (
-            self.parameterization.layout,
-            self.parameterization.coordinates,
-            self.marginalizer.total,
-        )
+        layout, coordinates = self.parameterization.layout, self.parameterization.coordinates
         if not coordinates.size:
             return np.ones(self.size)
         cells, theta = self.parameterization.constrain(z)
         logs, entries, empty = layout.logs(cells, theta), coordinates.entries, empty_root(coordinates.entries)
-        roots = [formula_root(layout, logs, lambda table: np.full(table.rows, 1 / table.rows if table.kind.has_child else 1), entries, empty)]  # fmt: skip
-        roots += [root / np.sqrt(total) for root in (self.prior.root(theta, entries, empty), *self.marginalizer.row_roots(logs, entries))]  # fmt: skip
-        root = coordinates.pull_back_root(theta, summed(roots))
-        basis, rest = (
-            whitening(root if root.ndim == 1 or self.size <= _MOST_MIXED else np.linalg.norm(root, axis=0)),
-            self.size - coordinates.size,
-        )
+        of_rows = [self.prior.root(theta, entries, empty), *self.marginalizer.row_roots(logs, entries)]
+        of_cells = formula_root(layout, logs, lambda t: np.ones(t.rows) / t.rows**t.kind.has_child, entries, empty)
+        root = summed([of_cells, *(root / np.sqrt(self.marginalizer.total) for root in of_rows)])
+        root, rest = coordinates.pull_back_root(theta, root), self.size - coordinates.size
+        basis = whitening(root if root.ndim == 1 or self.size <= _MOST_MIXED else np.linalg.norm(root, axis=0))
         if basis.ndim == 1:
             return np.append(basis, np.ones(rest))
         return np.block([[basis, np.zeros((len(basis), rest))], [np.zeros((rest, basis.shape[1])), np.eye(rest)]])

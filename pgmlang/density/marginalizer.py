@@ -106,7 +106,7 @@ class Marginalizer(ABC):
 
     @abstractmethod
     def impute(self, logs: Floats, rows: Rows) -> Rows:
-        """Its own rows with discrete holes at their most probable joint states, and then numeric ones at their means."""
+        """Its rows, with missing states at their joint mode, and then missing numbers at their means."""
 
     @abstractmethod
     def pseudolikelihood(self) -> tuple[Callable[[Floats], Term], float]:

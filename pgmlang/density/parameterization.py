@@ -181,7 +181,7 @@ class Parameterization:
 
     @cached_property
     def is_curved(self) -> bool:
-        """Whether a derivative by the params depends on their values, so that there may be saddles and several peaks."""
+        """Whether the formulas are nonlinear in the params, so that there may be saddles and several peaks."""
         return bool(self._jacobians) and not np.array_equal(*(jacobian.amounts for jacobian in self._jacobians))
 
     @cached_property

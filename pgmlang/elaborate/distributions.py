@@ -52,13 +52,12 @@ def family_in(node: tree.Expr, name: str, domain: Domain) -> Family:
     for leaf in _leaves(node):
         family = allowed.get(leaf.name.text) if isinstance(leaf, tree.Call) else None
         if family is None:
-            message = f"{name} is {domain.support if domain.support != 'count' else 'a count'}, so this must be a {' or '.join(allowed)}"
+            what = "a count" if domain.support == "count" else domain.support
+            message = f"{name} is {what}, so this must be a {' or '.join(allowed)}"
             raise Error(message, leaf.span, f"write {next(iter(allowed.values())).usage}")
-        if chosen not in (None, family):
-            hint = "for a mixture of families, give each its own variable"
-            raise Error(
-                f"one table has one family, and this has {listing([chosen.name, family.name])}", leaf.span, hint
-            )  # type: ignore[union-attr]
+        if chosen and chosen is not family:
+            message = f"one table has one family, and this has {listing([chosen.name, family.name])}"
+            raise Error(message, leaf.span, "for a mixture of families, give each its own variable")
         chosen = family
     return chosen or next(iter(allowed.values()))
 

@@ -219,7 +219,8 @@ def _on_table(evaluator: Evaluator, call: tree.Call, child: int) -> TablePrior:
         numbers = _normal_wishart(evaluator, call, axes)
     elif call.name.text == "beta":
         if evaluator.context.builder.has_states_from_data(child) and set(domain.numbers.tolist()) != {0, 1}:
-            hint = f"name them: dirichlet({{{', '.join(f'{spell(s)}: {c}' for s, c in zip(domain.states[::-1], 'ab', strict=True))}}})"
+            counts = ", ".join(f"{spell(state)}: {c}" for state, c in zip(domain.states[::-1], "ab", strict=True))
+            hint = f"name them: dirichlet({{{counts}}})"
             raise Error(f"the states of {name} came from data, so beta cannot tell which is its first", call.span, hint)
         # beta(a, b) is about the probability of 1 or true if there is such a state, and else of the first.
         numbers = _counts(evaluator, call, axes[:-1])[..., :: -1 if domain.numbers[1] == 1 else 1]

@@ -52,7 +52,7 @@ class Family:
         """Pairs (u, w) for which the sum of w du du' is the Fisher information, or near it. It only guides steps."""
         raise NotImplementedError
 
-    def distribution(self, *arguments: Floats) -> Any:
+    def distribution(self, *arguments: Array, **_: Any) -> Any:
         """The same in scipy.stats, which gives its moments, tails and draws."""
         raise NotImplementedError
 
@@ -153,7 +153,8 @@ class Family:
         t = np.arange(-44, 45) / 8
         log_u, log_v = (-np.logaddexp(0, sign * np.pi * np.sinh(t)) for sign in (-1, 1))
         weights, logs = log_u + log_v + np.log(np.pi * np.cosh(t) / 8), intervals.logs[..., None]
-        lower, upper = (np.exp(np.logaddexp(*pair)) for pair in ((below[..., None], logs + log_u), (above[..., None], logs + log_v)))  # fmt: skip
+        lower = np.exp(np.logaddexp(below[..., None], logs + log_u))
+        upper = np.exp(np.logaddexp(above[..., None], logs + log_v))
         frozen = self._frozen(cells[:, None, None])
         points = np.nan_to_num(np.where(lower < upper, frozen.ppf(lower), frozen.isf(upper)), posinf=0, neginf=0)
         return Discretised(

@@ -44,8 +44,7 @@ class Normal(Family):
     def is_valid(self, cells: Floats) -> Bools:
         if cells.shape[-1] == 2:
             return super().is_valid(cells)
-        is_finite = np.isfinite(cells).all(axis=-1)
-        cov = self.moments(np.where(is_finite[..., None], cells, 0))[1]
+        cov = self.moments(np.where(np.isfinite(cells).all(axis=-1, keepdims=True), cells, 0))[1]
         sd = np.sqrt(np.maximum(np.diagonal(cov, axis1=-2, axis2=-1), 1e-320))
         with np.errstate(over="ignore"):
             unit = np.clip(cov / sd[..., None] / sd[..., None, :], -2, 2)

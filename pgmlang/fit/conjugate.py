@@ -33,7 +33,11 @@ class ConjugateParams:
             cells, entries, a, b, fits = _powers(layout, starts)
             for param in candidates:
                 is_own, is_unit = (entries >= param.first) & (entries < param.entries.stop), param.constraint is UNIT
-                if not fits[is_own].all() or (b[is_own].any() and not is_unit) or np.isin(by_row, range(param.first, param.entries.stop)).any():  # fmt: skip
+                if (
+                    not fits[is_own].all()
+                    or (b[is_own].any() and not is_unit)
+                    or np.isin(by_row, range(param.first, param.entries.stop)).any()
+                ):
                     continue
                 first, shape = sum(map(len, priors)), (*param.shape, 2) if is_unit else param.shape
                 slots = first + (1 + is_unit) * (entries[is_own] - param.first)

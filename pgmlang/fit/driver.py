@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pgmlang.errors import Error
+from pgmlang.execution.blas import serial_blas
 from pgmlang.fit import methods  # noqa: F401  (it fills the registry)
 from pgmlang.fit.findings import Findings
 from pgmlang.fit.problem import FitProblem
@@ -43,8 +44,9 @@ def fit(context: ModelContext, data: EncodedData, options: FitOptions, diagnoses
         raise Error("`validation` is for the training of energies and factors", None, "use loglik, or crossval")
     with _explained(problem):
         method, plan = chosen("fit", options.method, problem)
-        findings = Findings(problem, solution := method.run(problem))
-        report, notes = findings.report()
+        with serial_blas() if problem.counts and problem.m_step.scoring else nullcontext():
+            findings = Findings(problem, solution := method.run(problem))
+            report, notes = findings.report()
     why = plan.why if method.name == "pcd" and not options.method else None
     return FitResult(Answer(report, method.name, solution.quality, why=why, notes=tuple(notes)), findings.learned())
 

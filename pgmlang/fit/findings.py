@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from pgmlang.density.coordinates import Coordinates
 from pgmlang.density.statistics import Statistics
 from pgmlang.density.tables import TableMarginalizer
 from pgmlang.fit.identify import identifiable, is_multimodal
@@ -26,12 +27,8 @@ _NO_WEIGHT = 1e-280
 
 class Findings:
     def __init__(self, problem: FitProblem, solution: Solution) -> None:
-        self.problem, self.solution, self.layout, self.parameters = (
-            problem,
-            solution,
-            problem.layout,
-            problem.layout.parameters,
-        )
+        self.problem, self.solution = problem, solution
+        self.layout, self.parameters = problem.layout, problem.layout.parameters
         pairs = zip(self.layout.tabled, self.parameters.tables, strict=True)
         self.free = [(member, table) for member, table in pairs if table.role is Role.FREE]
         self.free_terms = [member for member in self.layout.termed if member.is_free]
@@ -45,7 +42,8 @@ class Findings:
         report |= {name: value for name, value in extras.items() if value is not None} | {"parameters": dimension}
         for name, cost in (("bic", log(total)), ("aic", 2)):
             report[name] = None if loglik is None else -2 * loglik + cost * dimension
-        report |= {"rows": plain_number(total), "missing_cells": plain_number(self.layout.missing[problem.data.source >= 0].sum())}  # fmt: skip
+        missing = self.layout.missing[problem.data.source >= 0].sum()
+        report |= {"rows": plain_number(total), "missing_cells": plain_number(missing)}
         report |= {"unseen": self._unseen_names(), "iterations": solution.iterations, "converged": solution.converged}
         report |= {"stopped": solution.stopped, **solution.fields}
         report |= {"collapsed": True} if solution.estimate.has_collapsed else {}
@@ -59,11 +57,8 @@ class Findings:
             notes.append(f"a variance is at its floor, 1e-6 of its column's: some setting {cause}")
         if not solution.converged and solution.may_go_on and problem.options.settings.get("tolerance") != 0:
             notes.append("this has not converged; go on with resume = true")
-        if (
-            dimension
-            and problem.counts
-            and (any(p.child is None for p in self.parameters.params) or is_multimodal(problem))
-        ):
+        has_params = any(param.child is None for param in self.parameters.params)
+        if dimension and problem.counts and (has_params or is_multimodal(problem)):
             rank = report["identifiable"] = identifiable(problem, solution, dimension)
             if rank is not None and rank < dimension:
                 notes.append(
@@ -74,7 +69,8 @@ class Findings:
     def _dimension(self) -> int:
         """Free factors span one function for each state but the first of each variable in each part of a scope."""
         is_used, cards, parts = self.parameters.is_used, self.layout.model.variables.cards, set[tuple[int, ...]]()
-        total = int(is_used.sum() - sum(p.of(is_used).all(axis=1).sum() * p.constraint.lost_per_row for p in self.parameters.params))  # type: ignore[arg-type]  # fmt: skip
+        lost = sum(int(p.of(is_used).all(axis=1).sum()) * p.constraint.lost_per_row for p in self.parameters.params)
+        total = int(is_used.sum()) - lost
         for member, table in self.free:
             if table.kind is Kind.FACTOR:
                 scope = sorted(member.plate.scopes[0].tolist())
@@ -90,14 +86,11 @@ class Findings:
         if not (tables or self.free_terms) or not isinstance(marginalizer, TableMarginalizer):
             return {}
         statistics, potentials = self.solution.statistics, self.solution.estimate.potentials
-        entries = np.array([entry for p in self.parameters.params if p.child is not None for entry in range(p.first, p.entries.stop)], np.int64)  # fmt: skip
+        entries = Coordinates([param for param in self.parameters.params if param.child is not None]).entries
         if statistics is None or len(entries):
             potentials = potentials._replace(entries=entries)
-            engine = (
-                marginalizer.engine
-                if marginalizer.prunes
-                else marginalizer.engine_for(marginalizer.data.rows, prunes=True)
-            )
+            rows = marginalizer.data.rows
+            engine = marginalizer.engine if marginalizer.prunes else marginalizer.engine_for(rows, prunes=True)
             statistics = Statistics.of(engine.run(potentials)[0], potentials)
         moments = dict(zip((table.offset for table in self.parameters.gaussians), statistics.moments, strict=True))
         weights = {
@@ -105,7 +98,8 @@ class Findings:
             for member, table in tables
         }
         sizes, root = np.zeros(len(potentials.theta)), statistics.rows.root
-        sizes[entries] = 0 if root is None else root if root.ndim == 1 else np.abs(root).sum(axis=0)
+        if len(entries) and root is not None:
+            sizes[entries] = root if root.ndim == 1 else np.abs(root).sum(axis=0)
         weights |= {member.child: self._of_term(member, sizes).sum(axis=-1).ravel() for member in self.free_terms}
         return {child: is_unseen for child, weight in weights.items() if (is_unseen := weight < _NO_WEIGHT).any()}
 
@@ -119,7 +113,8 @@ class Findings:
         for member in (*(member for member, _ in self.free), *self.free_terms):
             if member.plate.kind.has_child and member.child in self._unseen:
                 total += len(rows := np.flatnonzero(self._unseen[member.child]))
-                names += [variables.row_name(member.plate.scopes[0].tolist(), row) for row in rows[: _MOST_UNSEEN - len(names)].tolist()]  # fmt: skip
+                scope, room = member.plate.scopes[0].tolist(), _MOST_UNSEEN - len(names)
+                names += [variables.row_name(scope, row) for row in rows[:room].tolist()]
         return names + [f"and {total - len(names):,} more"] * (total > len(names))
 
     def _table(self, member: Member, values: Floats, posterior: Floats | None, has_prior: bool) -> LearnedTable:

@@ -56,20 +56,15 @@ class FisherScoring:
     def root(self, theta: Floats, statistics: Statistics, is_dense: bool | None = None) -> Floats:
         """Of their information about z."""
         layout, entries = self.layout, self.coordinates.entries
-        weights, empty = (
-            {t.offset: statistics.moments[at].weight for at, t in self._gaussians},
-            empty_root(entries, is_dense),
-        )
+        weights = {table.offset: statistics.moments[at].weight for at, table in self._gaussians}
+        empty = empty_root(entries, is_dense)
 
         def totals(table: Table) -> Floats:
             return weights[table.offset] if table.columns else table.of(statistics.counts).sum(axis=1)
 
         roots = [formula_root(layout, layout.logs(layout.cells, theta), totals, entries, empty)]
-        roots += [
-            self.prior.root(theta, entries, empty),
-            empty if statistics.rows.root is None else statistics.rows.root,
-        ]
-        return self.coordinates.pull_back_root(theta, summed(roots))
+        roots += [] if statistics.rows.root is None else [statistics.rows.root]
+        return self.coordinates.pull_back_root(theta, summed([*roots, self.prior.root(theta, entries, empty)]))
 
     def stepped(self, theta: Floats, statistics: Statistics, length: float = 1) -> Floats:
         """One step from where the row terms' derivatives were taken, with no check that it gains."""
@@ -78,8 +73,13 @@ class FisherScoring:
         return coordinates.constrain(coordinates.unconstrain(there) + coordinates.damped(step), theta)
 
     def maximise(
-        self, theta: Floats, run: Pass, iterations: int | None = None, precision: float = 0, on_step: Callable[[float], None] = quiet
-    ) -> tuple[Floats, Optimum]:  # fmt: skip
+        self,
+        theta: Floats,
+        run: Pass,
+        iterations: int | None = None,
+        precision: float = 0,
+        on_step: Callable[[float], None] = quiet,
+    ) -> tuple[Floats, Optimum]:
         objective, z = self.objective(theta, run), self.coordinates.unconstrain(theta)
         optimum = Optimum(z, -np.inf, False, [])
         if self.is_dense:

@@ -59,21 +59,14 @@ class GradientFit:
 
     def start(self) -> Floats:
         """Noise breaks any symmetry, but barely moves a value that was given."""
-        parameterization, coordinates, random = (
-            self.parameterization,
-            self.parameterization.coordinates,
-            self.resources.random,
-        )
+        parameterization, random = self.parameterization, self.resources.random
+        coordinates = parameterization.coordinates
         sizes, is_given = np.ones(parameterization.size), np.full(parameterization.size, self.problem.options.resume)
         for param, at in zip(coordinates.params, coordinates.places, strict=True):
             is_given[at], is_used = param.start is not None, parameterization.layout.is_used[param.entries]
             sizes[at] = (0.2 if parameterization.is_curved else 0.02) * (is_used if param.constraint is REAL else 1)
         noise = random.normal(size=len(sizes)) * sizes * np.where(is_given, 0.01, 1)
-        z = (
-            parameterization.start + noise * parameterization.step_sizes
-            if self.has_symmetries
-            else parameterization.start
-        )
+        z = parameterization.start + (noise * parameterization.step_sizes if self.has_symmetries else 0)
         z = z if self.density().is_valid(parameterization.logs(z)[0]) else parameterization.start
         if self.untied and isinstance(self.marginalizer, BoltzmannMarginalizer):
             return centred.first_point(self.untied, self.marginalizer, z, is_given, random)
@@ -95,11 +88,8 @@ class GradientFit:
     def solution(self, z: Floats, iterations: int, converged: bool, stopped: str, **fields: object) -> Solution:
         if not np.isfinite(z).all():
             raise Error("the fit has diverged", None, "lower the `rate`")
-        marginalizer, (cells, theta), layout = (
-            self.marginalizer,
-            self.parameterization.constrain(z),
-            self.parameterization.layout,
-        )
+        marginalizer, layout = self.marginalizer, self.parameterization.layout
+        cells, theta = self.parameterization.constrain(z)
         logs, loglik, error = self.parameterization.logs(z)[0], None, None
         if marginalizer.cost <= MOST_EXACT_COST / 10 or self.problem.context.model.variables.has_time:
             loglik, impossible = marginalizer.loglik(logs)
@@ -107,20 +97,17 @@ class GradientFit:
         elif marginalizer.data_cost <= MOST_EXACT_COST:
             with suppress(Unreliable):
                 loglik, error, _ = annealed_loglik(marginalizer, logs, self.resources._replace(work_fraction=0.2))
-        notes = ["loglik is null, as it could not be estimated quickly; loglik(data) tries for longer"] * (
-            loglik is None
-        )
+        notes = []
+        if loglik is None:
+            notes.append("loglik is null, as it could not be estimated quickly; loglik(data) tries for longer")
         if self.problem.context.model.priors and not layout.where(Role.FREE, Kind.TABLE, Kind.DENSITY):
             notes.append(
                 "a prior on tables has no effect here; to hold a factor back, give it params with a normal prior"
             )
-        is_floored = any(
-            (
-                np.diagonal(t.normals(cells).cov, 0, 1, 2)
-                < 1.001 * VARIANCE_FLOOR * self.problem.columns.of(t.columns).sd ** 2
-            ).any()
-            for t in layout.where(Role.FREE, Kind.DENSITY)
-        )
+        is_floored = False
+        for table in layout.where(Role.FREE, Kind.DENSITY):
+            floor = VARIANCE_FLOOR * self.problem.columns.of(table.columns).sd ** 2
+            is_floored |= bool((np.diagonal(table.normals(cells).cov, 0, 1, 2) < 1.001 * floor).any())
         estimate = Estimate(cells, theta, layout.potentials(layout.logs(cells, theta)), is_floored=is_floored)
         return Solution(
             estimate, "approximate", loglik, iterations, converged, stopped, fields, notes, loglik_error=error

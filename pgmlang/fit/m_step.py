@@ -160,7 +160,9 @@ class MStep:
         scaled = ((moments, self.columns.of(table.columns)) for table, moments in pairs if table.role is not Role.FIXED)
         return any(normal_moments.has_collapsed(*pair) for pair in scaled if pair[1].sd.all())
 
-    def scored(self, statistics: Statistics, estimate: Estimate, precision: float, iterations: int | None = None) -> tuple[Estimate, Optimum]:  # fmt: skip
+    def scored(
+        self, statistics: Statistics, estimate: Estimate, precision: float, iterations: int | None = None
+    ) -> tuple[Estimate, Optimum]:
         """Maximises the expected log-likelihood. If a variance falls through its floor, it climbs again towards
         statistics that are at the floor."""
         assert self.scoring is not None
@@ -197,5 +199,11 @@ class MStep:
             ]
             potentials = estimate.potentials._replace(normals=tuple(normals), theta=theta)
         return Estimate(
-            estimate.cells, theta, potentials, penalty, estimate.is_floored or is_floored, estimate.has_collapsed or is_floored, posteriors
-        )  # fmt: skip
+            estimate.cells,
+            theta,
+            potentials,
+            penalty,
+            estimate.is_floored or is_floored,
+            estimate.has_collapsed or is_floored,
+            posteriors,
+        )

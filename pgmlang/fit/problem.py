@@ -30,6 +30,7 @@ from pgmlang.passes.complete import all_plates
 from pgmlang.passes.unroll import Steps
 
 STEP_COST, INSISTED_STEP_COST = 4e8, 3e10  # of one exact gradient, in about nanoseconds
+UNCONVERGED = "it reached the limit of iterations, or no step could gain"
 _COUNTING = (None, "counts", "newton", "em", "vb")  # the methods that work on expected counts
 _PASSES = 10  # that must fit in one query's budget, for the E-step to be exact
 _SUMMED_AT_ONCE = 1 << 16
@@ -123,14 +124,15 @@ class FitProblem:
 
     @cached_property
     def m_step(self) -> MStep:
-        """Its `target` is the estimate: the one asked for; or mle with no prior, bayes with conjugate ones, else map."""
+        """Its `target` is the estimate asked for; or mle with no prior, bayes with conjugate ones, else map."""
         parameters, method, asked = self.layout.parameters, self.options.method, self.options.estimate
-        priors = [(p.prior.span, p.prior.numbers) for p in parameters.params if p.prior and p.prior.family in ("beta", "dirichlet")]  # fmt: skip
+        sites = [param.prior for param in parameters.params if param.prior]
+        priors = [(site.span, site.numbers) for site in sites if site.family in ("beta", "dirichlet")]
         for member, table in zip(self.layout.tabled, parameters.tables, strict=True):
             if table.prior is not None and (prior := self.context.model.prior_of(member.child)):
                 priors.append((prior.span, np.ones(1) if table.columns else table.prior))
-        has_priors = bool(priors) or any(param.prior for param in parameters.params)
-        target = asked or (BAYES if method == "vb" else MLE if not has_priors else BAYES if self.counts and method != "em" else MAP)  # fmt: skip
+        default = MLE if not (priors or sites) else BAYES if self.counts and method != "em" else MAP
+        target = asked or (BAYES if method == "vb" else default)
         m_step = MStep(parameters, self.starts, self.columns, target)
         if target == BAYES and not self._is_conjugate(m_step):
             if asked or method == "vb":
@@ -141,11 +143,8 @@ class FitProblem:
             m_step.target = MAP
         for span, counts in priors if m_step.target == MAP else ():
             if counts.min() < 1:
-                error = Error(
-                    "map needs every count of a prior to be 1 or more",
-                    None,
-                    "raise the counts, or use estimate = bayes",
-                )
+                hint = "raise the counts, or use estimate = bayes"
+                error = Error("map needs every count of a prior to be 1 or more", None, hint)
                 raise error.note("this prior has one below 1", span)
         return m_step
 
@@ -163,7 +162,7 @@ class FitProblem:
     def require_possible(self, rows: Sequence[int]) -> None:
         """`rows` are those that a pass found impossible."""
         for row in rows[:1]:
-            hint = "a written table, function or factor gives it probability zero; mend the row, or relearn with free = all"
+            hint = "a written table, function or factor rules it out; mend the row, or relearn with free = all"
             raise Error(f"the model makes {self.data.place(row)} impossible", None, hint)
 
 
@@ -182,7 +181,8 @@ def diverging(coordinates: Coordinates, value: Callable[[Floats], float], optimu
     params = [param for param, at in pairs if shares[at].max(initial=0) > 0.05 * shares.max()]
     if directed := [param.name for param in params if param.is_directed]:
         hint = "some outcome is perfectly predicted, as when classes are separated; a prior gives finite values"
-        raise Error(f"the likelihood has no maximum: it rises as {listing(directed)} {'run' if directed[1:] else 'runs'} off to infinity", None, hint)  # fmt: skip
+        cause = f"{listing(directed)} {'run' if directed[1:] else 'runs'} off to infinity"
+        raise Error(f"the likelihood has no maximum: it rises as {cause}", None, hint)
     return params
 
 

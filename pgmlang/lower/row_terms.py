@@ -17,6 +17,7 @@ from pgmlang.autodiff.graph import Graph, Node
 from pgmlang.autodiff.tape import Tape, scattered
 from pgmlang.autodiff.tracing import trace
 from pgmlang.engines.rows.model import Potentials, RowModel, SufficientStats
+from pgmlang.families.family import Information
 from pgmlang.families.registry import FAMILIES
 from pgmlang.ir import expr as ex
 from pgmlang.ir.arrays import Bools, Floats, Ints
@@ -26,7 +27,7 @@ from pgmlang.passes.tabulate import ROW_TOLERANCE, leaves_per_cell
 
 _CODES, _REALS = range(2)
 _FLOOR_STIFFNESS = 1e4  # a spread below its floor costs this times the square of the log of their ratio
-_MOST_PASSES = 8  # over the hidden settings, for the information; past that they share passes, with random signs
+_MOST_PASSES = 8  # over the hidden settings, for the information; past that they share one, with random signs
 
 
 class RowTerm:
@@ -74,9 +75,7 @@ class RowTerm:
         """A lane for each setting of the listed axes. Each row's own states stand for the others."""
         shape, width = self.plate.shape, self.formula.width
         covered = [at for at in range(len(shape)) if prod(shape[at:]) <= width and shape[at] > 1]
-        picked = [
-            at for at in covered if at not in listed
-        ]  # the formula has a lane of its own for each of their states
+        picked = [at for at in covered if at not in listed]  # the formula has a lane for each of their states
         axes, lengths = [*picked, *listed], [shape[at] for at in (*picked, *listed)]
         states = np.full((len(shape), prod(lengths)), -1)
         states[axes] = np.indices(lengths).reshape(len(axes), prod(lengths))
@@ -137,14 +136,10 @@ def _logit(logs: list[Node]) -> Node | None:
     return on if any(a.op == "negate" and a.args[0] is b for a, b in ((off, on), (on, off))) else None
 
 
-def _informed(graph: Graph, pairs: object) -> dict[str, Node]:
-    outputs = {}
-    for coordinate, weight in pairs:  # type: ignore[attr-defined]
-        if coordinate.is_smooth:
-            outputs |= {
-                f"coordinate {len(outputs) // 2}": coordinate,
-                f"weight {len(outputs) // 2}": graph.node(weight),
-            }
+def _informed(graph: Graph, pairs: Information) -> dict[str, Node]:
+    outputs: dict[str, Node] = {}
+    for at, (coordinate, weight) in enumerate(pair for pair in pairs if pair[0].is_smooth):
+        outputs |= {f"coordinate {at}": coordinate, f"weight {at}": graph.node(weight)}
     return outputs
 
 
@@ -172,9 +167,8 @@ class RowBatch:
         if self.term.family:
             is_valid = self.term.family.is_valid(self.arguments).all(axis=0) | self.is_blank
         elif "total" in self.outputs:
-            is_valid = ((np.abs(self.run["total"] - 1) <= ROW_TOLERANCE) & (self.run["cells"].max(axis=0) < 1e-3)).all(
-                0
-            )
+            sums_to_one = (np.abs(self.run["total"] - 1) <= ROW_TOLERANCE).all(axis=0)
+            is_valid = sums_to_one & (self.run["cells"].max(axis=0) < 1e-3)
         else:
             is_valid = (self.run["logs"] < np.inf).all(axis=0)
         return np.broadcast_to(is_valid, self.shape[1])
@@ -227,9 +221,9 @@ class RowBatch:
         weights = weights if np.isfinite(weights.sum()) else np.nan_to_num(weights, posinf=0)
         weights = weights.sum(axis=1, keepdims=True) if rows == 1 else weights
         seeds = np.sqrt(weights.sum(axis=0, keepdims=True) if lanes == 1 else weights)
+        passes = np.arange(lanes)[:, None]
         if lanes > _MOST_PASSES and rows > 1:
-            seeds *= np.random.default_rng(0).choice([-1, 1], seeds.shape)
-        passes = np.arange(lanes)[:, None] % (_MOST_PASSES if rows > 1 else lanes)
+            seeds, passes = seeds * np.random.default_rng(0).choice([-1, 1], seeds.shape), 0 * passes
         return [
             _root(self.run.row_gradients(coordinate, seeds if lanes == 1 else seeds * (passes == at)), self.potentials)
             for at in range(passes.max() + 1)

@@ -190,7 +190,8 @@ class Grounder:
                     if not len(steps):
                         continue
                     pairs = zip(shares, stage.time_slice.emissions, strict=True)
-                    beliefs = next((share for share, e in pairs if e.columns and e.columns == requested.columns), None)
+                    wanted = [share for share, e in pairs if e.columns and e.columns == requested.columns]
+                    beliefs = wanted[0] if wanted else None
                     found = digest(stage, batches, some.take(steps), shares, beliefs, statistics)
                     if found is not None:
                         answers[:, at[steps]] = found

@@ -12,11 +12,12 @@ from pgmlang.engines.rows.engine import RowEngine
 from pgmlang.fit.em.sampling import trial_rows
 from pgmlang.fit.fisher import INFORMATION
 from pgmlang.fit.m_step import BAYES, Estimate
-from pgmlang.fit.problem import FitProblem, Solution, diverging
+from pgmlang.fit.problem import UNCONVERGED, FitProblem, Solution, diverging
 from pgmlang.lower.layout import BYTES_PER_CELL
 from pgmlang.methods import Method, MethodPlan, Refusal, whole
 
 _NUDGES = 6
+_OPTIONS = {"iterations": whole("the number of iterations", 1)}
 _WARM_UP_ROWS = 30_000
 
 
@@ -49,7 +50,8 @@ def run(problem: FitProblem) -> Solution:
     m_step = problem.m_step
     starts = [m_step.neutral()]
     if m_step.scoring and not np.array_equal(starts[0].theta, problem.starts.theta):
-        starts += [start for start in map(m_step.neutral, range(1, _NUDGES)) if not np.array_equal(start.theta, starts[0].theta)]  # fmt: skip
+        nudged = map(m_step.neutral, range(1, _NUDGES))
+        starts += [start for start in nudged if not np.array_equal(start.theta, starts[0].theta)]
     return max((_from(problem, start) for start in starts), key=lambda solution: solution.fields["trace"][-1])
 
 
@@ -77,11 +79,11 @@ def _from(problem: FitProblem, start: Estimate) -> Solution:
         loglik += normaliser
     objective = statistics.expected_log_joint(estimate.potentials) + estimate.penalty - normaliser
     trace = [value - optimum.value + objective for value in optimum.trace] or [objective]
-    stopped = "nothing is hidden" if not scoring else "no step gains more" if optimum.converged else "it reached the limit of iterations, or no step could gain"  # fmt: skip
-    return Solution(
-        estimate, "exact" if optimum.converged else "approximate", loglik - normaliser, len(trace), optimum.converged, stopped,
-        {"trace": trace}, (), statistics if problem.tables.prunes else None, objective if m_step.target == BAYES else None,
-    )  # fmt: skip
+    stopped = "nothing is hidden" if not scoring else "no step gains more" if optimum.converged else UNCONVERGED
+    quality, loglik = "exact" if optimum.converged else "approximate", loglik - normaliser
+    solution = Solution(estimate, quality, loglik, len(trace), optimum.converged, stopped, {"trace": trace})
+    log_marginal = objective if m_step.target == BAYES else None
+    return solution._replace(statistics=statistics if problem.tables.prunes else None, log_marginal=log_marginal)
 
 
 def _over_rows(problem: FitProblem, start: Estimate) -> tuple[np.ndarray, Optimum, Statistics]:
@@ -127,12 +129,4 @@ def _centred(engine: RowEngine, estimate: Estimate, statistics: Statistics) -> S
 
 
 Method("fit", "counts", "Counts rows that hide nothing.", {}, _plan_counts, run, rank=1)
-Method(
-    "fit",
-    "newton",
-    "Fisher scoring, or L-BFGS for over 300 numbers, on rows that hide nothing.",
-    {"iterations": whole("the number of iterations", 1)},
-    _plan,
-    run,
-    rank=2,
-)
+Method("fit", "newton", "Fisher scoring, or L-BFGS for over 300 numbers.", _OPTIONS, _plan, run, rank=2)

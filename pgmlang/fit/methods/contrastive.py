@@ -1,4 +1,4 @@
-"""Stochastic steps on the contrast between rows and Gibbs chains: `cd` starts those at the rows, and `pcd` keeps them."""
+"""Stochastic steps on the contrast between rows and Gibbs chains: `cd` starts them at the rows; `pcd` keeps them."""
 
 from __future__ import annotations
 
@@ -35,15 +35,10 @@ _OPTIONS = {
 }
 
 
-def gradient_plan(problem: FitProblem, why: str) -> MethodPlan | Refusal:
+def gradient_plan(problem: FitProblem, why: str, can_stream: bool = False) -> MethodPlan | Refusal:
     """For any method that follows the log density's gradient."""
     (layout, marginalizer), name = problem.lowered, problem.options.method
-    if (
-        layout.data.parts
-        and not isinstance(marginalizer, BoltzmannMarginalizer)
-        and name != "lbfgs"
-        and "fits" not in why
-    ):
+    if layout.data.parts and not isinstance(marginalizer, BoltzmannMarginalizer) and not can_stream:
         message = f"{name or 'pcd'} needs all the rows in memory, unless the model is of two-state units in pairs"
         return Refusal(message, "raise --memory, or use lbfgs")
     return MethodPlan(why, marginalizer.cost, BYTES_PER_CELL * len(layout.parameters.cells))
@@ -119,8 +114,9 @@ def _run(is_persistent: bool, problem: FitProblem) -> Solution:
     fit, settings = GradientFit(problem), {k: v for k, v in problem.options.settings.items() if k != "seed"}
     # With one sweep a step, the chains of a large machine leave deep false modes unvisited, and so unmended.
     is_large = isinstance(fit.marginalizer, BoltzmannMarginalizer) and len(fit.marginalizer.units.ids) > _LARGE
+    options = ContrastOptions(is_persistent, k=4 if is_persistent and is_large else 1)._replace(**settings)
     try:
-        z, epochs, fields = train(fit, fit.start(), ContrastOptions(is_persistent, **{"k": 4 if is_persistent and is_large else 1, **settings}))  # fmt: skip
+        z, epochs, fields = train(fit, fit.start(), options)
     except Unreliable as fault:
         raise Error(f"{'pcd' if is_persistent else 'cd'} cannot start: {fault.reason}", None, fault.hint) from None
     solution = fit.solution(z, epochs, False, "it ran all its epochs", **fields)

@@ -25,6 +25,7 @@ _OPTIONS = {
     "e_step": Option("e_step", words=("exact", "mean_field")),
     "seed": SEED,
 }
+_EM_OPTIONS = _OPTIONS | {"decompose": flag("decompose")}
 
 
 def _plan(name: str, problem: FitProblem) -> MethodPlan | Refusal:
@@ -74,11 +75,12 @@ def _run(problem: FitProblem) -> Solution:
     fields |= {"e_step": "mean_field"} if engine.is_variational else {}
     notes = ["the exact E-step is too wide, so mean field stands in for it, and loglik is a lower bound"]
     stopped = "the gain left is within tolerance" if best.has_converged else "it reached the limit of iterations"
-    return Solution(
-        best.estimate, "lower_bound" if is_bayes else "approximate", loglik, len(best.trace), best.has_converged, stopped, fields,
-        notes * bool(engine.is_variational and problem.context.max_exact_cost), best.statistics if tables.prunes else None,
-        best.objective - normaliser if is_bayes else None,
-    )  # fmt: skip
+    quality = "lower_bound" if is_bayes else "approximate"
+    return Solution(best.estimate, quality, loglik, len(best.trace), best.has_converged, stopped, fields)._replace(
+        notes=notes if engine.is_variational and problem.context.max_exact_cost else (),
+        statistics=best.statistics if tables.prunes else None,
+        log_marginal=best.objective - normaliser if is_bayes else None,
+    )
 
 
 def _require_maximum(problem: FitProblem, run: EMRun) -> None:
@@ -91,21 +93,5 @@ def _require_maximum(problem: FitProblem, run: EMRun) -> None:
         diverging(scoring.coordinates, value, Optimum(z, value(z), True, [], drift))
 
 
-Method(
-    "fit",
-    "vb",
-    "Variational Bayes: a posterior, and a lower bound on its evidence.",
-    _OPTIONS,
-    partial(_plan, "vb"),
-    _run,
-    rank=3,
-)
-Method(
-    "fit",
-    "em",
-    "Expectation-maximisation, accelerated, from a race of random starts.",
-    _OPTIONS | {"decompose": flag("decompose")},
-    partial(_plan, "em"),
-    _run,
-    rank=4,
-)
+Method("fit", "vb", "Variational Bayes, for conjugate priors.", _OPTIONS, partial(_plan, "vb"), _run, rank=3)
+Method("fit", "em", "Accelerated EM, from a race of random starts.", _EM_OPTIONS, partial(_plan, "em"), _run, rank=4)

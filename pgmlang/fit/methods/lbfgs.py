@@ -15,7 +15,7 @@ from pgmlang.errors import Error, listing
 from pgmlang.execution.checkpoint import NO_CHECKPOINT
 from pgmlang.fit.gradient_fit import MEASURING_COST, GradientFit
 from pgmlang.fit.methods.contrastive import gradient_plan, train
-from pgmlang.fit.problem import INSISTED_STEP_COST, STEP_COST, FitProblem, Solution, diverging
+from pgmlang.fit.problem import INSISTED_STEP_COST, STEP_COST, UNCONVERGED, FitProblem, Solution, diverging
 from pgmlang.ir.arrays import Floats
 from pgmlang.methods import SEED, Method, MethodPlan, Option, Refusal, whole
 
@@ -33,11 +33,11 @@ def _warms_up(problem: FitProblem) -> bool:
 def _plan(problem: FitProblem) -> MethodPlan | Refusal:
     marginalizer = problem.lowered.marginalizer
     if problem.options.method:
-        return gradient_plan(problem, "it was asked for")
+        return gradient_plan(problem, "it was asked for", can_stream=problem.options.method == "lbfgs")
     if marginalizer.cost > STEP_COST and not problem.context.model.variables.has_time:
         return Refusal("the exact likelihood is past the budget", "use pcd")
     first = f", after pcd by {marginalizer.sweep}" if _warms_up(problem) else ""
-    return gradient_plan(problem, f"the exact likelihood fits the budget{first}")
+    return gradient_plan(problem, f"the exact likelihood fits the budget{first}", can_stream=True)
 
 
 def _run(name: str, problem: FitProblem) -> Solution:
@@ -54,7 +54,7 @@ def _run(name: str, problem: FitProblem) -> Solution:
     optimum, measure, trace = max(runs, key=lambda run: run[0].value)
 
     is_level, coordinates = optimum.converged, fit.parameterization.coordinates
-    stopped = "the gradient is level" if is_level else "it reached the limit of iterations, or no step could gain"
+    stopped = "the gradient is level" if is_level else UNCONVERGED
     runaways = listing(param.name for param in diverging(coordinates, density.value, optimum)) if is_level else ""
     stopped = f"the likelihood has no maximum: it rises as {runaways} grows" if runaways else stopped
     converged = is_level and not runaways
@@ -86,23 +86,15 @@ def _climb(
 
     drift, is_curved = None, fit.parameterization.is_curved or fit.parameterization.layout.has_row_params
     while True:
-        slot, before = (
-            None if checkpoint is NO_CHECKPOINT else checkpoint.slot(),
-            objectives[-1] if objectives else -np.inf,
-        )
-        left, total = iterations - len(trace), fit.marginalizer.total
-        optimum = lbfgs(density.value_and_grad, z, density.preconditioner(z), total, min(left, 200) if is_curved else left, tolerance, record, slot)  # fmt: skip
+        slot, total = None if checkpoint is NO_CHECKPOINT else checkpoint.slot(), fit.marginalizer.total
+        before = objectives[-1] if objectives else -np.inf
+        steps = min(iterations - len(trace), 200 if is_curved else iterations)
+        optimum = lbfgs(density.value_and_grad, z, density.preconditioner(z), total, steps, tolerance, record, slot)
         drift, z = optimum.drift if drift is None or optimum.value - before > 1e-6 * total else drift, optimum.z
         if not is_curved or len(trace) >= iterations or optimum.value - before < 1e-9 * total:
             return optimum._replace(trace=objectives, drift=drift), name, trace
 
 
 Method("fit", "lbfgs", "L-BFGS on the exact likelihood.", _OPTIONS, _plan, partial(_run, "loglik"), rank=5)
-Method(
-    "fit",
-    "pseudolikelihood",
-    "L-BFGS on each cell's probability given the rest of its row, which needs no Z.",
-    _OPTIONS,
-    _plan,
-    partial(_run, "pseudolikelihood"),
-)
+_SUMMARY = "L-BFGS on each cell's probability given the rest of its row, which needs no Z."
+Method("fit", "pseudolikelihood", _SUMMARY, _OPTIONS, _plan, partial(_run, "pseudolikelihood"))
