@@ -146,20 +146,6 @@ class ModelBuilder:
         self.define(block.name, block, block.span)
         return block
 
-    def begin_with(self, model: Model) -> None:
-        """Take all of a model file at once. Its reader has checked it, and here is nothing for it to clash with."""
-        blocks, turn, statement = model.variables.blocks, self.turn, self.statement
-        self.cards = model.variables.cards.tolist()
-        self.state_count = sum(self.cards)
-        self._require_size(len(self.cards), blocks[-1].span)
-        self.blocks = {block.name: block for block in blocks}
-        self.names |= {block.name: Definition(block, block.span, turn, statement) for block in blocks}
-        for at, plate in enumerate(model.plates, len(self.plates)):
-            if plate.kind.has_child:
-                self.table_of |= dict.fromkeys(plate.scopes[:, -1].tolist(), at)
-        self.plates += model.plates
-        self.plate_turns += [turn] * len(model.plates)
-
     def record(self, made: list[Made]) -> None:
         self.made.setdefault(id(self.statement), []).extend(made)
 

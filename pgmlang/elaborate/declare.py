@@ -13,6 +13,7 @@ from pgmlang import limits
 from pgmlang.elaborate import loops, params, templates, variables, weights
 from pgmlang.elaborate.builder import template_key
 from pgmlang.elaborate.evaluator import Context, Evaluator
+from pgmlang.elaborate.expressions import ExpressionEvaluator
 from pgmlang.elaborate.scope import TOP, Scope, each_group
 from pgmlang.elaborate.values import UNKNOWN, Deferred, Namespace, Step, Value, kept
 from pgmlang.errors import Error, Span
@@ -33,7 +34,7 @@ class Declarer:
     uses: int = 0
 
     def declare(self, node: tree.Declaration, scope: Scope = TOP) -> None:
-        builder, evaluator = self.context.builder, Evaluator(self.context, scope)
+        builder, evaluator = self.context.builder, ExpressionEvaluator(self.context, scope)
         match node:
             case tree.Repeated():
                 for rounds in loops.expand(evaluator, node.clauses):
@@ -141,9 +142,6 @@ class Declarer:
             if block.name in builder.names or block.name in self.context.lets:
                 hint = "an imported variable cannot be declared again; rename the other"
                 raise Error(f"{block.name}, which this file declares, is already defined", span, hint)
-        if not builder.cards:
-            builder.begin_with(model)
-            return
         added = [builder.add_variable(block) for block in model.variables.blocks]
         shift = added[0].first
         for plate in model.plates:

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from pgmlang.elaborate import operators, values
 from pgmlang.elaborate.arguments import refuse_query_parts, require_count, split_options
+from pgmlang.elaborate.evaluator import Evaluator
 from pgmlang.elaborate.values import UNKNOWN, Array, Deferred, Value, as_numbers, elementwise, reduce_last
 from pgmlang.errors import Error, Span
 from pgmlang.ir.data import Data
 from pgmlang.syntax import tree
-
-if TYPE_CHECKING:
-    from pgmlang.elaborate.evaluator import Evaluator
 
 
 class Given(NamedTuple):

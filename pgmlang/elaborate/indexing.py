@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from pgmlang import limits
 from pgmlang.elaborate import values
+from pgmlang.elaborate.evaluator import Evaluator
 from pgmlang.elaborate.names import Beside
 from pgmlang.elaborate.values import UNKNOWN, Array, Deferred, Series, Step, Value, as_numbers, elementwise
 from pgmlang.errors import Error, Span, count, did_you_mean, listing
@@ -18,9 +19,6 @@ from pgmlang.ir.data import Data
 from pgmlang.ir.domain import Domain
 from pgmlang.ir.model import BEFORE, FIRST, NOW, STEP_SHIFT
 from pgmlang.syntax import tree
-
-if TYPE_CHECKING:
-    from pgmlang.elaborate.evaluator import Evaluator
 
 
 def field(base: Value, name: str, span: Span) -> Value:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from pgmlang import limits
 from pgmlang.elaborate import values
+from pgmlang.elaborate.evaluator import Evaluator
 from pgmlang.elaborate.names import Beside
 from pgmlang.elaborate.scope import Scope, each_group
 from pgmlang.elaborate.values import UNKNOWN, Array, Deferred, Series, Split, Value
@@ -18,9 +18,6 @@ from pgmlang.ir import expr as ex
 from pgmlang.ir.arrays import ranks_within
 from pgmlang.ir.data import Data
 from pgmlang.syntax import tree
-
-if TYPE_CHECKING:
-    from pgmlang.elaborate.evaluator import Evaluator
 
 
 def expand(evaluator: Evaluator, clauses: Sequence[tree.Loop | tree.Filter]) -> list[Scope]:

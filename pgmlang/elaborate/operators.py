@@ -4,21 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from pgmlang import limits
 from pgmlang.elaborate import values
+from pgmlang.elaborate.evaluator import Evaluator
 from pgmlang.elaborate.names import Beside
 from pgmlang.elaborate.values import UNKNOWN, Array, Step, Value, as_array, as_numbers, as_truth, elementwise
 from pgmlang.errors import Error, Span
 from pgmlang.ir import expr as ex
 from pgmlang.ir.domain import state_named
 from pgmlang.syntax import tree
-
-if TYPE_CHECKING:
-    from pgmlang.elaborate.evaluator import Evaluator
 
 _LONG_CHAIN = 8
 

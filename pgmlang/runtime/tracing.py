@@ -11,6 +11,7 @@ import numpy as np
 
 from pgmlang.elaborate import indexing, values
 from pgmlang.elaborate.evaluator import Context, Evaluator
+from pgmlang.elaborate.expressions import ExpressionEvaluator
 from pgmlang.elaborate.names import Beside, Reading
 from pgmlang.elaborate.scope import TOP, Scope
 from pgmlang.elaborate.values import Deferred, Split, Value
@@ -26,14 +27,14 @@ from pgmlang.syntax import tree
 Ask = Callable[[tree.Call, "Tracer"], Answer]
 
 
-class Origin(NamedTuple):
+class LetSource(NamedTuple):
     """The expression of a `let`, and the model, evidence and names that stood at it."""
 
     node: tree.Expr
     state: State
 
 
-class Tracer(Evaluator):
+class Tracer(ExpressionEvaluator):
     """The evaluator of commands. Each node leaves at most one reading, which sums up those of its parts.
 
     `loops` gives each index of a `for` what it walks, and the answers that this has come to.
@@ -85,7 +86,7 @@ class Tracer(Evaluator):
     def _value(self, node: tree.Argument, beside: Beside | None) -> Value:
         readings, start = self.context.readings, len(self.context.readings)
         try:
-            value = Evaluator._value(
+            value = ExpressionEvaluator._value(
                 self._entering(node) if isinstance(node, tree.Comprehension) else self, node, beside
             )
             if self.loops and isinstance(node, tree.Name) and node.text in self.loops:

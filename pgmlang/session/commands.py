@@ -19,6 +19,7 @@ from pgmlang.calls import (
 )
 from pgmlang.elaborate import values
 from pgmlang.elaborate.evaluator import Evaluator
+from pgmlang.elaborate.expressions import ExpressionEvaluator
 from pgmlang.elaborate.values import UNKNOWN, Array, Deferred, Value
 from pgmlang.errors import Error, listing
 from pgmlang.ir import evidence as ev
@@ -29,7 +30,7 @@ from pgmlang.runtime.call import ask
 from pgmlang.runtime.marks import mark_on
 from pgmlang.runtime.registry import BUILT_INS
 from pgmlang.runtime.state import Runtime
-from pgmlang.runtime.tracing import Origin, Tracer
+from pgmlang.runtime.tracing import LetSource, Tracer
 from pgmlang.session.fitted import restore
 from pgmlang.session.result import Result
 from pgmlang.syntax import tree
@@ -49,7 +50,7 @@ def run_command(statement: tree.Command, runtime: Runtime) -> Result | None:
         case tree.Fitted():
             try:
                 runtime.state = state._replace(
-                    declared=restore(statement, Evaluator(evaluator.context), state.declared)
+                    declared=restore(statement, ExpressionEvaluator(evaluator.context), state.declared)
                 )
             except Deferred:
                 runtime.state = state._replace(is_vague=True)
@@ -75,7 +76,7 @@ def _let(statement: tree.Let, evaluator: Tracer, runtime: Runtime) -> None:
                 statement.value.span,
                 "leave out the `let`",
             )
-        kept = answer._replace(origin=Origin(statement.value, before) if answer.is_fitted else None)
+        kept = answer._replace(origin=LetSource(statement.value, before) if answer.is_fitted else None)
     finally:  # so that a check does not go on to call the name undefined
         texts = {key: text for key, text in runtime.state.texts.items() if key != name} | {name: statement}
         runtime.state = runtime.state._replace(lets={**runtime.state.lets, name: kept}, texts=texts)
