@@ -19,7 +19,7 @@ from pgmlang.elaborate.library import library_names
 from pgmlang.errors import Source
 from pgmlang.execution import jit
 from pgmlang.runtime.registry import BUILT_INS
-from pgmlang.session.summaries import reference
+from pgmlang.session.help import reference
 from pgmlang.ui.cli import main
 from pgmlang.ui.console import show
 

@@ -8,13 +8,13 @@ import numpy as np
 
 from pgmlang.calls.queries import nested
 from pgmlang.elaborate.params import param_named
-from pgmlang.elaborate.values import Deferred, Value
+from pgmlang.elaborate.values import Value
 from pgmlang.elaborate.variables import tabled
 from pgmlang.errors import Error, Span
 from pgmlang.families.normal_wishart import NormalWishart
 from pgmlang.families.registry import FAMILIES
 from pgmlang.ir.answer import Answer
-from pgmlang.ir.arrays import Floats
+from pgmlang.ir.arrays import Floats, Ints
 from pgmlang.ir.model import Kind, Param
 from pgmlang.lower.conditioning import no_values
 from pgmlang.passes import complete
@@ -23,18 +23,19 @@ from pgmlang.query import placeholders
 from pgmlang.runtime import bases
 from pgmlang.runtime.call import Invocation
 from pgmlang.runtime.registry import built_in
+from pgmlang.runtime.signatures import Takes
 
 BAYES_HINT = "fit with estimate = bayes, which needs free tables, `unit` or `simplex` probabilities, or linear means"
 
 
-@built_in("posterior(A)", is_query=False)
-def posterior(call: Invocation) -> Answer:
-    (node,), _ = call.arguments(1, 1)
-    state = call.runtime.state
-    param = param_named(call.evaluator, node)
-    children = [] if param else tabled(call.evaluator, [node])[0].tolist()
-    if state.is_vague or state.declared.builder.is_partial:
-        raise Deferred
+def _param_or_children(call: Invocation) -> tuple[Param | None, list[int]]:
+    param = param_named(call.evaluator, call["subject"])
+    return param, [] if param else tabled(call.evaluator, call.arguments)[0].tolist()
+
+
+@built_in("posterior(A)", "The posterior over a table or a param", {"subject": Takes.EXPRESSION}, _param_or_children, is_static=True)
+def posterior(call: Invocation, subject: tuple[Param | None, list[int]]) -> Answer:
+    (param, children), node, state = subject, call["subject"], call.runtime.state
     state.declared.require_current_fit()
     inputs = [basis.without_fit() for basis in bases.of_numbers(state.declared)]
     if param:
@@ -55,13 +56,10 @@ def posterior(call: Invocation) -> Answer:
     return Answer(found if len(found) > 1 else next(iter(found.values())), is_inferred=False).built_on(inputs)
 
 
-@built_in("table(A)", is_query=False)
-def table(call: Invocation) -> Answer:
+@built_in("table(A)", "A variable's present table, or the factor on several", {"variables": Takes.VARIABLES}, lambda call: tabled(call.evaluator, call.arguments)[0], is_static=True)
+def table(call: Invocation, children: Ints) -> Answer:
     """A series has one for x[t], and may have another for x[1]. Several variables name their factors."""
-    node, *others = nodes = call.arguments(1, None)[0]
-    state, children = call.runtime.state, tabled(call.evaluator, nodes)[0]
-    if state.is_vague or state.declared.builder.is_partial:
-        raise Deferred
+    (node, *others), state = call.arguments, call.runtime.state
     state.declared.require_current_fit()
     if others:
         return _factor_on(call, children.tolist())

@@ -7,80 +7,76 @@ from dataclasses import replace
 import numpy as np
 
 from pgmlang.elaborate import values
-from pgmlang.elaborate.values import Deferred
 from pgmlang.errors import Error, did_you_mean
 from pgmlang.ir import evidence as ev
-from pgmlang.ir.answer import Answer
-from pgmlang.ir.arrays import NO_INTS
+from pgmlang.ir.answer import Answer, collected
+from pgmlang.ir.arrays import NO_INTS, Ints
 from pgmlang.lower.conditioning import Posterior
 from pgmlang.query import diagnosis, questions
 from pgmlang.query.conflict import spelt
 from pgmlang.query.numeric import discretised
 from pgmlang.runtime.call import Invocation
 from pgmlang.runtime.registry import built_in
+from pgmlang.runtime.signatures import Takes
 from pgmlang.syntax import tree
 
 
-def _begin(call: Invocation) -> None:
-    if call.runtime.is_check:
-        raise Deferred
-
-
-def _event(call: Invocation) -> ev.Evidence:
+def _evidence_and_event(call: Invocation) -> tuple[ev.Evidence, ev.Evidence]:
+    evidence = call.evidence()
     event, bare = call.read(call.node.arguments)
     call.refuse_bare(call.discrete(bare))
     if not event or any(isinstance(finding, ev.Likelihood) or ev.is_imposed(finding) for finding in event):
-        raise Error(f"{call.node.name.text} needs an event", call.node.span, f"it is written {call.built_in.usage}")
-    return event
+        raise Error(f"{call.node.name.text} needs an event", call.node.span, f"it is written {call.signature.usage}")
+    return evidence, event
 
 
-def _chance(call: Invocation, evidence: ev.Evidence, event: ev.Evidence) -> float:
-    inquiry = questions.probability(
-        *discretised(call.network, evidence, event)[:3], NO_INTS, NO_INTS, lambda w: w.probabilities()
-    )
-    chance = float(inquiry.answer(call.runtime.engine.planner, call.budget))
-    call.vet(inquiry.posterior, evidence)
-    return chance
+def _probability(call: Invocation, evidence: ev.Evidence, event: ev.Evidence) -> Answer:
+    network, discrete_evidence, event = discretised(call.network, evidence, event)[:3]
+    query = questions.probability(network, discrete_evidence, event, NO_INTS, NO_INTS, lambda w: w.probabilities())
+    return call.vetted(Answer(float(query.answer(call.runtime.engine.planner, call.budget))), query.posterior, evidence)
 
 
-@built_in("next_test(D | evidence)", is_query=False, takes_evidence=True, reads="numbers")
-def next_test(call: Invocation) -> Answer:
-    """By default among all that could be seen: neither latent, nor already known."""
-    (node,), options = call.arguments(1, 1, ("among", "cost"))
-    evidence = call.evidence()
+def _ranked(scores: dict[str, float]) -> dict[str, float]:
+    return dict(sorted(scores.items(), key=lambda pair: -round(abs(pair[1]), 14)))
+
+
+def _resting_on(value: object, parts: list[Answer]) -> Answer:
+    return collected(value, parts)._replace(notes=tuple(dict.fromkeys(note for part in parts for note in part.notes)))
+
+
+def _target_and_tests(call: Invocation) -> tuple[ev.Evidence, Ints, Ints]:
+    """The tests are by default all that could be seen: neither latent, nor already known."""
+    node, evidence = call["target"], call.evidence()
     target, variables = call.variables([node], evidence), call.network.variables
     if len(target) != 1:
         raise Error("next_test is about one variable", node.span, "name it alone")
-    tests = call.distinct(call.variables([options.get("among", tree.All(node.span))], evidence, target))
-    if "among" not in options:
+    tests = call.distinct(call.variables([call.get("among", tree.All(node.span))], evidence, target))
+    if "among" not in call.options:
         tests = np.array([v for v in tests.tolist() if (block := variables.block_of(v)) and not block.latent], np.int64)
-    costs = call.evaluator.value(options["cost"]) if "cost" in options else {}
-    _begin(call)
+    return evidence, target, tests
+
+
+@built_in("next_test(D | evidence)", "Each unobserved variable's information about D, best first", {"target": Takes.EXPRESSION}, _target_and_tests, options={"among": Takes.EXPRESSION, "cost": Takes.VALUE}, takes_evidence=True, reads="numbers")
+def next_test(call: Invocation, problem: tuple[ev.Evidence, Ints, Ints]) -> Answer:
+    (evidence, target, tests), variables, costs = problem, call.network.variables, call.get("cost", {})
     names = variables.describe(tests.tolist())[0]
     prices = values.to_python(costs) if values.is_plain(costs) else None
-    if not isinstance(prices, dict) or not all(
-        type(own) in (int, float) and 0 < own < np.inf for own in prices.values()
-    ):
-        raise Error(
-            "expected a cost above 0 for each test", options["cost"].span, "write cost = {Xray: 20, Biopsy: 300}"
-        )
-    for stranger in sorted(prices.keys() - set(variables.describe(variables.declared.tolist())[0]))[:1]:
-        raise Error(
-            f"there is no variable {stranger}", options["cost"].span, did_you_mean(stranger, names, "name the tests")
-        )
-    gains = diagnosis.informations(
-        *discretised(call.network, evidence)[:2], int(target[0]), tests, call.runtime.engine.planner, call.budget
-    )
-    call.vet(Posterior(*discretised(call.network, evidence)[:2], np.append(tests, target)))
-    found = {name: gain / prices.get(name, 1) for name, gain in zip(names, gains.tolist(), strict=True)}
-    return Answer(dict(sorted(found.items(), key=lambda pair: -round(pair[1], 14))))
+    if not isinstance(prices, dict) or not all(type(p) in (int, float) and 0 < p < np.inf for p in prices.values()):
+        hint = "write cost = {Xray: 20, Biopsy: 300}"
+        raise Error("expected a cost above 0 for each test", call.nodes["cost"].span, hint)
+    for unknown in sorted(prices.keys() - set(variables.describe(variables.declared.tolist())[0]))[:1]:
+        hint = did_you_mean(unknown, names, "name the tests")
+        raise Error(f"there is no variable {unknown}", call.nodes["cost"].span, hint)
+    network, evidence = discretised(call.network, evidence)[:2]
+    gains = diagnosis.informations(network, evidence, int(target[0]), tests, call.runtime.engine.planner, call.budget)
+    scores = {name: gain / prices.get(name, 1) for name, gain in zip(names, gains.tolist(), strict=True)}
+    return call.vetted(Answer(_ranked(scores)), Posterior(network, evidence, np.append(tests, target)))
 
 
-@built_in("influence(D = d | evidence)", is_query=False, takes_evidence=True, reads="numbers")
-def influence(call: Invocation) -> Answer:
-    evidence, event = call.evidence(), _event(call)
-    _begin(call)
-    whole, found = _chance(call, evidence, event), {}
+@built_in("influence(D = d | evidence)", "How much each finding moves the probability of an event", {"event": Takes.CONDITIONS}, _evidence_and_event, takes_evidence=True, reads="numbers")
+def influence(call: Invocation, problem: tuple[ev.Evidence, ev.Evidence]) -> Answer:
+    evidence, event = problem
+    full, without = _probability(call, evidence, event), {}
     for finding in evidence:
         others = tuple(other for other in evidence if other is not finding)
         for at, name in enumerate(spelt(finding, call.network.variables)):
@@ -89,16 +85,15 @@ def influence(call: Invocation) -> Answer:
                 rest = (
                     replace(finding, variables=np.delete(finding.variables, at), states=np.delete(finding.states, at)),
                 )
-            found[name] = whole - _chance(call, others + rest, event)
-    return Answer(dict(sorted(found.items(), key=lambda pair: -round(abs(pair[1]), 14))))
+            without[name] = _probability(call, others + rest, event)
+    changes = {name: full.value - answer.value for name, answer in without.items()}
+    return _resting_on(_ranked(changes), [full, *without.values()])
 
 
-@built_in("sensitivity(D = d | evidence)", is_query=False, takes_evidence=True, reads="numbers")
-def sensitivity(call: Invocation) -> Answer:
-    evidence, event = call.evidence(), _event(call)
-    _begin(call)
-    _chance(call, evidence, event)  # for the error, if the evidence is impossible
-    inquiry = diagnosis.sensitivities(*discretised(call.network, evidence, event)[:3])
-    slopes = inquiry.answer(call.runtime.engine.planner, call.budget)
-    call.vet(inquiry.posterior)  # raising a cell from 0 may lead to a placeholder
-    return Answer(slopes)
+@built_in("sensitivity(D = d | evidence)", "The derivative of that probability by each cell of each table", {"event": Takes.CONDITIONS}, _evidence_and_event, takes_evidence=True, reads="numbers")
+def sensitivity(call: Invocation, problem: tuple[ev.Evidence, ev.Evidence]) -> Answer:
+    evidence, event = problem
+    probability = _probability(call, evidence, event)  # which refuses impossible evidence
+    query = diagnosis.sensitivities(*discretised(call.network, evidence, event)[:3])
+    derivatives = probability._replace(value=query.answer(call.runtime.engine.planner, call.budget))
+    return call.vetted(derivatives, query.posterior)  # raising a cell from 0 may lead to a placeholder

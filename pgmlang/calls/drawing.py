@@ -16,7 +16,7 @@ from pgmlang.errors import Error
 from pgmlang.execution.atomic import write_whole
 from pgmlang.families.registry import FAMILIES
 from pgmlang.ir import evidence as ev
-from pgmlang.ir.answer import Answer, Given
+from pgmlang.ir.answer import Given
 from pgmlang.ir.arrays import Floats
 from pgmlang.ir.data import Data
 from pgmlang.ir.model import STEP_SHIFT, Block
@@ -26,6 +26,7 @@ from pgmlang.lower.encoding import EncodedData, encode
 from pgmlang.runtime.call import Invocation
 from pgmlang.runtime.declared import Declared
 from pgmlang.runtime.registry import built_in
+from pgmlang.runtime.signatures import OutputFile, Takes
 
 Picture = Callable[[str], bytes]  # from an extension
 _SHAPE_HINT = "give it a shape that holds each row, as in shape = [28, 28]"
@@ -40,42 +41,46 @@ class Subject(NamedTuple):
     shape: Sequence[int] | None = None
 
 
-@built_in('draw(value, "file.svg")', is_query=False)
-def draw(call: Invocation) -> None:
-    (*given, target), options = call.arguments(1, 2, ("shape",))
-    answer = call.evaluator.answer(given[0]) if given else Answer(None)
-    runtime, value = call.runtime, answer.value
-    shape = values.to_python(call.evaluator.constant(options["shape"], "a shape")) if options else None
-    if options and not (isinstance(shape, list) and len(shape) == 2 and all(type(n) is int and n > 0 for n in shape)):
-        raise Error("a shape is a number of rows and of columns", options["shape"].span, "write shape = [28, 28]")
-    path, declared = target_of(call, target, (".svg", ".png", ".pdf", ".dot")), runtime.state.declared
-    plain = value if isinstance(value, Data) or not values.is_plain(value) else values.to_python(value)
-    if not given:
-        picture = graph_of(Subject(declared, (runtime.state.evidence, declared.model.variables)))
+def _shape(call: Invocation) -> list[int] | None:
+    if (node := call.get("shape")) is None:
+        return None
+    shape = values.to_python(call.evaluator.constant(node, "a shape"))
+    if not (isinstance(shape, list) and len(shape) == 2 and all(type(n) is int and n > 0 for n in shape)):
+        raise Error("a shape is a number of rows and of columns", node.span, "write shape = [28, 28]")
+    return shape
+
+
+@built_in('draw(value, "file.svg")', "A picture of the model or of a value", {"value": Takes.ANSWER, "file": OutputFile((".svg", ".png", ".pdf", ".dot"))}, _shape, optional=["value"], options={"shape": Takes.EXPRESSION}, gives="nothing")
+def draw(call: Invocation, shape: list[int] | None) -> None:
+    path, state, span = target_of(call), call.runtime.state, call.arguments[0].span
+    if (answer := call.get("value")) is None:
+        picture = graph_of(Subject(state.declared, (state.evidence, state.declared.model.variables)))
     else:
-        picture = picture_of(Subject(declared, answer.given, answer.axes, shape), plain)
+        value = answer.value
+        plain = value if isinstance(value, Data) or not values.is_plain(value) else values.to_python(value)
+        picture = picture_of(Subject(state.declared, answer.given, answer.axes, shape), plain)
     if picture is None:
         hint = "draw marginals, a table of numbers, a fit, edges, an array, or data with a numeric variable or a grid"
-        raise Error(f"{given[0].span.brief} has no picture", given[0].span, hint)
+        raise Error(f"{span.brief} has no picture", span, hint)
     content = picture(path.suffix.lower())
     write_whole(path, lambda scratch: scratch.write_bytes(content))
 
 
 def _known(given: Given | None) -> dict[str, str]:
     """A word on each variable or array that the evidence bears on."""
-    found: dict[str, str] = {}
+    labels: dict[str, str] = {}
     for finding in given[0] if given else ():
         for at, variable in enumerate((finding.variables[:10_000] % (1 << STEP_SHIFT)).tolist()):
             if not given or not (block := given[1].block_of(variable)):
                 continue
             if block.shape or block.is_series:
-                found[block.name] = "observed" if len(finding.variables) >= block.size else "partly observed"
+                labels[block.name] = "observed" if len(finding.variables) >= block.size else "partly observed"
             elif isinstance(finding, ev.Fixing):
                 state = block.domain.keys[finding.states[at]] if not block.domain.dims else f"{finding.states[at]:g}"
-                found[block.name] = f"{'set to' if finding.imposed else '='} {state}"
+                labels[block.name] = f"{'set to' if finding.imposed else '='} {state}"
             else:
-                found[block.name] = finding.span.brief
-    return found
+                labels[block.name] = finding.span.brief
+    return labels
 
 
 def graph_of(
@@ -85,12 +90,12 @@ def graph_of(
 
     model, known, marginals = subject.declared.model, _known(subject.given), marginals or {}
     reals = {block.name for block in model.variables.blocks if block.domain.dims}
-    spreads = {name: own for name, own in marginals.items() if name in reals and "sd" in own}
-    notes = {name: "mean {mean:.4g}, sd {sd:.3g}".format(**own) for name, own in spreads.items()}
+    spreads = {name: marginal for name, marginal in marginals.items() if name in reals and "sd" in marginal}
+    notes = {name: "mean {mean:.4g}, sd {sd:.3g}".format(**marginal) for name, marginal in spreads.items()}
     diagram = graphs.Diagram(model, known, notes | known)
     if (arcs := diagram.arcs() if shares is None else diagram.with_confidence(shares)) is None:
         return None
-    return partial(graphs.rendered, diagram.dot({key: own for key, own in marginals.items() if key not in reals}, arcs))
+    return partial(graphs.rendered, diagram.dot({key: marginal for key, marginal in marginals.items() if key not in reals}, arcs))
 
 
 def _plotted(plot: Callable[[Any], object]) -> Picture:
@@ -108,8 +113,8 @@ def _labelled(value: Any, axes: Sequence[str], labels: tuple[str, ...] = ()) -> 
     if not isinstance(value, dict):
         yield ", ".join(labels), value
         return
-    for key, own in value.items():
-        yield from _labelled(own, axes[1:], (*labels, f"{axes[0]} = {key}" if axes else key))
+    for key, item in value.items():
+        yield from _labelled(item, axes[1:], (*labels, f"{axes[0]} = {key}" if axes else key))
 
 
 def picture_of(subject: Subject, value: Any) -> Picture | None:
@@ -120,7 +125,7 @@ def picture_of(subject: Subject, value: Any) -> Picture | None:
     if isinstance(value, Data):
         return _of_data(subject, value)
     edges = value.get("edges", value) if isinstance(value, dict) else value
-    if isinstance(edges, list) and all(isinstance(own, str) and (" -> " in own or " -- " in own) for own in edges):
+    if isinstance(edges, list) and all(isinstance(item, str) and (" -> " in item or " -- " in item) for item in edges):
         return partial(graphs.rendered, graphs.of_edges(edges))
     if isinstance(value, list):
         return _of_array(value, subject.shape)
@@ -134,8 +139,8 @@ def picture_of(subject: Subject, value: Any) -> Picture | None:
         )
     if not subject.axes and (picture := _of_marginals(subject, value)):
         return picture
-    numbers = {key: own for key, own in _labelled(edges, subject.axes) if own is not None and own != -np.inf}
-    if not numbers or not all(type(own) in (int, float) and np.isfinite(own) for own in numbers.values()):
+    numbers = {key: item for key, item in _labelled(edges, subject.axes) if item is not None and item != -np.inf}
+    if not numbers or not all(type(item) in (int, float) and np.isfinite(item) for item in numbers.values()):
         return None
     as_graph = graph_of(subject, shares=numbers) if all(" -> " in key for key in numbers) else None
     return as_graph or _plotted(plots.bars(numbers))
@@ -166,7 +171,7 @@ def _of_marginals(subject: Subject, value: dict[str, Any]) -> Picture | None:
     from pgmlang.pictures import plots
 
     blocks, shape = subject.declared.builder.blocks, subject.shape
-    if not all(isinstance(own, dict) for own in value.values()):
+    if not all(isinstance(marginal, dict) for marginal in value.values()):
         return None
     for block in (b for b in blocks.values() if b.shape and not b.is_series and not b.domain.dims):
         is_grid = len(block.shape) == 2 or (shape and block.size == prod(shape))
@@ -175,13 +180,13 @@ def _of_marginals(subject: Subject, value: dict[str, Any]) -> Picture | None:
     if any(name in blocks for name in value):
         return graph_of(subject, value)
     curves: dict[str, dict[int, float]] = {}
-    for name, own in value.items():
+    for name, marginal in value.items():
         head, _, index = name.removesuffix("]").rpartition("[")
         if head not in blocks or not index.isdigit():
             return None
-        for key in ["mean"] if blocks[head].domain.dims else list(own)[len(own) == 2 :]:
+        for key in ["mean"] if blocks[head].domain.dims else list(marginal)[len(marginal) == 2 :]:
             label = f"the mean of {head}" if blocks[head].domain.dims else f"P({head} = {key})"
-            curves.setdefault(label, {})[int(index)] = own[key]
+            curves.setdefault(label, {})[int(index)] = marginal[key]
     is_plain = all(isinstance(number, float) for curve in curves.values() for number in curve.values())
     return _plotted(plots.lines(curves, "step or index", "")) if is_plain else None
 
@@ -191,8 +196,8 @@ def _of_grid(block: Block, value: dict[str, Any], shape: Sequence[int] | None) -
     from pgmlang.pictures import plots
 
     keys = block.domain.keys[len(block.domain) == 2 :]
-    chances = np.array([[value[name][key] if name in value else np.nan for name in block.names()] for key in keys])
-    tiles = np.concatenate([_tiles(own.reshape(block.shape), shape) for own in chances])
+    probs = np.array([[value[name][key] if name in value else np.nan for name in block.names()] for key in keys])
+    tiles = np.concatenate([_tiles(row.reshape(block.shape), shape) for row in probs])
     return _plotted(plots.images(tiles, f"P({block.name} = {', '.join(keys[:12])})"))
 
 

@@ -72,8 +72,8 @@ def _cells(plate: Plate, variables: Variables) -> Floats:
         job = Planner(1).job(
             graph, np.arange(len(graph.child)), np.ones(graph.cards.sum(), bool), Goal(keep=plate.scopes[0])
         )
-        found = job.run().weights() if job else None
-        logs = found.logs() + found.log_scale if found else np.full(plate.shape, -np.inf)
+        weights = job.run().weights() if job else None
+        logs = weights.logs() + weights.log_scale if weights else np.full(plate.shape, -np.inf)
     else:
         if isinstance(cells, Formula):
             try:

@@ -5,18 +5,16 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Collection
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pgmlang.calls.exporting import flat, unmarked
 from pgmlang.calls.saving import program_text, session_text, spelt_name
 from pgmlang.data.resampling import Population
 from pgmlang.data.stream import Stream
 from pgmlang.elaborate import values
-from pgmlang.elaborate.values import Deferred
 from pgmlang.errors import Error, Span, listing
 from pgmlang.execution.atomic import write_whole
 from pgmlang.execution.forking import require_polars
@@ -24,60 +22,52 @@ from pgmlang.execution.paths import expand_home
 from pgmlang.formats.writers import WRITERS, written
 from pgmlang.ir.answer import Answer
 from pgmlang.ir.data import Data
+from pgmlang.methods import SEED, Option, flag
 from pgmlang.runtime.call import Invocation
 from pgmlang.runtime.declared import Declared
 from pgmlang.runtime.registry import built_in
+from pgmlang.runtime.signatures import OutputFile, Takes
 from pgmlang.runtime.state import State
-from pgmlang.session.result import frame_of
 from pgmlang.syntax import tree
 
+if TYPE_CHECKING:
+    import polars as pl
 
-@built_in('read("file.csv")', is_query=False)
-def read(call: Invocation) -> Answer:
-    (node,), named = call.arguments(
-        1, 1, ("weight", "by", "missing", "header", "separator", "decimal", "encoding", "sheet")
-    )
-    pattern, has_header = call.text(node, "a path"), call.flag(named.pop("header", None), True)
-    listed = named.pop("missing", None)
-    missing = (
-        values.to_python(call.evaluator.constant(listed, "a missing code"))
-        if listed and not isinstance(listed, tree.List)
-        else None
-    )
-    if isinstance(listed, tree.List):
-        missing = [values.to_python(call.evaluator.constant(item, "a missing code")) for item in listed.items]
-    texts = {name: call.text(option, name) for name, option in named.items()}
-    if not re.fullmatch(r"[\t -!#-~]", texts.get("separator", ",")):
-        raise Error(
-            "this cannot be the separator", named["separator"].span, 'write one character, such as ";" or "\\t"'
-        )
-    if texts.get("decimal", ".") not in (".", ","):
-        raise Error("this cannot be the decimal mark", named["decimal"].span, 'write "." or ","')
-    if call.runtime.is_check:
-        raise Deferred
+_TEXT_OPTIONS = ("weight", "by", "separator", "decimal", "encoding", "sheet")
 
+
+def _reading_options(call: Invocation) -> dict[str, Any]:
+    listed, codes = call.get("missing"), []
+    for node in listed.items if isinstance(listed, tree.List) else [listed] if listed else []:
+        code = values.to_python(call.evaluator.constant(node, "a missing code"))
+        codes += code if isinstance(code, list) else [code]
+    if not re.fullmatch(r"[\t -!#-~]", call.get("separator", ",")):
+        hint = 'write one character, such as ";" or "\\t"'
+        raise Error("this cannot be the separator", call.nodes["separator"].span, hint)
+    if call.get("decimal", ".") not in (".", ","):
+        raise Error("this cannot be the decimal mark", call.nodes["decimal"].span, 'write "." or ","')
+    texts = {name: call[name] for name in _TEXT_OPTIONS if name in call.options}
+    return {"missing": [str(code).strip() for code in codes], "header": bool(call.get("header", True)), **texts}
+
+
+@built_in('read("file.csv")', "Data from CSV, TSV, Parquet or xlsx", {"a path": Takes.TEXT}, _reading_options, options={"missing": Takes.EXPRESSION, "header": flag("this option")} | dict.fromkeys(_TEXT_OPTIONS, Takes.TEXT))
+def read(call: Invocation, options: dict[str, Any]) -> Answer:
     require_polars()
     from pgmlang.data import reading, streaming
 
-    codes = [
-        str(code).strip() for code in (missing if isinstance(missing, list) else [] if missing is None else [missing])
-    ]
-    paths = reading.files_matching(node.span.source.folder, pattern)
-    options, executor = reading.Options(missing=codes, header=has_header, **texts), call.runtime.engine.executor
-    data = streaming.read(paths, options, executor, call.budget.memory_bytes, call.remark, call.runtime.progress)
+    paths, runtime = reading.files_matching(call.node.span.source.folder, call["a path"]), call.runtime
+    data = streaming.read(paths, reading.Options(**options), runtime.engine.executor, call.budget.memory_bytes, call.remark, runtime.progress)
     call.runtime.note_read(paths)
     return Answer(data, is_inferred=False)
 
 
-@built_in("split(data, 0.8)", is_query=False)
+@built_in("split(data, 0.8)", "A shuffled pair of parts of the data", {"data": Takes.DATA, "share": Option("a share", 0, 1)}, options={"seed": SEED})
 def split(call: Invocation) -> Answer:
-    (node, share), options = call.arguments(2, 2, ("seed",))
-    fraction, random = call.number(share, "a share", 0, 1), call.random(options)
-    population = Population(call.data(node), call.runtime.state.declared.builder.has_time)
+    population, random = Population(call["data"], call.runtime.state.declared.builder.has_time), call.random()
     if population.total < 2:
         hint = "a series is never cut; `by` in `read` tells several apart"
-        raise Error("there must be at least two rows, or two series, to split", node.span, hint)
-    first = round(fraction * population.total)
+        raise Error("there must be at least two rows, or two series, to split", call.nodes["data"].span, hint)
+    first = round(call["share"] * population.total)
     parts = population.deal([first, population.total - first], random)
     return Answer([population.part(counts, random) for counts in parts], is_inferred=False)
 
@@ -89,33 +79,33 @@ def refuse_to_replace(path: Path, state: State, span: Span | None) -> None:
         raise Error(f"{path.name} has been read by this run, so it will not be replaced", span, "choose another name")
 
 
-def target_of(call: Invocation, node: tree.Expr, extensions: Collection[str]) -> Path:
-    path = call.path(node)
-    if path.suffix.lower() not in extensions:
-        raise Error(
-            f"{call.node.name.text} cannot write {path.name}",
-            node.span,
-            f"the name must end in {listing(extensions).replace(' and ', ' or ')}",
-        )
-    if call.runtime.is_check:
-        raise Deferred
-    refuse_to_replace(path, call.runtime.state, node.span)
+def target_of(call: Invocation) -> Path:
+    """The file to write, which must not be one that this run has read."""
+    path: Path = call["file"]
+    refuse_to_replace(path, call.runtime.state, call.nodes["file"].span)
     return path
 
 
-@built_in('write(value, "file.csv")', is_query=False)
+@built_in('write(value, "file.csv")', "Writes data or a result as a table", {"value": Takes.ANSWER, "file": OutputFile((".csv", ".tsv", ".parquet", ".xlsx"))}, gives="nothing")
 def write(call: Invocation) -> None:
-    (node, target), _ = call.arguments(2, 2)
-    if isinstance(node, tree.String) and not isinstance(target, tree.String):
-        raise Error("the file's name comes second", node.span, f"write({target.span.brief}, {node.span.brief})")
-    answer = call.evaluator.answer(node)
-    value, path = answer.value, target_of(call, target, (".csv", ".tsv", ".parquet", ".xlsx"))
+    node, answer = call.nodes["value"], call["value"]
+    value, path = answer.value, target_of(call)
     if value is None or not values.is_plain(value):
         raise Error(
             f"this is {values.describe(value)}, which cannot be written", node.span, "write data, or a query's result"
         )
     query = node.name.text if isinstance(node, tree.Call) else None
     _write_table(value if isinstance(value, Data) else values.to_python(value), query, answer.axes, path)
+
+
+def frame_of(value: Any, query: str | None, axes: tuple[str, ...]) -> pl.DataFrame:
+    from pgmlang.data import frames, writing
+
+    if isinstance(value, Data):
+        return frames.to_polars(value.columns)
+    if query == "select":
+        value = value["table"]
+    return writing.table_of(value, ("variable", "state", "P") if query == "marginals" else (*axes, query or "value"))
 
 
 def _write_table(value: Any, query: str | None, axes: tuple[str, ...], path: Path) -> None:
@@ -126,10 +116,9 @@ def _write_table(value: Any, query: str | None, axes: tuple[str, ...], path: Pat
     write_whole(path, partial(writing.write, frames, extension=path.suffix.lower()))
 
 
-@built_in('save("file.pgm")', is_query=False)
+@built_in('save("file.pgm")', "Writes the model as .pgm, BIF, XMLBIF, NET, XDSL or UAI", {"file": OutputFile((".pgm", *WRITERS))}, gives="nothing")
 def save(call: Invocation) -> None:
-    (node,), _ = call.arguments(1, 1)
-    declared, path = call.runtime.state.declared, target_of(call, node, (".pgm", *WRITERS))
+    declared, path = call.runtime.state.declared, target_of(call)
     save_model(declared, path)
     if note := unmarked(declared.model, declared.learned, path.suffix.lower()):
         call.remark(note)
@@ -155,10 +144,10 @@ def save_session(state: State, path: Path) -> None:
     quoted, numbers = partial(json.dumps, ensure_ascii=False), count(1)
 
     def alongside(data: Data) -> str:
-        refuse_to_replace(own := path.with_suffix(f".{next(numbers)}.parquet"), state, None)
-        _write_table(data, None, (), own)
+        refuse_to_replace(beside := path.with_suffix(f".{next(numbers)}.parquet"), state, None)
+        _write_table(data, None, (), beside)
         options = [f"{key} = {quoted(column)}" for key, column in (("weight", data.weight), ("by", data.by)) if column]
-        return f"read({', '.join([quoted(own.name), *options])})"
+        return f"read({', '.join([quoted(beside.name), *options])})"
 
     def keep(name: str, value: Data | list[Data]) -> str:
         node = state.texts[name].value

@@ -7,119 +7,107 @@ from typing import Any
 
 import numpy as np
 
+from pgmlang.calls.checkpoints import checkpoint_of
 from pgmlang.calls.predicting import targets_of
-from pgmlang.calls.structure import SEARCH_OPTIONS, SEARCHES, search_of
+from pgmlang.calls.structure import SEARCH_OPTIONS, search_of
 from pgmlang.data.resampling import Population
 from pgmlang.density.perturbing import rows_resting
 from pgmlang.elaborate import values
-from pgmlang.elaborate.values import Value
+from pgmlang.elaborate.values import Array, Value
 from pgmlang.elaborate.variables import tabled
 from pgmlang.errors import Error, did_you_mean
 from pgmlang.execution.checkpoint import Checkpoint
 from pgmlang.fit import driver
 from pgmlang.ir.answer import Answer, collected
-from pgmlang.ir.data import Data
 from pgmlang.ir.learned import Learned
 from pgmlang.lower.context import FitOptions
 from pgmlang.lower.encoding import encode
 from pgmlang.lower.streaming import encode_in_parts
-from pgmlang.methods import options_by_method
-from pgmlang.runtime.call import Invocation, Options
-from pgmlang.runtime.checkpoints import checkpoint_of
+from pgmlang.methods import METHODS, SEED, flag, whole
+from pgmlang.runtime.call import Invocation
 from pgmlang.runtime.declared import Declared
 from pgmlang.runtime.registry import built_in
+from pgmlang.runtime.signatures import ArgumentType, Takes, words
 from pgmlang.structure.folds import CrossValidation
+from pgmlang.structure.learning import Search
 from pgmlang.syntax import tree
 
-_METHODS = options_by_method("fit")
-_OPTIONS = ("estimate", "free", "resume", "validation", "checkpoint", "seed")
+_OPTIONS: dict[str, ArgumentType] = {
+    "estimate": words("mle", "map", "bayes"),
+    "free": Takes.EXPRESSION,
+    "resume": flag("this option"),
+    "validation": Takes.DATA,
+    "checkpoint": Takes.PATH,
+    "seed": SEED,
+}
 
 
-def _fit_options(
-    call: Invocation, options: Options, declared: Declared, also_freed: Collection[int] = ()
-) -> FitOptions:
+def _fit_options(call: Invocation, declared: Declared, also_freed: Collection[int] = ()) -> FitOptions:
     freed: set[int] = set()
-    if isinstance(node := options.get("free"), tree.All):
+    if isinstance(node := call.get("free"), tree.All):
         plates = [p for p in declared.model.plates if p.kind.has_child and not p.is_function and not p.has_params]
         freed = {child for plate in plates for child in plate.scopes[:, -1].tolist()}
     elif node is not None:
         freed = set(tabled(call.evaluator.replacing(builder=declared.builder), [node])[0].tolist())
-    estimate, resume = (
-        call.word(options.get("estimate"), ("mle", "map", "bayes")),
-        call.flag(options.get("resume"), False),
-    )
-    call.seed = options.get("seed")
-    chosen = FitOptions(
-        estimate, call.method[0], call.settings("fit"), freed.union(also_freed), resume, call.fixed_seed()
-    )
-    if (node := options.get("validation")) is None:
+    method, settings = (call.method[0], call.settings) if call.method[0] in METHODS["fit"] else (None, {})
+    freed.update(also_freed)
+    chosen = FitOptions(call.get("estimate"), method, settings, freed, bool(call.get("resume")), call.fixed_seed())
+    if "validation" not in call.options:
         return chosen
-    if not (validation := encode(declared.model, call.data(node))).rows.weights.any():
-        raise Error("the validation data has no rows", node.span, "check the share of a split")
+    if not (validation := encode(declared.model, call["validation"])).rows.weights.any():
+        raise Error("the validation data has no rows", call.nodes["validation"].span, "check the share of a split")
     return chosen._replace(validation=validation)
 
 
 def _fit(
-    call: Invocation, declared: Declared, data: Data, options: Options, checkpoint: Checkpoint, diagnoses: bool = True
+    call: Invocation, declared: Declared, options: FitOptions, checkpoint: Checkpoint, diagnoses: bool = True
 ) -> tuple[Answer, Declared]:
-    context, encoded = call.context(declared)._replace(checkpoint=checkpoint), encode_in_parts(declared.model, data)
-    answer, learned = driver.fit(context, encoded, _fit_options(call, options, declared), diagnoses)
+    context, encoded = call.context(declared)._replace(checkpoint=checkpoint), encode_in_parts(declared.model, call["data"])
+    answer, learned = driver.fit(context, encoded, options, diagnoses)
     return answer, declared.with_fit(learned, answer.method)
 
 
-def explained_fit(call: Invocation) -> dict[str, Any]:
-    (node,), options = call.arguments(1, 1, _OPTIONS)
-    declared, data = call.runtime.state.declared, call.data(node)
-    return driver.explain(call.context(), encode_in_parts(declared.model, data), _fit_options(call, options, declared))
+def explained_fit(call: Invocation, options: FitOptions) -> dict[str, Any]:
+    return driver.explain(call.context(), encode_in_parts(call.runtime.state.declared.model, call["data"]), options)
 
 
-def _begin(call: Invocation, node: tree.Expr, options: Options) -> Data:
-    """A check cannot know what has values after this."""
-    runtime = call.runtime
-    runtime.state = runtime.state._replace(is_vague=runtime.is_check)
-    data = call.evaluator.value(node)
-    _fit_options(call, {name: own for name, own in options.items() if name != "validation"}, runtime.state.declared)
-    return call.data(node, data)
-
-
-@built_in("fit(data)", is_query=False, methods=_METHODS, reads="declarations")
-def fit(call: Invocation) -> Answer:
-    (node,), options = call.arguments(1, 1, _OPTIONS)
-    data = _begin(call, node, options)
-    with checkpoint_of(call, options, declared := call.runtime.state.declared, data) as checkpoint:
-        report, declared = _fit(call, declared, data, options, checkpoint)
+@built_in("fit(data)", "Learns what is free, and keeps it", {"data": Takes.DATA}, lambda call: _fit_options(call, call.runtime.state.declared), options=_OPTIONS, topics=("fit",), reads="declarations", changes="numbers")
+def fit(call: Invocation, options: FitOptions) -> Answer:
+    with checkpoint_of(call, declared := call.runtime.state.declared, call["data"]) as checkpoint:
+        report, declared = _fit(call, declared, options, checkpoint)
     call.runtime.state = call.runtime.state._replace(declared=declared)
     return report
 
 
-@built_in("select(data, K = 1..6)", is_query=False, methods=_METHODS, reads="declarations")
-def select(call: Invocation) -> Answer:
-    runtime = call.runtime
-    runtime.state = runtime.state._replace(is_unknowable=runtime.is_check)
-    builder = runtime.state.declared.builder
+def _candidates(call: Invocation) -> tuple[str, Array]:
+    builder = call.runtime.state.declared.builder
     named = [a.left for a in call.node.arguments if isinstance(a, tree.Equation) and isinstance(a.left, tree.Name)]
-    consts = [name for name in named if name.text not in ("by", *_OPTIONS)]
+    consts = [name for name in named if name.text not in call.signature.options]
     if len(consts) != 1:
-        raise Error("select varies one const", call.node.span, f"it is written {call.built_in.usage}")
+        raise Error("select varies one const", call.node.span, f"it is written {call.signature.usage}")
     name = consts[0].text
     if name not in builder.const_names() and not builder.is_open and name not in builder.doubtful:
         hint = did_you_mean(name, builder.const_names(), f"declare it, and use it in the model: const {name} = 2")
         raise Error(f"there is no const {name}", consts[0].span, hint)
-    (node,), options = call.arguments(1, 1, ("by", name, *_OPTIONS))
-    by = call.word(options.get("by"), ("bic", "aic", "log_marginal")) or "bic"
-    candidates = call.evaluator.constant(options[name], f"the values of {name}")
+    candidates = call.evaluator.constant(call[name], f"the values of {name}")
     if not candidates.shape or not candidates.shape[0]:
-        raise Error(f"expected some values for {name}", options[name].span, "write a range or a list, such as 1..6")
-    options |= {"estimate": tree.Name(node.span, "bayes")} if by == "log_marginal" and "estimate" not in options else {}
-    data, table, answers, best = _begin(call, node, options), [], [], None
+        raise Error(f"expected some values for {name}", call[name].span, "write a range or a list, such as 1..6")
+    _fit_options(call, call.runtime.state.declared)
+    return name, candidates
+
+
+@built_in("select(data, K = 1..6)", "Fits for each value of a const, and keeps the best", {"data": Takes.DATA}, _candidates, options={"by": words("bic", "aic", "log_marginal"), **_OPTIONS}, takes_const=True, topics=("fit",), reads="declarations", changes="variables")
+def select(call: Invocation, varied: tuple[str, Array]) -> Answer:
+    (name, candidates), runtime, by = varied, call.runtime, call.get("by", "bic")
+    table, answers, best = [], [], None
 
     def fits() -> Iterator[tuple[Value, Answer, Declared]]:
-        with checkpoint_of(call, options, runtime.state.declared, data) as checkpoint:
+        with checkpoint_of(call, runtime.state.declared, call["data"]) as checkpoint:
             for value in (candidates.pick(places[None]) for places in candidates.places()[0]):
-                yield (
-                    value,
-                    *_fit(call, runtime.state.declared.with_const(name, value), data, options, checkpoint, False),
-                )
+                declared = runtime.state.declared.with_const(name, value)
+                options = _fit_options(call, declared)
+                options = options._replace(estimate=options.estimate or "bayes") if by == "log_marginal" else options
+                yield value, *_fit(call, declared, options, checkpoint, False)
 
     for value, answer, declared in fits():
         answers.append(answer)
@@ -146,28 +134,33 @@ def select(call: Invocation) -> Answer:
     return collected({"best": best[1], "table": table}, answers)
 
 
-@built_in("crossval(data, folds = 10, target = A)", is_query=False, methods=_METHODS | SEARCHES, reads="declarations")
-def crossval(call: Invocation) -> Answer:
-    (node,), options = call.arguments(1, 1, ("folds", "target", "estimate", "free", *SEARCH_OPTIONS))
-    folds = call.count(options["folds"], "the number of folds", 2) if "folds" in options else 10
-    declared, random = call.runtime.state.declared, call.random(options)
+_Folding = tuple[Declared, FitOptions, Search | None, list[int]]
+
+
+def _folding(call: Invocation) -> _Folding:
+    declared, options = call.runtime.state.declared, call.options
     target = targets_of(call, [options["target"]]) if "target" in options else []
     if len(target) > 1 or any(variable in declared.builder.reals for variable in target):
         raise Error("the target must be one discrete variable", options["target"].span, "name one")
     # What an earlier fit put in written tables may have seen the held-out rows, so each fold learns those afresh.
     refitted = {child for child, table in declared.learned_tables.items() if table.replaces}
     declared, search = declared.with_learned(Learned()), None
-    if call.method[0] in SEARCHES or options.keys() & {"by", "max_parents"}:
-        search = search_of(call, options)
-        call.method = (None, {})  # the fits inside choose their own
+    if call.method[0] in METHODS["search"] or options.keys() & {"by", "max_parents"}:
+        search = search_of(call)
     elif declared.edges:  # so may the edges that were learned
-        search = declared.edges.search or search_of(call, options)._replace(options={})
+        search = declared.edges.search or search_of(call)._replace(options={})
         if not declared.edges.search:
             call.remark(
                 "each fold learns its edges by the default search; give `by` or `max_parents` if they were used"
             )
-    fit_options = _fit_options(call, options, declared, refitted)
-    population = Population(call.data(node), declared.builder.has_time)
+    return declared, _fit_options(call, declared, refitted), search, target
+
+
+@built_in("crossval(data, folds = 10, target = A)", "The held-out log-likelihood and accuracy", {"data": Takes.DATA}, _folding, options={"folds": whole("the number of folds", 2), "target": Takes.EXPRESSION, "estimate": _OPTIONS["estimate"], "free": _OPTIONS["free"], **SEARCH_OPTIONS}, topics=("fit", "search"), reads="declarations")
+def crossval(call: Invocation, folding: _Folding) -> Answer:
+    declared, fit_options, search, target = folding
+    node, folds, random = call.nodes["data"], call.get("folds", 10), call.random()
+    population = Population(call["data"], declared.builder.has_time)
     if population.total < folds:
         units = "series" if declared.builder.has_time or population.data.by else "rows"
         raise Error(

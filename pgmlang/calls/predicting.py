@@ -13,10 +13,11 @@ from pgmlang.ir.arrays import plain_number
 from pgmlang.ir.data import Data
 from pgmlang.lower.encoding import encode
 from pgmlang.lower.streaming import encode_in_parts
-from pgmlang.methods import chosen, options_by_method
+from pgmlang.methods import chosen, flag
 from pgmlang.passes.unroll import Steps
 from pgmlang.runtime.call import Invocation
 from pgmlang.runtime.registry import built_in
+from pgmlang.runtime.signatures import Takes
 from pgmlang.syntax import tree
 
 
@@ -26,9 +27,9 @@ def targets_of(call: Invocation, nodes: Sequence[tree.Expr]) -> list[int]:
     return list(dict.fromkeys(Steps(call.runtime.state.declared.model.variables).now[ids].tolist()))
 
 
-def _data(call: Invocation, node: tree.Expr, asked: Sequence[int] = ()) -> tuple[Data, list[str]]:
+def _data(call: Invocation, asked: Sequence[int] = ()) -> tuple[Data, list[str]]:
     """And the names of the variables that have no column, of which the user is told."""
-    data, declared = call.data(node), call.runtime.state.declared
+    node, data, declared = call.nodes["data"], call["data"], call.runtime.state.declared
     if data.rows == 0:
         raise Error("the data has no rows", node.span, "check the file, or the share of a split")
     lacking = encode(declared.model, data.head).absent
@@ -37,23 +38,23 @@ def _data(call: Invocation, node: tree.Expr, asked: Sequence[int] = ()) -> tuple
     return data, absent
 
 
-@built_in("loglik(data)", is_query=False, reads="numbers", methods=options_by_method("loglik"))
+@built_in("loglik(data)", "The log-likelihood of data", {"data": Takes.DATA}, topics=("loglik",), reads="numbers")
 def loglik(call: Invocation) -> Answer:
-    settings, (data, absent), context = call.settings("loglik"), _data(call, call.arguments(1, 1)[0][0]), call.context()
+    settings, (data, absent), context = call.settings, _data(call), call.context()
     encoded = encode_in_parts(context.model, data)
     if not (rows := float(encoded.rows.weights.sum())):
         raise Error("the data's weights are all 0", call.node.span, "check the `weight` column")
-    total = likelihood.loglik(context, encoded, call.method[0], settings, call.resources(is_own=True))
+    total = likelihood.loglik(context, encoded, call.method[0], settings, call.resources(is_seeded=True))
     errors = None if total.std_error is None else {"total": total.std_error, "per_row": total.std_error / rows}
     value = {"total": total.value, "per_row": total.value / rows, "rows": plain_number(rows)}
     return total._replace(value=value | ({"unobserved": absent} if absent else {}), std_error=errors)
 
 
-@built_in("gradient(data)", is_query=False, reads="numbers", methods=options_by_method("gradient"))
+@built_in("gradient(data)", "Its gradient by each param", {"data": Takes.DATA}, topics=("gradient",), reads="numbers")
 def gradient(call: Invocation) -> Answer:
-    settings, (data, _), context = call.settings("gradient"), _data(call, call.arguments(1, 1)[0][0]), call.context()
+    settings, (data, _), context = call.settings, _data(call), call.context()
     return likelihood.gradient(
-        context, encode(context.model, data), call.method[0], settings, call.resources(is_own=True)
+        context, encode(context.model, data), call.method[0], settings, call.resources(is_seeded=True)
     )
 
 
@@ -64,21 +65,25 @@ def _filled(topic: str, call: Invocation, filling: Filling) -> Answer:
     return answer
 
 
-@built_in("predict(data, A)", is_query=False, reads="numbers", methods=options_by_method("predict"))
-def predict(call: Invocation) -> Answer:
-    (node, *asked), options = call.arguments(2, None, ("filter", "path", "own"))
-    targets, variables = targets_of(call, asked), call.runtime.state.declared.model.variables
-    given = [word for word, option in (("past", "filter"), ("path", "path")) if call.flag(options.get(option), False)]
+def _predicted(call: Invocation) -> tuple[list[int], list[str]]:
+    targets, variables = targets_of(call, call.arguments[1:]), call.runtime.state.declared.model.variables
+    given = [word for word, option in (("past", "filter"), ("path", "path")) if call.get(option)]
     if given and (len(given) > 1 or not all((block := variables.block_of(v)) and block.is_series for v in targets)):
         raise Error("`filter` and `path` are for a series, one at a time", call.node.span, "leave one out")
     if given == ["path"] and variables.dims[targets].any():
         raise Error("a real variable has no most probable path", call.node.span, "leave out `path`")
-    sees_other_steps, data = call.flag(options.get("own"), False), _data(call, node, targets)[0]
+    return targets, given
+
+
+@built_in("predict(data, A)", "The data, with a variable's distribution given the rest of each row", {"data": Takes.DATA, "targets": Takes.VARIABLES}, _predicted, options=dict.fromkeys(("filter", "path", "own"), flag("this option")), topics=("predict",), reads="numbers")
+def predict(call: Invocation, asked: tuple[list[int], list[str]]) -> Answer:
+    targets, given = asked
+    sees_other_steps, data = bool(call.get("own")), _data(call, targets)[0]
     return _filled(
         "predict", call, Filling(call.context(), data, False, targets, (given or ["all"])[0], sees_other_steps)
     )
 
 
-@built_in("impute(data)", is_query=False, reads="numbers", methods=options_by_method("impute"))
+@built_in("impute(data)", "The data, with its missing values filled in", {"data": Takes.DATA}, topics=("impute",), reads="numbers")
 def impute(call: Invocation) -> Answer:
-    return _filled("impute", call, Filling(call.context(), _data(call, call.arguments(1, 1)[0][0])[0]))
+    return _filled("impute", call, Filling(call.context(), _data(call)[0]))

@@ -34,12 +34,12 @@ def program_text(declared: Declared) -> str:
     lines = [HEADING]
     lets: dict[str, Answer] = {}
     for entry in declared.history:
-        own = list(_declaration(declared, entry))
-        for name in sorted(_lets_needed(declared, entry)) if own else ():
+        statements = list(_declaration(declared, entry))
+        for name in sorted(_lets_needed(declared, entry)) if statements else ():
             if lets.get(name) is not entry.lets[name]:
                 lets[name] = entry.lets[name]
                 lines.append(marked(f"let {spelt_name(name)} = {_value(lets[name].value, entry)}", lets[name]))
-        lines += own
+        lines += statements
     fitted = list(_fitted(declared := declared.without_stale_fit()))
     if fitted:
         fitted[-1] += f"  # by {declared.fit_method}"
@@ -156,9 +156,9 @@ def _declaration(declared: Declared, entry: Entry) -> Iterator[str]:
         time = next((name for name, d in builder.names.items() if isinstance(d.value, values.Step)), None)
         yield from (_variable(block, time) for block in blocks)
     elif isinstance(statement, tree.ConstDecl) and name and values.is_plain(value := builder.value_of(name)):
-        is_own = name not in declared.consts and not tree.names_in(statement) & entry.lets.keys()
+        is_as_written = name not in declared.consts and not tree.names_in(statement) & entry.lets.keys()
         basis = builder.bases.get(id(statement))
-        text = statement.span.text if is_own else f"const {spelt_name(name)} = {_value(value, entry)}"
+        text = statement.span.text if is_as_written else f"const {spelt_name(name)} = {_value(value, entry)}"
         yield marked(text, basis.answer if basis else None)
     elif isinstance(statement, tree.Variable | tree.ParamDecl) and name:
         head = spelt_name(name) + (
@@ -274,7 +274,7 @@ def _fitted(declared: Declared) -> Iterator[str]:
     for parent, child in declared.learned_pairs.tolist():
         parents.setdefault(child, []).append(_reference(declared, variables, parent))
     yield from (
-        f"fitted {', '.join(own)} -> {_reference(declared, variables, child)}" for child, own in parents.items()
+        f"fitted {', '.join(entry)} -> {_reference(declared, variables, child)}" for child, entry in parents.items()
     )
     for scope, cells, posterior, _, placeholders, family in tables.values():
         head = _head(declared, variables, scope)
@@ -288,10 +288,10 @@ def _fitted(declared: Declared) -> Iterator[str]:
             names = ", ".join(_reference(declared, variables, variable) for variable in scope)
             yield f"fitted factor({names}) = {_literal(cells.tolist())}"
     params = learned_params(declared.model, learned)
-    for name, own in params.items():
-        yield f"fitted {spelt_name(name)} = {_literal(own.values.tolist())}"
-        if own.posterior is not None:
-            yield f"fitted posterior({spelt_name(name)}) = {_literal(own.posterior.tolist())}"
+    for name, entry in params.items():
+        yield f"fitted {spelt_name(name)} = {_literal(entry.values.tolist())}"
+        if entry.posterior is not None:
+            yield f"fitted posterior({spelt_name(name)}) = {_literal(entry.posterior.tolist())}"
     if learned.covariance is not None and params.keys() >= set(learned.jointly_normal):
         names = ", ".join(map(spelt_name, learned.jointly_normal))
         yield f"fitted posterior({names}) = {_literal(learned.covariance.tolist())}"

@@ -11,38 +11,48 @@ import numpy as np
 
 from pgmlang.calls.bayesian import BAYES_HINT
 from pgmlang.elaborate import values
-from pgmlang.elaborate.values import UNKNOWN, Deferred
 from pgmlang.errors import Error
 from pgmlang.families.dirichlet import Dirichlet
 from pgmlang.families.normal_wishart import NormalWishart
 from pgmlang.ir.answer import Answer
 from pgmlang.ir.arrays import Floats
 from pgmlang.ir.learned import Learned
+from pgmlang.methods import SEED, Option, whole
 from pgmlang.passes.complete import learned_params
-from pgmlang.runtime.call import Invocation, Options
+from pgmlang.runtime.call import Invocation
 from pgmlang.runtime.declared import Declared
 from pgmlang.runtime.registry import built_in
+from pgmlang.runtime.signatures import Takes
 from pgmlang.runtime.state import Draw
 from pgmlang.runtime.tracing import Tracer
 from pgmlang.syntax import tree
 
 _DRAWS = 2000
+_OPTIONS = {"draws": whole("the number of draws", 20), "seed": SEED}
 
 
-@built_in("interval(query, 0.95)", is_query=False)
-def interval(call: Invocation) -> Answer:
-    """The central interval, from draws of the numbers. Its ends' errors are the binomial spread of their ranks."""
-    (node, *rest), options = call.arguments(1, 2, ("draws", "seed"))
-    mass = call.number(rest[0], "the probability of an interval", 0, 1) if rest else 0.95
-    draws, answer = _draw_count(call, options), call.evaluator.answer(node)
-    number = values.as_numbers(answer.value, node.span)
+def _one_number(call: Invocation) -> Answer:
+    answer: Answer = call["number"]
+    number = values.as_numbers(answer.value, span := call.nodes["number"].span)
     if number.shape or not number.is_constant:
-        raise Error(
-            f"expected a number, but this is {values.describe(number)}", node.span, "write interval(P(A = a), 0.95)"
-        )
-    if call.runtime.is_check:
-        raise Deferred
-    results, estimate = _over_posterior(call, node, answer, draws, call.random(options))
+        raise Error(f"expected a number, but this is {values.describe(number)}", span, "write interval(P(A = a), 0.95)")
+    return answer
+
+
+def _plain_numbers(call: Invocation) -> Answer:
+    answer: Answer = call["number"]
+    if not values.is_plain(answer.value):
+        span = call.nodes["number"].span
+        hint = f"ask about it, as in std_error(expect({span.brief}))"
+        raise Error(f"expected numbers, but this is {values.describe(answer.value)}", span, hint)
+    return answer
+
+
+@built_in("interval(query, 0.95)", "The central interval of a number, over the posterior", {"number": Takes.ANSWER, "mass": Option("the probability of an interval", 0, 1)}, _one_number, optional=["mass"], options=_OPTIONS)
+def interval(call: Invocation, answer: Answer) -> Answer:
+    """The central interval, from draws of the numbers. Its ends' errors are the binomial spread of their ranks."""
+    node, mass, draws = call.nodes["number"], call.get("mass", 0.95), call.get("draws", _DRAWS)
+    results, estimate = _over_posterior(call, node, answer, draws, call.random())
     tails = np.array([(1 - mass) / 2, (1 + mass) / 2])
     spread = np.sqrt(tails * (1 - tails) / draws)
     low, ends, high = np.quantile(
@@ -52,18 +62,10 @@ def interval(call: Invocation) -> Answer:
     return estimate._replace(value=ends.tolist(), std_error=errors if answer.is_exact else None)
 
 
-@built_in("std_error(number)", is_query=False)
-def std_error(call: Invocation) -> Answer:
+@built_in("std_error(number)", "A sampler's standard error, or the posterior sd of a fitted number", {"number": Takes.ANSWER}, _plain_numbers, options=_OPTIONS)
+def std_error(call: Invocation, answer: Answer) -> Answer:
     """A sampler's own error; or the posterior sd, whose error from n draws is sd((x - mean)^2) / (2 sd sqrt n)."""
-    (node,), options = call.arguments(1, 1, ("draws", "seed"))
-    draws, answer, declared = _draw_count(call, options), call.evaluator.answer(node), call.runtime.state.declared
-    if answer.value is UNKNOWN:
-        raise Deferred
-    if not values.is_plain(answer.value):
-        hint = f"ask about it, as in std_error(expect({node.span.brief}))"
-        raise Error(f"expected numbers, but this is {values.describe(answer.value)}", node.span, hint)
-    if call.runtime.is_check:
-        raise Deferred
+    node, draws, declared = call.nodes["number"], call.get("draws", _DRAWS), call.runtime.state.declared
     plain = values.to_python(answer.value)
     if answer.std_error is not None:
         return Answer(answer.std_error, answer.method, answer.quality, standing=answer.standing, given=answer.given)
@@ -75,7 +77,7 @@ def std_error(call: Invocation) -> Answer:
     if declared.fit_method == "vb":
         hint = "with hidden values the posterior is variational, and too narrow; compare fits to resampled data"
         raise Error(f"the standard error of {node.span.brief} is not known", node.span, hint)
-    results, estimate = _over_posterior(call, node, answer, draws, call.random(options))
+    results, estimate = _over_posterior(call, node, answer, draws, call.random())
     if not np.isfinite(results).all():
         raise Error(
             f"{node.span.brief} can be infinite, so it has no standard error", node.span, "ask for its interval"
@@ -84,10 +86,6 @@ def std_error(call: Invocation) -> Answer:
     sd, squares = shifted.std(axis=0, ddof=1), (shifted - shifted.mean(axis=0)) ** 2
     errors = squares.std(axis=0) / (2 * np.where(sd > 0, sd, 1) * np.sqrt(draws))
     return estimate._replace(value=_shaped(plain, iter(sd.tolist())), std_error=_shaped(plain, iter(errors.tolist())))
-
-
-def _draw_count(call: Invocation, options: Options) -> int:
-    return call.count(options["draws"], "the number of draws", 20) if "draws" in options else _DRAWS
 
 
 def _numbers(plain: Any, node: tree.Expr) -> list[float]:

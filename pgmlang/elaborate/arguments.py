@@ -6,6 +6,10 @@ from pgmlang.errors import Error, did_you_mean, listing
 from pgmlang.syntax import tree
 
 
+def option_name(argument: tree.Equation | tree.Weighting) -> str:
+    return argument.left.text if isinstance(argument.left, tree.Name) else argument.left.span.brief
+
+
 def split_options(call: tree.Call, options: Collection[str] = ()) -> tuple[list[tree.Expr], dict[str, tree.Expr]]:
     plain: list[tree.Expr] = []
     named: dict[str, tree.Expr] = {}
@@ -13,7 +17,7 @@ def split_options(call: tree.Call, options: Collection[str] = ()) -> tuple[list[
         if not isinstance(argument, tree.Equation | tree.Weighting):
             plain.append(argument)
             continue
-        name = argument.left.text if isinstance(argument.left, tree.Name) else argument.left.span.brief
+        name = option_name(argument)
         if name not in options or isinstance(argument, tree.Weighting):
             usual = f"it takes {listing(options)}" if options else "evidence goes after |, and == compares"
             hint = did_you_mean(name, options, usual)

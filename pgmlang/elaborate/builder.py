@@ -87,7 +87,7 @@ class ModelBuilder:
         return twin
 
     def emptied(self) -> ModelBuilder:
-        """A fresh draft in which a variable declared as before gets its old id, so evidence still holds."""
+        """A fresh builder in which a variable declared as before gets its old id, so evidence still holds."""
         return ModelBuilder(cards=list(self.cards), former_blocks=dict(self.blocks))
 
     def variables(self) -> Variables:

@@ -87,7 +87,7 @@ def _rows(evaluator: Evaluator, node: tree.NamedRows, axes: Sequence[Beside]) ->
     shape = tuple(len(axis.domain) for axis in keyed)
     limits.require(prod(shape) * prod(rest), limits.ELEMENTS, "table cells", node.span, "write it as an expression")
     limits.require(len(axes), limits.AXES, "axes", node.span, "write it as an expression")
-    row_of, found = np.full(shape, -1), []
+    row_of, row_values = np.full(shape, -1), []
     for number, row in enumerate(node.rows):
         if len(row.keys) != len(keyed):
             wanted = f"a state for each of {listing(a.name for a in keyed)}" if keyed else "one number, with no key"
@@ -98,13 +98,13 @@ def _rows(evaluator: Evaluator, node: tree.NamedRows, axes: Sequence[Beside]) ->
             error = Error("this row can never match", row.span, "the first match wins: remove it, or move it up")
             raise error.note("this row matches first", node.rows[taken.flat[0]].span) if taken.size else error
         row_of[matched] = np.where(taken < 0, number, taken)
-        found.append(_row(evaluator, row.value, axes[depth:]))
+        row_values.append(_row(evaluator, row.value, axes[depth:]))
     if (row_of < 0).any():
         missing = zip(keyed, np.argwhere(row_of < 0)[0], strict=True)
         setting = [f"{axis.name} = {spell(axis.domain.states[at])}" for axis, at in missing]
         hint = f"add one, or end with a row for everything else: {', '.join('_' * depth)}: ..."
         raise Error(f"there is no row for {listing(setting)}", node.span, hint)
-    stacked = values.stack([array.broadcast(array.lanes, rest, node.span) for array in found], node.span)
+    stacked = values.stack([array.broadcast(array.lanes, rest, node.span) for array in row_values], node.span)
     return stacked.pick(stacked.places()[:, row_of])
 
 

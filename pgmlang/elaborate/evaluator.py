@@ -53,8 +53,8 @@ class Evaluator(ABC):
 
     def value(self, node: tree.Argument, beside: Beside | None = None) -> Value:
         """The node's value. Names of states of the variable `beside` it stand for those states."""
-        found = self.unexpanded(node, beside)
-        return found.through(self.context.steps) if isinstance(found, Series) and self.context.steps else found
+        value = self.unexpanded(node, beside)
+        return value.through(self.context.steps) if isinstance(value, Series) and self.context.steps else value
 
     def unexpanded(self, node: tree.Argument, beside: Beside | None = None) -> Value:
         """The same, but a bare series stays one."""
@@ -91,18 +91,18 @@ class Evaluator(ABC):
 
     def whole(self, array: Array, span: Span, what: str) -> Ints:
         """A constant's (lanes, *shape) values, which must be whole."""
-        found = as_numbers(array, span).values
-        if (wrong := np.floor(found) != found).any():
+        numbers = as_numbers(array, span).values
+        if (wrong := np.floor(numbers) != numbers).any():
             place = tuple(np.argwhere(wrong)[0])
-            message = f"{what} must be a whole number, not {found[place]:g}{self.scope.when(int(place[0]))}"
+            message = f"{what} must be a whole number, not {numbers[place]:g}{self.scope.when(int(place[0]))}"
             raise Error(message, span, "to round a / b down, write (a - a % b) / b")
-        return np.minimum(np.maximum(found, -2e18), 2e18).astype(np.int64)
+        return np.minimum(np.maximum(numbers, -2e18), 2e18).astype(np.int64)
 
     def integer(self, node: tree.Argument, what: str) -> int:
-        found = self.integers(node, what)
-        if (found != found[0]).any():
-            raise Split(found)
-        return int(found[0])
+        numbers = self.integers(node, what)
+        if (numbers != numbers[0]).any():
+            raise Split(numbers)
+        return int(numbers[0])
 
     def bounds(self, node: tree.Range) -> tuple[Ints, Ints]:
         """A range's first number and its length, in each lane or one for all."""
@@ -117,13 +117,13 @@ class Evaluator(ABC):
             wanted = "a set of states" if shape else "a state"
             hint = "write states as {yes, no}, 1..6, bit, spin or bool" if shape else "write a name or an integer"
             raise Error(f"expected {wanted}, but this is {values.describe(array)}", span, hint)
-        found = values.uniform(array).ravel()
+        numbers = values.uniform(array).ravel()
         if array.labels is not None or array.is_truth:
-            return [(array.labels or NAMED_DOMAINS["bool"]).states[at] for at in found.astype(int).tolist()]
-        if (wrong := found[(np.abs(found) >= 1e15) | (np.floor(found) != found)]).size:
+            return [(array.labels or NAMED_DOMAINS["bool"]).states[at] for at in numbers.astype(int).tolist()]
+        if (wrong := numbers[(np.abs(numbers) >= 1e15) | (np.floor(numbers) != numbers)]).size:
             hint = f'a state is a name, an integer or a string: write "{wrong[0]:g}"'
             raise Error(f"{wrong[0]:g} cannot be a state", span, hint)
-        return [int(state) for state in found.tolist()]
+        return [int(state) for state in numbers.tolist()]
 
     def domain(self, node: tree.Expr) -> Domain:
         """The states after a declaration's colon, where a name in a set is always a state."""
@@ -152,15 +152,15 @@ class Evaluator(ABC):
         if isinstance(node, tree.Range):
             limits.require(int(self.bounds(node)[1].max()), limits.STATES, "states", node.span)
         if isinstance(node, tree.Set):
-            found = [state_named(i.text) if isinstance(i, tree.Name) else self.state(i) for i in node.items]
+            states = [state_named(i.text) if isinstance(i, tree.Name) else self.state(i) for i in node.items]
         else:
-            found = self._states(self.constant(node, "a set of states"), node.span, shape=(1,))
-        limits.require(len(found), limits.STATES, "states", node.span)
-        domain = Domain(tuple(found))
-        if not found:
+            states = self._states(self.constant(node, "a set of states"), node.span, shape=(1,))
+        limits.require(len(states), limits.STATES, "states", node.span)
+        domain = Domain(tuple(states))
+        if not states:
             raise Error("a variable needs at least one state", node.span, "a range runs upwards, as in 1..3")
-        if len(domain.positions) < len(found):
-            twice = next(state for at, state in enumerate(found) if domain.positions[state] != at)
+        if len(domain.positions) < len(states):
+            twice = next(state for at, state in enumerate(states) if domain.positions[state] != at)
             raise Error(f"the state {spell(twice)} is listed twice", node.span, "remove one")
         return domain
 
@@ -174,16 +174,16 @@ class Evaluator(ABC):
         return self.require_states(self.constant(node, "a state", beside), beside, node.span)
 
     def require_states(self, array: Array, beside: Beside, span: Span) -> Array:
-        found = values.as_positions(array, beside.domain, span)
-        if array.labels is not beside.domain and (missing := np.isnan(found.values)).any():
+        positions = values.as_positions(array, beside.domain, span)
+        if array.labels is not beside.domain and (missing := np.isnan(positions.values)).any():
             place = np.argwhere(missing)[0]
             wrong = values.to_python(array.pick(array.places()[tuple(place)][None]))
             raise beside.lacks(wrong, span, self.scope.when(int(place[0])))
-        return found
+        return positions
 
     def variables(self, nodes: Sequence[tree.Argument]) -> list[Array]:
         """The variables that the nodes name, in order, as arrays with one domain each."""
-        found = []
+        arrays = []
         for node in nodes:
             pending = [self.value(node)]
             while pending:
@@ -193,12 +193,12 @@ class Evaluator(ABC):
                 if isinstance(value, list):
                     pending += reversed(value)
                 elif isinstance(value, Array) and value.is_variables:
-                    found.append(value)
+                    arrays.append(value)
                 elif not isinstance(value, Array) or value.size:
                     hint = "name a variable, an array of them or a list; to give an expression a name, use :="
                     hint = "give it a step: x[t], x[t-1] or x[1]" if isinstance(value, Series) else hint
                     raise Error(f"expected a variable, but this is {values.describe(value)}", node.span, hint)
-        return found
+        return arrays
 
     def ids(self, arrays: Sequence[Array]) -> Ints:
         """(lanes, count): the ids of arrays of variables, side by side. A vector has one id."""

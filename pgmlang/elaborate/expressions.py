@@ -85,8 +85,8 @@ class ExpressionEvaluator(Evaluator):
     def _set(self, node: tree.Set, beside: Beside | None) -> Array:
         items: list[Array] = []
         for item in node.items:
-            found = self.names.bound(item.text) if isinstance(item, tree.Name) else None
-            if isinstance(item, tree.Name) and beside is None and not (found and values.is_plain(found[0])):
+            bound = self.names.bound(item.text) if isinstance(item, tree.Name) else None
+            if isinstance(item, tree.Name) and beside is None and not (bound and values.is_plain(bound[0])):
                 items.append(values.states([state_named(item.text)], ()))
             else:
                 items.append(as_array(self.value(item, beside), item.span))

@@ -37,11 +37,11 @@ def read_conditions(evaluator: Evaluator, nodes: Sequence[tree.Argument]) -> Con
     is_deferred = False
     for node in nodes:
         try:
-            found = _condition(evaluator, node)
+            condition = _condition(evaluator, node)
         except Deferred:
             is_deferred = True
         else:
-            bare.append(found) if isinstance(found, np.ndarray) else findings.extend(found)
+            bare.append(condition) if isinstance(condition, np.ndarray) else findings.extend(condition)
     if is_deferred:
         raise Deferred
     return Conditions(tuple(findings), np.concatenate(bare))
@@ -135,17 +135,17 @@ def _match(
         if len(node.items) != subject.shape[0]:
             raise _misfit(name, subject.shape[:1], (len(node.items),), node.span)
         rows = (Array(ex.Var(row), 1, subject.shape[1:], subject.labels) for row in ids.reshape(len(node.items), -1))
-        found = [
+        matches = [
             f
             for row, item in zip(rows, node.items, strict=True)
             for f in _match(evaluator, row, item, name, span, is_fixed)
         ]
-        return _merged(found, span)
+        return _merged(matches, span)
     if isinstance(node, tree.String) and (at := subject.labels.positions.get(state_named(node.text))) is not None:
         return [Assignment(ids, np.full(len(ids), at), span)]
 
     value = evaluator.value(node, None if subject.labels.dims else beside)
-    if isinstance(value, list) and subject.shape == (len(value),):  # a column of data, whose holes observe nothing
+    if isinstance(value, list) and subject.shape == (len(value),):  # a column of data, whose missing values observe nothing
         shown = [at for at, item in enumerate(value) if item is not None]
         value, subject, ids = [value[at] for at in shown], subject.pick(np.array([shown], np.int64)), ids[shown]
     given = values.as_array(value, node.span)

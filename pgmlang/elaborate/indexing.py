@@ -33,8 +33,8 @@ def field(base: Value, name: str, span: Span) -> Value:
         raise Error(f"{values.describe(base)} has no field {name}", span, "only results and groups have fields")
     if name not in base:
         raise Error(f"there is no {name} here", span, did_you_mean(name, base, f"there are {listing(base)}"))
-    found: Value = base[name]
-    return found
+    value: Value = base[name]
+    return value
 
 
 def index(evaluator: Evaluator, node: tree.Index, beside: Beside | None) -> Value:
@@ -96,17 +96,17 @@ def _index_series(evaluator: Evaluator, series: Series, node: tree.Index) -> Arr
 
 
 def _is_one_number(evaluator: Evaluator, item: tree.Expr) -> bool:
-    found = None if isinstance(item, tree.Blank) else values.as_array(evaluator.value(item), item.span)
-    return found is not None and found.is_constant and not found.shape
+    array = None if isinstance(item, tree.Blank) else values.as_array(evaluator.value(item), item.span)
+    return array is not None and array.is_constant and not array.shape
 
 
-def _checked(evaluator: Evaluator, node: tree.Index, item: tree.Expr, found: Ints, length: int) -> Ints:
+def _checked(evaluator: Evaluator, node: tree.Index, item: tree.Expr, indices: Ints, length: int) -> Ints:
     """Indices from 1 as places from 0."""
-    if (outside := (found < 1) | (found > length)).any():
+    if (outside := (indices < 1) | (indices > length)).any():
         place = tuple(np.argwhere(outside)[0])
-        message = f"index {found[place]} is outside 1..{length}{evaluator.scope.when(int(place[0]))}"
+        message = f"index {indices[place]} is outside 1..{length}{evaluator.scope.when(int(place[0]))}"
         raise Error(message, item.span, f"{node.base.span.brief} counts from 1, and a range includes both ends")
-    return found - 1
+    return indices - 1
 
 
 def _index_array(evaluator: Evaluator, base: Array, node: tree.Index, items: tuple[tree.Expr, ...]) -> Array:
@@ -127,12 +127,12 @@ def _index_array(evaluator: Evaluator, base: Array, node: tree.Index, items: tup
         if item is None or isinstance(item, tree.Blank):
             along = np.arange(length)[None]
             axes.append(over)
-        elif (found := _subscript(evaluator, node, item, over)).is_constant:
-            whole = found.values.astype(np.int64) + 1 if over else evaluator.whole(found, item.span, "an index")
+        elif (subscript := _subscript(evaluator, node, item, over)).is_constant:
+            whole = subscript.values.astype(np.int64) + 1 if over else evaluator.whole(subscript, item.span, "an index")
             along = _checked(evaluator, node, item, whole, length)
-            axes += [None] * len(found.shape)
+            axes += [None] * len(subscript.shape)
         else:
-            position = Array(found.expr, found.lanes) if over and not found.shape else _position(found, item, length)
+            position = Array(subscript.expr, subscript.lanes) if over and not subscript.shape else _position(subscript, item, length)
             step = elementwise("*", [position, values.number(stride)], item.span)
             shift = step if shift is None else elementwise("+", [shift, step], item.span)
             continue
@@ -151,8 +151,8 @@ def _subscript(evaluator: Evaluator, node: tree.Index, item: tree.Expr, over: Do
     """On an axis declared over some states, the position of the state."""
     name = node.base.span.brief
     if over is None:
-        found = evaluator.value(item)
-        if isinstance(found, Step):
+        value = evaluator.value(item)
+        if isinstance(value, Step):
             base = evaluator.value(node.base)
             if isinstance(base, Array) and isinstance(
                 base.expr, ex.Var
@@ -161,7 +161,7 @@ def _subscript(evaluator: Evaluator, node: tree.Index, item: tree.Expr, over: Do
             raise Error(
                 f"{name} is not a series", node.span, f"declare it with the time as its first axis: var {name}[t]"
             )
-        return values.as_array(found, item.span)
+        return values.as_array(value, item.span)
     beside = Beside(f"this axis of {name}", over)
     array = values.as_array(evaluator.value(item, beside), item.span)
     if array.is_constant:
@@ -192,8 +192,8 @@ def _select(base: Array, places: Array, shift: Array, span: Span) -> Array:
     if isinstance(cells, ex.Const):
         origins = values.numbers(np.arange(base.lanes) * base.size)
         at = elementwise("+", [elementwise("+", [places, origins], span), shift], span)
-        found = ex.lookup(cells.values, at.expr)
-        return Array(found if base.is_constant else ex.Theta(found), at.lanes, at.shape, base.labels, base.is_truth)
+        selected = ex.lookup(cells.values, at.expr)
+        return Array(selected if base.is_constant else ex.Theta(selected), at.lanes, at.shape, base.labels, base.is_truth)
     at = elementwise("+", [places, shift], span)
     is_it = elementwise("==", [at.reshape((*at.shape, 1)), values.numbers(np.arange(base.size)[None])], span)
     total = values.reduce_last("+", elementwise("if", [is_it, base.reshape((base.size,)), values.number(0)], span))

@@ -65,20 +65,20 @@ class Names:
         return self.bound(name) is not None or self.builder.is_open or name in self.builder.doubtful
 
     def resolve(self, node: tree.Name, beside: Beside | None) -> Value:
-        found = self.bound(node.text)
+        bound = self.bound(node.text)
         state = state_named(node.text)
         if beside is not None and state in beside.domain.positions:
-            if found is not None and node.text != beside.name and _is_rival(*found, beside):
-                hint = f'quote it, "{node.text}", to mean the state; or rename {found[1]}'
-                raise Error(f"{node.text} could mean the state or {found[1]}", node.span, hint)
+            if bound is not None and node.text != beside.name and _is_rival(*bound, beside):
+                hint = f'quote it, "{node.text}", to mean the state; or rename {bound[1]}'
+                raise Error(f"{node.text} could mean the state or {bound[1]}", node.span, hint)
             return Array(values.number(beside.domain.positions[state]).expr, labels=beside.domain)
-        if found is not None:
-            if found[1] == "the const":
+        if bound is not None:
+            if bound[1] == "the const":
                 key = self.scope.prefix + node.text
                 self._read_const(key if key in self.builder.names else node.text, node)
-            elif found[1] == "the value" and not self.lets[node.text].is_certain:
+            elif bound[1] == "the value" and not self.lets[node.text].is_certain:
                 self.readings.append(Reading(node, self.lets[node.text].recalled()))
-            return found[0]
+            return bound[0]
         if node.text in _BUILT_IN:
             return _BUILT_IN[node.text]
         if self.may_exist(node.text):

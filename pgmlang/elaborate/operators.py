@@ -31,13 +31,13 @@ def unary(evaluator: Evaluator, node: tree.Unary) -> Array:
 def chain(evaluator: Evaluator, node: tree.Chain) -> Array | Step:
     if node.ops[0] in ("and", "or"):
         return _logic(evaluator, node)
-    found = [evaluator.value(operand) for operand in node.operands]
-    if isinstance(found[0], Step):
-        if found[0].lag or node.ops != ("-",) or evaluator.integer(node.operands[1], "a lag") != 1:
+    terms = [evaluator.value(operand) for operand in node.operands]
+    if isinstance(terms[0], Step):
+        if terms[0].lag or node.ops != ("-",) or evaluator.integer(node.operands[1], "a lag") != 1:
             hint = "for a longer memory, add a series that copies the last step: before[t] := x[t-1]"
             raise Error("a step is t, t-1 or 1", node.span, hint)
         return Step(1)
-    arrays = [as_numbers(value, operand.span) for value, operand in zip(found, node.operands, strict=True)]
+    arrays = [as_numbers(value, operand.span) for value, operand in zip(terms, node.operands, strict=True)]
     if len(arrays) > _LONG_CHAIN and (set(node.ops) <= {"+", "-"} or set(node.ops) == {"*"}):
         signed = zip(("+", *node.ops), arrays, strict=True)
         arrays = [elementwise("negate", [a], node.span) if op == "-" else a for op, a in signed]
@@ -180,7 +180,7 @@ def choice(
     condition = as_truth(evaluator.value(node.condition), node.condition.span)
     if condition.is_constant and not condition.shape:
         return branch(node.then if values.uniform(condition) else node.otherwise)
-    found = [(branch(part), part.span) for part in (node.then, node.otherwise)]
-    then, otherwise = values.unify([as_array(*part) for part in found], node.span, beside and beside.domain)
+    branches = [(branch(part), part.span) for part in (node.then, node.otherwise)]
+    then, otherwise = values.unify([as_array(*part) for part in branches], node.span, beside and beside.domain)
     chosen = elementwise("if", [condition, then, otherwise], node.span, then.is_truth and otherwise.is_truth)
     return replace(chosen, labels=then.labels)

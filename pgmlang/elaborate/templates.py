@@ -24,11 +24,11 @@ def find(builder: ModelBuilder, call: tree.Call, scope: Scope) -> tree.Template:
         path = " -> ".join([*scope.templates[scope.templates.index(name) :], name])
         raise Error(f"the template {name} uses itself: {path}", call.span, "to repeat a part, use `for`")
     limits.require(len(scope.templates) + 1, limits.TEMPLATE_NESTING, "templates inside one another", call.span)
-    own = builder.names.get(template_key(name))
-    if own is not None and isinstance(own.value, tree.Template):
+    definition = builder.names.get(template_key(name))
+    if definition is not None and isinstance(definition.value, tree.Template):
         if not scope.templates:
             limits.require(_least_uses(builder, name, {}), limits.TEMPLATE_USES, "uses of templates", call.span)
-        return own.value
+        return definition.value
     if name in library_names():
         return from_library(name)
     if builder.is_open or name in builder.doubtful:
@@ -40,10 +40,10 @@ def find(builder: ModelBuilder, call: tree.Call, scope: Scope) -> tree.Template:
 
 def _least_uses(builder: ModelBuilder, name: str, known: dict[str, int]) -> int:
     """Counted before any is made, leaving out those under a `for`."""
-    own = builder.names.get(template_key(name))
-    if name not in known and own is not None and isinstance(own.value, tree.Template):
+    definition = builder.names.get(template_key(name))
+    if name not in known and definition is not None and isinstance(definition.value, tree.Template):
         known[name] = 1
-        inner = [statement.call.name.text for statement in own.value.body if isinstance(statement, tree.Use)]
+        inner = [statement.call.name.text for statement in definition.value.body if isinstance(statement, tree.Use)]
         known[name] += sum(_least_uses(builder, used, known) for used in inner)
     return known.get(name, 1)
 

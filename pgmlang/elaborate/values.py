@@ -238,15 +238,15 @@ def unify(arrays: Sequence[Array], span: Span, wanted: Domain | None = None) -> 
         return arrays
     if not any(array.labels and np.isnan(array.labels.numbers).any() for array in arrays):
         return [as_numbers(array, span) for array in arrays]
-    found: list[State] = []
+    all_states: list[State] = []
     for array in arrays:
         if array.labels is not None or (wanted is not None and not array.is_constant):
-            found += (array.labels or wanted or Domain(())).states
+            all_states += (array.labels or wanted or Domain(())).states
         elif array.is_constant and not (array.values % 1).any():
-            found += np.unique(array.values).astype(int).tolist()
+            all_states += np.unique(array.values).astype(int).tolist()
         else:
             raise Error("this mixes numbers with named states", span, "make every part a number, or a state")
-    domain = Domain(tuple(dict.fromkeys(found)))
+    domain = Domain(tuple(dict.fromkeys(all_states)))
     return [as_positions(array, domain, span) for array in arrays]
 
 
@@ -355,7 +355,7 @@ def _item_count(value: list[Any] | dict[str, Any], known: dict[int, int]) -> int
     """A part that stands twice counts twice, but is walked once."""
     if id(value) not in known:
         items = value.values() if isinstance(value, dict) else value
-        known[id(value)] = len(value) + sum(_item_count(own, known) for own in items if isinstance(own, list | dict))
+        known[id(value)] = len(value) + sum(_item_count(item, known) for item in items if isinstance(item, list | dict))
     return known[id(value)]
 
 

@@ -35,11 +35,11 @@ def of_numbers(declared: Declared, unused: Collection[Span] = ()) -> list[Answer
     return answers
 
 
-def of_query(declared: Declared, inquiry: Query) -> list[Answer]:
+def of_query(declared: Declared, query: Query) -> list[Answer]:
     """Of the numbers that have a bearing on it."""
     if not declared.builder.bases:
         return of_numbers(declared)
-    posterior, plates = inquiry.posterior, inquiry.posterior.base.plates
+    posterior, plates = query.posterior, query.posterior.base.plates
     plate_of = np.repeat(np.arange(len(plates)), [len(plate.scopes) for plate in plates])
     used = [plates[at] for at in np.unique(plate_of[posterior.base.needed(posterior.targets)]).tolist()]
     return of_numbers(declared, {p.span for p in plates} - {p.span for p in (*used, *posterior.network.densities)})

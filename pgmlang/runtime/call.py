@@ -1,18 +1,20 @@
-"""One call of a built-in: reads its arguments, and sends it to the engine."""
+"""One call of a built-in: its arguments, read as its signature says, and what it may run with."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from functools import cached_property
+from math import nan
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 import numpy as np
 
 from pgmlang.elaborate import values
-from pgmlang.elaborate.arguments import refuse_query_parts, require_count, split_options
+from pgmlang.elaborate.arguments import option_name, refuse_query_parts, require_count, split_options
 from pgmlang.elaborate.findings import Conditions, read_conditions
-from pgmlang.elaborate.values import Deferred, Value
+from pgmlang.elaborate.values import UNKNOWN, Deferred
 from pgmlang.elaborate.variables import read_data
 from pgmlang.engines.approximate.driver import Resources
 from pgmlang.errors import Error, did_you_mean, listing
@@ -21,114 +23,143 @@ from pgmlang.ir import evidence as ev
 from pgmlang.ir.answer import Answer, Given
 from pgmlang.ir.arrays import NO_INTS, Ints
 from pgmlang.ir.data import Data
-from pgmlang.ir.model import HorizonTooShort
 from pgmlang.lower.budget import INSISTED_OPERATIONS, Budget
-from pgmlang.lower.conditioning import NoValues, Posterior
+from pgmlang.lower.conditioning import Posterior
 from pgmlang.lower.context import ModelContext
 from pgmlang.lower.network import Network
-from pgmlang.methods import METHODS, Option
+from pgmlang.methods import SEED, Option
 from pgmlang.query import placeholders
-from pgmlang.query.query import Query, Task
-from pgmlang.runtime import bases
 from pgmlang.runtime.declared import Declared
-from pgmlang.runtime.methods import answered
-from pgmlang.runtime.registry import BUILT_INS
+from pgmlang.runtime.signatures import SIGNATURES, ArgumentType, OutputFile, Takes, described
 from pgmlang.runtime.tracing import Tracer
 from pgmlang.syntax import tree
 
-T = TypeVar("T")
 Options = dict[str, tree.Expr]
 
 
-class LabelledQuery(NamedTuple):
-    """An inquiry, and the variables of its value's nested keys."""
-
-    inquiry: Query
-    axes: tuple[str, ...] = ()
-
-
-def ask(node: tree.Call, evaluator: Tracer) -> Answer:
-    return Invocation(node, evaluator).answer()
-
-
 class Invocation:
+    """A call of a built-in. `call[name]` is the value of a parameter or an option."""
+
     def __init__(self, node: tree.Call, evaluator: Tracer) -> None:
         self.node, self.runtime = node, evaluator.runtime
         self.evaluator = evaluator.replacing(steps=self.runtime.state.steps)
-        self.built_in = BUILT_INS[node.name.text]
-        self.seed: tree.Expr | None = None  # given as the call's own option
-        self._rests_on_placeholders = False
+        self.signature = SIGNATURES[node.name.text]
         self._first_reading = len(evaluator.context.readings)
-        self._given: Given | None = None
-        self._standing: Given | None = None
+        self.method = self._method()
+        self.arguments, self.options = self._split()  # as syntax
+        self.nodes = self._by_name() | self.options
+        self._values: dict[str, Any] = {}
+        self.given: Given | None = None  # all the evidence, once it is read
+        self.standing: Given | None = None  # the part of that which `observe` set
 
-    def answer(self) -> Answer:
-        """The built-in's answer, which is no better than its arguments, its evidence and the model."""
-        self.method  # noqa: B018  (checks it)
-        reads, inquiry = self.built_in.reads, None
-        declared, is_vague = self.runtime.state.declared, self.runtime.state.is_vague
-        if reads == "numbers" and not is_vague:
-            declared.require_current_fit()
-        if self.built_in.is_query:
-            inquiry, axes = self.query()
-            answer = answered(self, inquiry)._replace(axes=axes)
-            self.vet(inquiry.posterior)
-        else:
-            given = () if self.built_in.takes_evidence else self.node.given
-            refuse_query_parts(self.node._replace(using=None, given=given))
-            found = self._at_full_length(lambda: self.built_in.run(self))
-            assert found is None or isinstance(found, Answer)
-            answer = found or Answer(None, is_inferred=False)
-        inputs = self.take_arguments()
-        for note in answer.notes:
-            self.remark(note)
-        answer = answer._replace(quality="approximate") if self._rests_on_placeholders else answer
-        if self._standing:
-            answer = answer._replace(given=self._given, standing=self._standing)
-            known = self.runtime.state.evidence_bases
-            inputs += [known[finding.span] for finding in self._standing[0] if finding.span in known]
-        if reads == "numbers":
-            inputs += bases.of_query(declared, inquiry) if inquiry else bases.of_numbers(declared)
-        elif reads == "declarations":
-            inputs += bases.of_declarations(declared)
-        answer = answer.built_on(inputs)._replace(notes=())
-        return answer.without_fit() if reads == "declarations" or (inquiry and inquiry.task is Task.DRAWS) else answer
+    def __getitem__(self, name: str) -> Any:
+        value = self._values[name]
+        if value is UNKNOWN or (isinstance(value, Answer) and value.value is UNKNOWN):
+            raise Deferred
+        return value
 
-    def take_arguments(self) -> list[Answer]:
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self.nodes else default
+
+    def _method(self) -> tuple[str | None, Options]:
+        """The name after `using`, and its options."""
+        using, methods, name = self.node.using, self.signature.methods, self.signature.name
+        if using is None:
+            return None, {}
+        if (method := methods.get(using.name.text)) is None:
+            usual = f"{name} takes {listing(methods) if methods else 'no `using`'}"
+            hint = did_you_mean(using.name.text, methods, usual)
+            raise Error(f"there is no method {using.name.text} here", using.name.span, hint)
+        refuse_query_parts(using)
+        plain, options = split_options(using, method.options)
+        require_count(using, plain, 0, 0, f"{method.name}({', '.join(f'{key} = ...' for key in method.options)})")
+        return method.name, options
+
+    def _split(self) -> tuple[list[tree.Expr], Options]:
+        """The plain arguments, of which there must be the right number, and the options."""
+        signature, node = self.signature, self.node
+        refuse_query_parts(node._replace(using=None, given=() if signature.takes_evidence else node.given))
+        types, options = signature.parameters.values(), list(signature.options)
+        if Takes.CONDITIONS in types:
+            return [], {}
+        for argument in node.arguments:
+            if isinstance(argument, tree.Equation) and (name := option_name(argument)) not in options:
+                if not (signature.takes_const and self.evaluator.names.bound(name)):
+                    self._refuse_method_option(name, argument)
+                options += [name] * signature.takes_const
+        for late in [condition for condition in node.given if isinstance(condition, tree.Equation)]:
+            if (name := late.left.span.brief) in options and not self.evaluator.names.bound(name):
+                raise Error(f"the option {name} comes too late", late.span, "options go before the |")
+        plain, named = split_options(node, options)
+        most = None if Takes.VARIABLES in types else len(types)
+        require_count(node, plain, len(types) - len(signature.optional), most, signature.usage)
+        return plain, named
+
+    def _refuse_method_option(self, name: str, argument: tree.Equation) -> None:
+        takers = [method.name for method in self.signature.methods.values() if name in method.options]
+        for method in [taker for taker in takers if taker in (self.method[0], "iterated")][-1:] or takers[-1:]:
+            hint = f"it is the method's: write {self.signature.name}(...) using {method}({argument.span.brief})"
+            raise Error(f"{self.signature.name} has no option {name}", argument.left.span, hint)
+
+    def _by_name(self) -> Options:
+        names = list(self.signature.parameters)
+        if len(self.arguments) < len(names):
+            names = [name for name in names if name not in self.signature.optional]
+        return dict(zip(names, self.arguments, strict=False))
+
+    def read_arguments(self) -> None:
+        """Evaluate each argument by its declared type. One whose value is unknown does not hold up the rest."""
+        types = {**self.signature.parameters, **self.signature.options}
+        self._values = dict.fromkeys(self.nodes, UNKNOWN)
+        for name, node in self.nodes.items():
+            with suppress(Deferred):
+                self._values[name] = self._read(name, node, types.get(name, Takes.EXPRESSION))
+        with suppress(Deferred):
+            self.settings  # noqa: B018
+
+    def _read(self, name: str, node: tree.Expr, declared: ArgumentType) -> Any:
+        match declared:
+            case Option(words=()):
+                return self._number(node, declared)
+            case Option():
+                return self._word(node, declared.words)
+            case OutputFile():
+                return self._output(node, declared.extensions)
+            case Takes.DATA:
+                return self._data(node)
+            case Takes.TEXT:
+                return self.text(node, name)
+            case Takes.PATH:
+                return self.path(node)
+            case Takes.VALUE:
+                return self.evaluator.value(node)
+            case Takes.ANSWER:
+                return self.evaluator.answer(node)
+        return node
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """The values of the options given to the method, less its seed."""
+        name, nodes = self.method
+        options = self.signature.methods[name].options if name else {}
+        settings = {key: self._read(key, node, options[key]) for key, node in nodes.items()}
+        return {key: value for key, value in settings.items() if key != "seed"}
+
+    def take_readings(self) -> list[Answer]:
         """The answers that the arguments have drawn on since this was last asked."""
         readings = self.evaluator.context.readings
         taken, readings[self._first_reading :] = readings[self._first_reading :], []
         return [reading.answer for reading in taken]
 
-    def vet(self, posterior: Posterior, evidence: ev.Evidence | None = None) -> None:
-        """An answer that passes through placeholders is refused, or is approximate."""
-        if posterior.network.placeholders and not self.runtime.is_check:
-            evidence = (self._given[0] if self._given else ()) if evidence is None else evidence
-            if note := placeholders.vet(posterior, evidence, self.method[0], self.resources(is_own=True), self.budget):
-                self._rests_on_placeholders = True
-                self.remark(note)
-
-    def _at_full_length(self, read: Callable[[], T]) -> T:
-        """A time model is as long as the latest step named, which shows only as the call is read."""
-        while True:
-            try:
-                return read()
-            except HorizonTooShort as longer:
-                self.evaluator = self.evaluator.replacing(steps=longer.steps)
-
-    def query(self) -> LabelledQuery:
-        """It is checked as far as it can be without running."""
-        state = self.runtime.state
-        try:
-            found = self._at_full_length(lambda: self.built_in.run(self))
-            query = LabelledQuery(found) if isinstance(found, Query) else found
-            assert isinstance(query, LabelledQuery)
-            query.inquiry.posterior.base  # noqa: B018
-        except NoValues:
-            if state.is_vague or state.declared.builder.is_partial:
-                raise Deferred from None
-            raise
-        return query
+    def vetted(self, answer: Answer, posterior: Posterior, evidence: ev.Evidence | None = None) -> Answer:
+        """The answer, made approximate or refused if it passes through rows that a fit had no data for."""
+        if not posterior.network.placeholders:
+            return answer
+        evidence = (self.given[0] if self.given else ()) if evidence is None else evidence
+        note = placeholders.vet(posterior, evidence, self.method[0], self.resources(is_seeded=True), self.budget)
+        if not note or note in answer.notes:
+            return answer
+        return answer._replace(quality="approximate", notes=(note, *answer.notes))
 
     @property
     def steps(self) -> int:
@@ -143,45 +174,6 @@ class Invocation:
     def remark(self, text: str) -> None:
         self.runtime.remark(text, self.node.span)
 
-    @cached_property
-    def method(self) -> tuple[str | None, Options]:
-        method, methods = self.node.using, self.built_in.methods
-        if method is None:
-            return None, {}
-        if method.name.text not in methods:
-            usual = (
-                f"{self.node.name.text} takes {listing(methods)}"
-                if methods
-                else f"{self.node.name.text} takes no `using`"
-            )
-            raise Error(
-                f"there is no method {method.name.text} here",
-                method.name.span,
-                did_you_mean(method.name.text, methods, usual),
-            )
-        refuse_query_parts(method)
-        plain, options = split_options(method, methods[method.name.text])
-        require_count(
-            method,
-            plain,
-            0,
-            0,
-            f"{method.name.text}({', '.join(f'{name} = ...' for name in methods[method.name.text])})",
-        )
-        return method.name.text, options
-
-    def settings(self, topic: str) -> dict[str, Any]:
-        """The values of the options given to the method, less its seed."""
-        name, nodes = self.method
-        options = METHODS[topic][name].options if name else {}
-        return {key: self.option(node, options[key]) for key, node in nodes.items() if key != "seed"}
-
-    def option(self, node: tree.Expr, option: Option) -> Any:
-        if option.words:
-            return self.word(node, option.words)
-        number = self.number(node, option.what, option.low, option.high, option.is_whole)
-        return int(number) if option.is_whole else number
-
     def context(self, declared: Declared | None = None) -> ModelContext:
         """For running the model over data."""
         declared, engine = declared or self.runtime.state.declared, self.runtime.engine
@@ -192,20 +184,6 @@ class Invocation:
     def budget(self) -> Budget:
         budget = self.runtime.engine.budget
         return budget._replace(operations=INSISTED_OPERATIONS) if self.method[0] == "exact" else budget
-
-    def arguments(self, least: int, most: int | None, options: Sequence[str] = ()) -> tuple[list[tree.Expr], Options]:
-        for argument in self.node.arguments:
-            if isinstance(argument, tree.Equation) and (name := argument.left.span.brief) not in options:
-                takers = [method for method, own in self.built_in.methods.items() if name in own]
-                for method in [own for own in takers if own in (self.method[0], "iterated")][-1:] or takers[-1:]:
-                    hint = f"it is the method's: write {self.node.name.text}(...) using {method}({argument.span.brief})"
-                    raise Error(f"{self.node.name.text} has no option {name}", argument.left.span, hint)
-        for late in [own for own in self.node.given if isinstance(own, tree.Equation)]:
-            if (name := late.left.span.brief) in options and not self.evaluator.names.bound(name):
-                raise Error(f"the option {name} comes too late", late.span, "options go before the |")
-        plain, named = split_options(self.node, options)
-        require_count(self.node, plain, least, most, self.built_in.usage)
-        return plain, named
 
     def read(self, nodes: Sequence[tree.Argument]) -> Conditions:
         """Findings and bare variables, by the network's ids."""
@@ -219,8 +197,8 @@ class Invocation:
         """The standing evidence as the nodes update it, and the variables that stand bare among them."""
         evidence, bare = self.read(nodes)
         joined = ev.updated(self._dense(self.runtime.state.evidence), evidence)
-        self._given = (joined, self.network.variables)
-        self._standing = (joined[: len(joined) - len(evidence)], self.network.variables)
+        self.given = (joined, self.network.variables)
+        self.standing = (joined[: len(joined) - len(evidence)], self.network.variables)
         return Conditions(joined, self.discrete(self.distinct(bare)))
 
     def evidence(self, nodes: Sequence[tree.Argument] | None = None) -> ev.Evidence:
@@ -239,7 +217,7 @@ class Invocation:
         self, nodes: Sequence[tree.Argument], evidence: ev.Evidence, bare: Ints = NO_INTS, reals: bool = False
     ) -> Ints:
         """The variables named, where `all` is every one that the conditions do not fix; with `reals`, real ones too."""
-        found, variables = [NO_INTS], self.network.variables
+        parts, variables = [NO_INTS], self.network.variables
         for node in nodes:
             if isinstance(node, tree.All):
                 if self.runtime.state.declared.builder.is_partial:
@@ -247,10 +225,10 @@ class Invocation:
                 is_left = np.ones(len(variables.cards), bool)
                 is_left[ev.assigned(evidence)] = is_left[bare] = False
                 left = variables.declared[is_left[variables.declared]]
-                found.append(variables.heads(left) if reals else left[variables.dims[left] == 0])
+                parts.append(variables.heads(left) if reals else left[variables.dims[left] == 0])
             else:
-                found.append(self.network.dense(self.evaluator.ids(self.evaluator.variables([node]))[0]))
-        return np.concatenate(found) if reals else self.discrete(np.concatenate(found))
+                parts.append(self.network.dense(self.evaluator.ids(self.evaluator.variables([node]))[0]))
+        return np.concatenate(parts) if reals else self.discrete(np.concatenate(parts))
 
     def discrete(self, ids: Ints) -> Ints:
         variables = self.network.variables
@@ -266,11 +244,8 @@ class Invocation:
             return variables
         return variables[np.sort(np.unique(variables, return_index=True)[1])]
 
-    def data(self, node: tree.Expr, found: Value = None) -> Data:
-        """`found` is the node's value, if that is known. A check stops here."""
-        data = found if isinstance(found, Data) else read_data(self.evaluator, node)
-        if self.runtime.is_check:
-            raise Deferred
+    def _data(self, node: tree.Expr) -> Data:
+        data = read_data(self.evaluator, node)
         builder = self.runtime.state.declared.builder
         if builder.has_time and data.by is None:
             for name in [
@@ -287,62 +262,58 @@ class Invocation:
         ):
             raise Error(f"{what} must be a string", node.span, f'put it in double quotes: "{node.text}"')
         if isinstance(node, tree.Name) and isinstance(self.evaluator.value(node), Data):
-            raise Error(f"{what} must be a string, not data", node.span, f"it is written {self.built_in.usage}")
-        found = self.evaluator.constant(node, what)
-        if found.shape or found.is_truth or (found.labels is None and values.uniform(found) % 1):
-            raise Error(f"{what} must be a string, not {values.describe(found)}", node.span, "put it in double quotes")
-        return str(values.to_python(found))
+            raise Error(f"{what} must be a string, not data", node.span, f"it is written {self.signature.usage}")
+        array = self.evaluator.constant(node, what)
+        if array.shape or array.is_truth or (array.labels is None and values.uniform(array) % 1):
+            raise Error(f"{what} must be a string, not {values.describe(array)}", node.span, "put it in double quotes")
+        return str(values.to_python(array))
 
     def path(self, node: tree.Expr) -> Path:
         return node.span.source.folder / expand_home(self.text(node, "a path"))
 
-    def word(self, node: tree.Expr | None, choices: Collection[str]) -> str | None:
+    def _output(self, node: tree.Expr, extensions: Collection[str]) -> Path:
+        name, first = self.signature.name, self.arguments[0]
+        if isinstance(first, tree.String) and not isinstance(node, tree.String):
+            raise Error("the file's name comes second", first.span, f"{name}({node.span.brief}, {first.span.brief})")
+        path = self.path(node)
+        if path.suffix.lower() not in extensions:
+            hint = f"the name must end in {listing(extensions).replace(' and ', ' or ')}"
+            raise Error(f"{name} cannot write {path.name}", node.span, hint)
+        return path
+
+    def _word(self, node: tree.Expr, choices: Collection[str]) -> str:
         """A word given to an option, which is never looked up as a name."""
-        if node is None:
-            return None
         word = node.text if isinstance(node, tree.Name | tree.String) else node.span.brief
         if word not in choices:
-            raise Error(
-                f"{word} is not a choice here", node.span, did_you_mean(word, choices, f"they are {listing(choices)}")
-            )
+            hint = did_you_mean(word, choices, f"they are {listing(choices)}")
+            raise Error(f"{word} is not a choice here", node.span, hint)
         return word
 
-    def flag(self, node: tree.Expr | None, default: bool) -> bool:
-        return default if node is None else bool(self.number(node, "this option", 0, 1, is_whole=True))
+    def _number(self, node: tree.Expr, option: Option) -> float:
+        array = values.as_numbers(self.evaluator.constant(node, option.what), node.span)
+        number = nan if array.shape else float(values.uniform(array))
+        if not option.low <= number <= option.high or (option.is_whole and number % 1):
+            raise Error(f"{option.what} cannot be {node.span.brief}", node.span, f"write {described(option)}")
+        return int(number) if option.is_whole else number
 
-    def number(self, node: tree.Expr, what: str, low: float, high: float = 1e18, is_whole: bool = False) -> float:
-        found = values.as_numbers(self.evaluator.constant(node, what), node.span)
-        if found.shape or not low <= (number := float(values.uniform(found))) <= high or (is_whole and number % 1):
-            wanted = (
-                "true or false"
-                if (low, high, is_whole) == (0, 1, True)
-                else f"a {'whole ' * is_whole}number from {low:g}"
-            )
-            raise Error(
-                f"{what} cannot be {node.span.brief}",
-                node.span,
-                f"write {wanted}{f' to {high:g}' * (high < 1e18 and (high > 1 or not is_whole))}",
-            )
-        return number
+    def _seed(self) -> int | None:
+        node = self.method[1].get("seed")
+        seed: int | None = self.get("seed") if node is None else self._read("seed", node, SEED)
+        return seed
 
-    def count(self, node: tree.Expr, what: str, low: int) -> int:
-        return int(self.number(node, what, low, is_whole=True))
-
-    def random(self, options: Options) -> np.random.Generator:
-        """A stream from the call's own seed, or else the next from the session's."""
-        if (node := {**options, **self.method[1]}.get("seed")) is not None:
-            return np.random.default_rng([self.count(node, "a seed", 0), 0])
+    def random(self) -> np.random.Generator:
+        """A stream from the call's seed, or else the next from the session's."""
+        if (seed := self._seed()) is not None:
+            return np.random.default_rng([seed, 0])
         state = self.runtime.state
         self.runtime.state = state._replace(random_calls=state.random_calls + 1)
         return np.random.default_rng([self.runtime.engine.seed, state.random_calls])
 
     def fixed_seed(self) -> int:
-        """The call's own or else the session's, whatever has been drawn before."""
-        node = self.method[1].get("seed", self.seed)
-        return self.runtime.engine.seed if node is None else self.count(node, "a seed", 0)
+        """The call's seed or else the session's, whatever has been drawn before."""
+        return self.runtime.engine.seed if (seed := self._seed()) is None else seed
 
-    def resources(self, is_own: bool = False) -> Resources:
-        """For an iterative method. One that `is_own` leaves the session's stream alone."""
-        given = {"seed": self.seed} if self.seed else {}
-        random = np.random.default_rng([self.fixed_seed(), 0, 1]) if is_own else self.random(given).spawn(1)[0]
+    def resources(self, is_seeded: bool = False) -> Resources:
+        """What an iterative method runs with. If `is_seeded`, it has the fixed seed and not the session's stream."""
+        random = np.random.default_rng([self.fixed_seed(), 0, 1]) if is_seeded else self.random().spawn(1)[0]
         return Resources(random, self.runtime.engine.planner, self.budget.memory_bytes, self.runtime.progress)

@@ -25,7 +25,7 @@ from pgmlang.passes.complete import all_plates, current_tables, learned_params
 from pgmlang.passes.unroll import Steps, Unrolling
 from pgmlang.runtime.marks import mark_on
 from pgmlang.runtime.program import ProgramStep
-from pgmlang.runtime.registry import BUILT_INS
+from pgmlang.runtime.signatures import SIGNATURES
 from pgmlang.runtime.staleness import change_since_fit
 from pgmlang.syntax import tree
 
@@ -244,7 +244,7 @@ def _declare(
     statement, _, imported = entry.step
     assert not isinstance(statement, tree.Command)
     builder.turn, builder.statement = entry.turn, statement
-    context, first = Context(builder, entry.lets, BUILT_INS, []), len(builder.plates)
+    context, first = Context(builder, entry.lets, SIGNATURES, []), len(builder.plates)
     declarer = Declarer(context, consts, remark)
     declarer.include(imported.model, statement.span) if imported else declarer.declare(statement)
     inputs = [reading.answer for reading in context.readings]

@@ -1,44 +1,127 @@
-"""The one list of built-in calls, which feeds evaluation, hints and the manual's test."""
+"""The code of the built-ins, and how a call of one is answered.
+
+A built-in may have two functions. `prepare` makes its problem from the arguments and the model, and refuses what
+does not fit them. `run` does the work.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Literal, NamedTuple, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
-if TYPE_CHECKING:
-    from pgmlang.ir.answer import Answer
-    from pgmlang.query.query import Query
-    from pgmlang.runtime.call import Invocation, LabelledQuery
+from pgmlang.ir.answer import Answer
+from pgmlang.ir.model import HorizonTooShort
+from pgmlang.query.query import Query, Task
+from pgmlang.runtime import bases
+from pgmlang.runtime.call import Invocation
+from pgmlang.runtime.methods import answered
+from pgmlang.runtime.signatures import SIGNATURES, ArgumentType, Signature
+from pgmlang.runtime.tracing import Tracer
+from pgmlang.syntax import tree
 
-Function = TypeVar("Function", bound="Callable[[Invocation], Query | Query | Answer | None]")
-Reads = Literal["nothing", "declarations", "numbers"]
+T = TypeVar("T")
+Run = TypeVar("Run", bound=Callable[..., Answer | None])
+
+
+class LabelledQuery(NamedTuple):
+    """A query, and the variables of its value's nested keys."""
+
+    query: Query
+    axes: tuple[str, ...] = ()
 
 
 class BuiltIn(NamedTuple):
-    """A query gives an inquiry, which may be answered or explained. A command acts at once, and gives any answer."""
-
-    usage: str
-    run: Callable[[Invocation], Query | LabelledQuery | Answer | None]
-    is_query: bool
-    methods: Mapping[str, Sequence[str]]  # what may follow `using`, each with its options
-    takes_evidence: bool
-    reads: Reads  # what of the model its answer rests on: the written numbers, or the fitted ones too
+    prepare: Callable[[Invocation], Any] | None
+    run: Callable[..., Answer | None]  # takes the call, and the problem if there is a `prepare`
 
 
 BUILT_INS: dict[str, BuiltIn] = {}
+MakeQuery = Callable[[Invocation], Query | LabelledQuery]
 
 
 def built_in(
     usage: str,
-    is_query: bool = True,
-    methods: Mapping[str, Sequence[str]] | None = None,
-    takes_evidence: bool = False,
-    reads: Reads = "nothing",
-) -> Callable[[Function], Function]:
-    def register(function: Function) -> Function:
-        BUILT_INS[usage.partition("(")[0]] = BuiltIn(
-            usage, function, is_query, methods or {}, is_query or takes_evidence, "numbers" if is_query else reads
-        )
-        return function
+    summary: str,
+    parameters: Mapping[str, ArgumentType],
+    prepare: Callable[[Invocation], Any] | None = None,
+    **fields: Any,
+) -> Callable[[Run], Run]:
+    """Register a built-in's `run`. The `fields` are the rest of its `Signature`."""
+    signature = Signature(usage, summary, parameters, **fields)
+
+    def register(run: Run) -> Run:
+        SIGNATURES[signature.name], BUILT_INS[signature.name] = signature, BuiltIn(prepare, run)
+        return run
 
     return register
+
+
+def built_in_query(
+    usage: str, summary: str, parameters: Mapping[str, ArgumentType], topic: str, **fields: Any
+) -> Callable[[MakeQuery], MakeQuery]:
+    """Register a function that makes a query, which a method of the topic then answers."""
+    fields |= {"topics": (topic,), "takes_evidence": True, "gives": "query", "reads": "numbers"}
+
+    def register(make: MakeQuery) -> MakeQuery:
+        def prepare(call: Invocation) -> LabelledQuery:
+            made = make(call)
+            labelled = LabelledQuery(made) if isinstance(made, Query) else made
+            labelled.query.posterior.base  # noqa: B018  (refuses a model that lacks numbers)
+            return labelled
+
+        built_in(usage, summary, parameters, prepare, **fields)(_answer_query)
+        return make
+
+    return register
+
+
+def _answer_query(call: Invocation, labelled: LabelledQuery) -> Answer:
+    return call.vetted(answered(call, labelled.query)._replace(axes=labelled.axes), labelled.query.posterior)
+
+
+def prepared(call: Invocation) -> Any:
+    """The call's problem, from arguments that fit its signature."""
+    return _at_full_length(call, lambda: _prepare(call))
+
+
+def _prepare(call: Invocation) -> Any:
+    call.read_arguments()
+    prepare = BUILT_INS[call.signature.name].prepare
+    return prepare(call) if prepare else None
+
+
+def _at_full_length(call: Invocation, action: Callable[[], T]) -> T:
+    """A time model is as long as the latest step named, which shows only as the call is read."""
+    while True:
+        try:
+            return action()
+        except HorizonTooShort as longer:
+            call.evaluator = call.evaluator.replacing(steps=longer.steps)
+
+
+def answer_call(node: tree.Call, evaluator: Tracer) -> Answer:
+    """The built-in's answer, which is no better than its arguments, its evidence and the model."""
+    call, (prepare, run) = Invocation(node, evaluator), BUILT_INS[node.name.text]
+    reads, declared = call.signature.reads, call.runtime.state.declared
+    if reads == "numbers":
+        declared.require_current_fit()
+
+    def solve() -> tuple[Any, Answer | None]:
+        problem = _prepare(call)
+        return problem, run(call, problem) if prepare else run(call)
+
+    problem, answer = _at_full_length(call, solve)
+    query = problem.query if call.signature.gives == "query" else None
+    answer, inputs = answer or Answer(None, is_inferred=False), call.take_readings()
+    for note in answer.notes:
+        call.remark(note)
+    if call.standing:
+        answer = answer._replace(given=call.given, standing=call.standing)
+        known = call.runtime.state.evidence_bases
+        inputs += [known[finding.span] for finding in call.standing[0] if finding.span in known]
+    if reads == "numbers":
+        inputs += bases.of_query(declared, query) if query else bases.of_numbers(declared)
+    elif reads == "declarations":
+        inputs += bases.of_declarations(declared)
+    answer = answer.built_on(inputs)._replace(notes=())
+    return answer.without_fit() if reads == "declarations" or (query and query.task is Task.DRAWS) else answer

@@ -25,7 +25,7 @@ from pgmlang.syntax import tree
 
 
 class State(NamedTuple):
-    """Never edited: a statement that ends well gives the next one."""
+    """A session's model, values and evidence. It is never edited: a statement that ends well gives the next one."""
 
     declared: Declared
     lets: Mapping[str, Answer]
@@ -35,8 +35,6 @@ class State(NamedTuple):
     steps: int = 1  # the latest that the evidence names
     data_files: frozenset[str] = frozenset()
     texts: Mapping[str, tree.Let] = {}  # the `let` statements that still hold, in order
-    is_vague: bool = False  # a check does not know all the evidence, or what has been fitted
-    is_unknowable: bool = False  # nor even the variables' states
     turn: int = 0
     random_calls: int = 0
 
@@ -58,13 +56,13 @@ class Draw(NamedTuple):
 
 @dataclass
 class Runtime:
-    """One statement's run or, if `is_check`, its rehearsal without the numbers."""
+    """What one statement runs with. `read_model` gives the model in another file."""
 
     state: State
     engine: Settings
     remark: Callable[[str, Span], None]
     progress: Callable[[str], None]
-    is_check: bool
+    read_model: Callable[[Path, Span], Declared]
     draw: Draw | None = None
 
     def rest_on(self, basis: Answer, findings: Iterable[ev.Finding]) -> None:

@@ -14,13 +14,13 @@ from pgmlang.elaborate.evaluator import Context, Evaluator
 from pgmlang.elaborate.expressions import ExpressionEvaluator
 from pgmlang.elaborate.names import Beside, Reading
 from pgmlang.elaborate.scope import TOP, Scope
-from pgmlang.elaborate.values import Deferred, Split, Value
+from pgmlang.elaborate.values import Split, Value
 from pgmlang.errors import Error
 from pgmlang.ir.answer import Answer, collected, computed
 from pgmlang.ir.arrays import Floats
 from pgmlang.passes.complete import present_theta
 from pgmlang.runtime import bases
-from pgmlang.runtime.registry import BUILT_INS
+from pgmlang.runtime.signatures import SIGNATURES
 from pgmlang.runtime.state import Runtime, State
 from pgmlang.syntax import tree
 
@@ -61,13 +61,11 @@ class Tracer(ExpressionEvaluator):
             return cast(Value, readings[-1].answer.value)
 
         def theta() -> Floats:
-            if runtime.state.is_vague:
-                raise Deferred
             declared = runtime.state.declared
             readings.extend(Reading(None, basis) for basis in bases.of_params(declared))
             return present_theta(declared.model, declared.learned)
 
-        context = Context(state.declared.builder, state.lets, BUILT_INS, readings, call, state.steps, theta)
+        context = Context(state.declared.builder, state.lets, SIGNATURES, readings, call, state.steps, theta)
         return Tracer(context, scope, runtime, ask, {})
 
     def within(self, scope: Scope) -> Tracer:
@@ -103,7 +101,7 @@ class Tracer(ExpressionEvaluator):
         return cast(Value, answer.value)
 
     def _entering(self, node: tree.Comprehension) -> Tracer:
-        if self.scope.lanes > 1 and not tree.names_in(node).isdisjoint(BUILT_INS):
+        if self.scope.lanes > 1 and not tree.names_in(node).isdisjoint(SIGNATURES):
             raise Split(np.arange(self.scope.lanes))  # now, so that no query runs twice
         loops = dict(self.loops)
         for clause in node.clauses:

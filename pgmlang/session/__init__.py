@@ -5,17 +5,15 @@ from pgmlang.execution.jit import expect_short_life
 from pgmlang.formats.files import read_source
 from pgmlang.ir.domain import RESERVED as KEYWORDS
 from pgmlang.lower.budget import parse_bytes
+from pgmlang.session.help import USAGES, help_on, methods_of, options_of, template_texts
 from pgmlang.session.python_values import setting_value
 from pgmlang.session.result import Result
 from pgmlang.session.session import Session, UnknownConst, convert, load
-from pgmlang.session.summaries import METHODS, SUMMARIES, USAGES, template_texts
 from pgmlang.syntax.formatting import formatted
 from pgmlang.syntax.parser import is_unfinished
 
 __all__ = [
     "KEYWORDS",
-    "METHODS",
-    "SUMMARIES",
     "USAGES",
     "Result",
     "Session",
@@ -23,8 +21,11 @@ __all__ = [
     "convert",
     "expect_short_life",
     "formatted",
+    "help_on",
     "is_unfinished",
     "load",
+    "methods_of",
+    "options_of",
     "parse_bytes",
     "read_source",
     "setting_value",

@@ -3,32 +3,32 @@
 import json
 from time import perf_counter
 
-from pgmlang.calls import (
-    bayesian,  # noqa: F401
-    diagnosing,  # noqa: F401
-    drawing,  # noqa: F401
-    files,  # noqa: F401
-    graphs,  # noqa: F401
-    learning,  # noqa: F401
-    observing,  # noqa: F401
-    predicting,  # noqa: F401
-    queries,  # noqa: F401
-    structure,  # noqa: F401
-    uncertainty,  # noqa: F401
-    variational,  # noqa: F401
+from pgmlang.calls import (  # noqa: F401  (each registers its built-ins)
+    bayesian,
+    diagnosing,
+    drawing,
+    explaining,
+    files,
+    graphs,
+    learning,
+    observing,
+    predicting,
+    queries,
+    structure,
+    uncertainty,
+    variational,
 )
 from pgmlang.elaborate import values
-from pgmlang.elaborate.evaluator import Evaluator
 from pgmlang.elaborate.expressions import ExpressionEvaluator
-from pgmlang.elaborate.values import UNKNOWN, Array, Deferred, Value
+from pgmlang.elaborate.values import UNKNOWN, Array, Value
 from pgmlang.errors import Error, listing
 from pgmlang.ir import evidence as ev
 from pgmlang.ir.answer import Answer
 from pgmlang.ir.data import Data
 from pgmlang.query.conflict import spelt
-from pgmlang.runtime.call import ask
 from pgmlang.runtime.marks import mark_on
-from pgmlang.runtime.registry import BUILT_INS
+from pgmlang.runtime.registry import answer_call
+from pgmlang.runtime.signatures import SIGNATURES
 from pgmlang.runtime.state import Runtime
 from pgmlang.runtime.tracing import LetSource, Tracer
 from pgmlang.session.fitted import restore
@@ -39,26 +39,30 @@ _FINDINGS_SHOWN = 6
 
 
 def run_command(statement: tree.Command, runtime: Runtime) -> Result | None:
-    state = runtime.state
     compared: list[tuple[tree.Expr, Value]] = []
-    evaluator = Tracer.of(runtime, ask).replacing(compared=compared)
+    evaluator, start = Tracer.of(runtime, answer_call).replacing(compared=compared), perf_counter()
+    answer = evaluate_command(statement, evaluator)
+    if answer and isinstance(statement, tree.Assert) and not answer.value.values.all():
+        raise _false_assertion(statement.condition, compared)
+    return _result(statement, answer, perf_counter() - start) if answer and isinstance(statement, tree.Show) else None
+
+
+def evaluate_command(statement: tree.Command, evaluator: Tracer) -> Answer | None:
+    """Apply the statement to the evaluator's runtime, and give what it shows or asserts."""
+    runtime, state = evaluator.runtime, evaluator.runtime.state
     match statement:
         case tree.Let():
             _let(statement, evaluator, runtime)
         case tree.Assert():
-            _assert(statement, evaluator, compared, runtime.is_check)
+            return _asserted(statement.condition, evaluator)
         case tree.Fitted():
-            try:
-                runtime.state = state._replace(
-                    declared=restore(statement, ExpressionEvaluator(evaluator.context), state.declared)
-                )
-            except Deferred:
-                runtime.state = state._replace(is_vague=True)
+            declared = restore(statement, ExpressionEvaluator(evaluator.context), state.declared)
+            runtime.state = state._replace(declared=declared)
         case tree.Show():
-            result = _show(statement, evaluator, runtime)
+            answer = _shown(statement.value, evaluator)
             for mark in mark_on(statement):  # a saved `observe`
                 runtime.rest_on(mark, [one for one in runtime.state.evidence if one not in state.evidence])
-            return result
+            return answer
     return None
 
 
@@ -82,23 +86,20 @@ def _let(statement: tree.Let, evaluator: Tracer, runtime: Runtime) -> None:
         runtime.state = runtime.state._replace(lets={**runtime.state.lets, name: kept}, texts=texts)
 
 
-def _assert(
-    statement: tree.Assert, evaluator: Evaluator, compared: list[tuple[tree.Expr, Value]], is_check: bool
-) -> None:
-    node = statement.condition
-    try:
-        condition = values.as_truth(evaluator.value(node), node.span)
-    except Deferred:
-        return
+def _asserted(node: tree.Expr, evaluator: Tracer) -> Answer:
+    condition = values.as_truth(evaluator.value(node), node.span)
     if not condition.is_constant:
         hint = f"to assert that it is certain, write: assert P({node.span.brief}) > 0.999999"
         raise Error("an assertion cannot depend on a variable", node.span, hint)
-    if not is_check and not condition.values.all():
-        sides = [(side, value) for side, value in compared[-4:] if values.is_plain(value)]
-        shown = [f"{side.span.brief} is {_brief(value)}" for side, value in sides if not isinstance(side, tree.Number)]
-        is_equality = isinstance(node, tree.Comparison) and node.op == "=="
-        hint = "to allow a margin, write abs(a - b) < 1e-6" if is_equality else "mend the model, or the claim"
-        raise Error(f"the assertion is false{': ' if shown else ''}{listing(shown)}", node.span, hint)
+    return Answer(condition)
+
+
+def _false_assertion(node: tree.Expr, compared: list[tuple[tree.Expr, Value]]) -> Error:
+    sides = [(side, value) for side, value in compared[-4:] if values.is_plain(value)]
+    shown = [f"{side.span.brief} is {_brief(value)}" for side, value in sides if not isinstance(side, tree.Number)]
+    is_equality = isinstance(node, tree.Comparison) and node.op == "=="
+    hint = "to allow a margin, write abs(a - b) < 1e-6" if is_equality else "mend the model, or the claim"
+    return Error(f"the assertion is false{': ' if shown else ''}{listing(shown)}", node.span, hint)
 
 
 def _brief(value: Value) -> str:
@@ -110,26 +111,31 @@ def _brief(value: Value) -> str:
     return text if len(text) <= 200 else text[:197] + "..."
 
 
-def _show(statement: tree.Show, evaluator: Tracer, runtime: Runtime) -> Result | None:
-    start, node = perf_counter(), statement.value
+def _built_in_called(node: tree.Expr) -> str | None:
+    return node.name.text if isinstance(node, tree.Call) and node.name.text in SIGNATURES else None
+
+
+def _shown(node: tree.Expr, evaluator: Tracer) -> Answer | None:
     answer = evaluator.answer(node)
     value = answer.value
-    query = node.name.text if isinstance(node, tree.Call) and node.name.text in BUILT_INS else None
     if value is UNKNOWN or (value is None and isinstance(node, tree.Call | tree.Comprehension)):
         return None
-    if query is None and not values.is_plain(value):
+    if not _built_in_called(node) and not values.is_plain(value):
         is_condition = isinstance(value, Array) and (value.is_truth or value.is_variables)
         hint = f"ask about it, as in {'P' if is_condition else 'expect'}({node.span.brief})"
         hint = "an edge points the other way: A -> B" if "<-" in node.span.text else hint
         raise Error(f"{node.span.brief} is {values.describe(value)}, which has no one value", node.span, hint)
-    if runtime.is_check:
-        return None
+    return answer
+
+
+def _result(statement: tree.Show, answer: Answer, seconds: float) -> Result:
+    value, query = answer.value, _built_in_called(statement.value)
     plain = value if query and not isinstance(value, Data | list) else values.to_python(value)
     return Result(
         plain,
         statement.span.text,
         statement.span.line,
-        perf_counter() - start,
+        seconds,
         answer.method,
         answer.quality,
         values.to_python(answer.std_error),  # a copy, as the session may hold it too

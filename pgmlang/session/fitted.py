@@ -58,8 +58,8 @@ def _numbers(statement: tree.Fitted, evaluator: Evaluator, declared: Declared) -
     assert not isinstance(target, tree.EdgesDecl)
     call = target.name.text if isinstance(target, tree.Call) else None
     if call is None and (param := params.param_named(evaluator, target)):
-        own = LearnedParam(params.read_values(evaluator, param, statement.value), None, param.span)
-        return learned._replace(params={**learned.params, param.name: own})
+        restored = LearnedParam(params.read_values(evaluator, param, statement.value), None, param.span)
+        return learned._replace(params={**learned.params, param.name: restored})
     if not isinstance(target, tree.Call) or call not in ("P", "posterior", "unseen") or not target.arguments:
         raise Error("this is not something that a fit finds", target.span, _USAGE)
     if call == "posterior" and params.param_named(evaluator, target.arguments[0]):
@@ -111,10 +111,10 @@ def _param_posterior(evaluator: Evaluator, declared: Declared, target: tree.Call
         raise Error("a posterior follows its params' fitted values", target.span, _USAGE)
     if len(named) == 1 and named[0].kind in ("unit", "simplex"):
         pair = [Beside("the pair (a, b)", Domain(("a", "b")), True)] * (named[0].kind == "unit")
-        own = known[named[0].name]._replace(
+        restored = known[named[0].name]._replace(
             posterior=params.read_posterior(evaluator, node, params.param_axes(named[0]) + pair)
         )
-        return learned._replace(params={**learned.params, named[0].name: own})
+        return learned._replace(params={**learned.params, named[0].name: restored})
     size, matrix = sum(known[param.name].values.size for param in named), evaluator.constant(node, "a covariance")
     covariance = values.as_numbers(matrix, node.span).values[0]
     try:

@@ -8,12 +8,11 @@ from typing import Any
 from pgmlang.calls.saving import spelt_name
 from pgmlang.errors import Error
 from pgmlang.ir.model import Model
+from pgmlang.structure.nodes import arcs_of, links_of
 
 
 def to_networkx(model: Model) -> Any:
     import networkx as nx
-
-    from pgmlang.structure.nodes import arcs_of, links_of
 
     variables, arcs, links = model.variables, arcs_of(model), links_of(model)
     graph = nx.Graph() if links and not arcs else nx.DiGraph()
@@ -35,13 +34,13 @@ def declarations(graph: Any, declared: Any) -> str:
     if not hasattr(graph, "is_directed"):
         raise Error(f"cannot use a {type(graph).__name__} as a graph", None, "pass a networkx Graph or DiGraph")
     lines = []
-    for node, own in graph.nodes(data=True):
-        states = own.get("states", (0, 1))
+    for node, attributes in graph.nodes(data=True):
+        states = attributes.get("states", (0, 1))
         if not isinstance(states, list | tuple | range | None):
             raise Error(f"the states of {node} cannot be {states!r}", None, "give a list, or None for a real variable")
         words = [json.dumps(str(state).lower() if isinstance(state, bool) else str(state)) for state in states or ()]
         domain = "real" if states is None else "{" + ", ".join(words) + "}"
-        lines += [f"{'latent' if own.get('latent') else 'var'} {spelt_name(str(node))} : {domain}"] * (
+        lines += [f"{'latent' if attributes.get('latent') else 'var'} {spelt_name(str(node))} : {domain}"] * (
             str(node) not in declared
         )
     for tail, head, is_directed in graph.edges(data="directed", default=graph.is_directed()):

@@ -9,7 +9,8 @@ import numpy as np
 
 from pgmlang.elaborate import values
 from pgmlang.elaborate.builder import ModelBuilder
-from pgmlang.elaborate.evaluator import Context, Evaluator
+from pgmlang.elaborate.evaluator import Context
+from pgmlang.elaborate.expressions import ExpressionEvaluator
 from pgmlang.elaborate.values import Array, Value
 from pgmlang.errors import Error, Source, Span
 from pgmlang.execution.forking import require_polars
@@ -46,7 +47,7 @@ def setting_value(text: str) -> Value:
         if errors:
             raise errors[0]
         if len(statements) == 1 and isinstance(statements[0], tree.Show):
-            return Evaluator(Context(ModelBuilder(), {}, (), [])).value(statements[0].value)
+            return ExpressionEvaluator(Context(ModelBuilder(), {}, (), [])).value(statements[0].value)
     except Error:
         if is_bracketed:
             raise

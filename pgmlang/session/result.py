@@ -7,6 +7,7 @@ import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from pgmlang.calls.files import frame_of
 from pgmlang.ir.data import Data
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ class Result:
     def to_json(self) -> str:
         record = {name: getattr(self, name) for name in ("line", "source", "value", "method", "quality")}
         record |= {
-            name: own for name in ("std_error", "why", "diagnostics") if (own := getattr(self, name)) is not None
+            name: part for name in ("std_error", "why", "diagnostics") if (part := getattr(self, name)) is not None
         }
         record["seconds"] = round(self.seconds, 6)
         try:
@@ -66,16 +67,6 @@ class Result:
         import pandas
 
         return pandas.DataFrame({column.name: column.to_numpy() for column in self.to_polars().iter_columns()})
-
-
-def frame_of(value: Any, query: str | None, axes: tuple[str, ...]) -> pl.DataFrame:
-    from pgmlang.data import frames, writing
-
-    if isinstance(value, Data):
-        return frames.to_polars(value.columns)
-    if query == "select":
-        value = value["table"]
-    return writing.table_of(value, ("variable", "state", "P") if query == "marginals" else (*axes, query or "value"))
 
 
 def _strict(value: Any) -> Any:

@@ -10,7 +10,7 @@ from copy import copy
 from itertools import groupby
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,15 +30,27 @@ from pgmlang.lower.budget import DEFAULT_MEMORY, Budget, parse_bytes
 from pgmlang.query.conflict import spelt
 from pgmlang.runtime.declared import Declared, Entry, located
 from pgmlang.runtime.program import Program, ProgramStep
+from pgmlang.runtime.signatures import SIGNATURES
 from pgmlang.runtime.state import Runtime, Settings, State
 from pgmlang.session import networks
+from pgmlang.session.checking import Checker
 from pgmlang.session.commands import run_command
+from pgmlang.session.name_index import NameIndex, index_names
 from pgmlang.session.python_values import const_value, data_of, query_text
 from pgmlang.session.result import Result
 from pgmlang.syntax import tree
 
 Input = Path | Source
+Batch = tuple[int, list[ProgramStep]]
+Command = Callable[[tree.Command, Runtime], Result | None]
 _UNPICTURED = ("loglik", "score", "explain", "crossval", "elbo", "logZ", "interval", "predict", "impute")
+
+
+class Analysis(NamedTuple):
+    """What a check finds."""
+
+    errors: list[Error]
+    names: NameIndex
 
 
 class UnknownConst(Error):
@@ -142,21 +154,21 @@ class Session:
 
     def names(self) -> dict[str, list[str]]:
         """Every name in use, as a program writes it, with its states if it has any."""
-        builder, found = self._state.declared.builder, dict[str, list[str]]()
+        builder, states_by_name = self._state.declared.builder, dict[str, list[str]]()
         for name in (*builder.names, *self._state.lets):
             states = block.domain.states[:1000] if (block := builder.blocks.get(name)) and not block.domain.dims else ()
             is_plain = all(map(is_plain_name, name.split(".")))
-            found |= {name if is_plain else f"`{name}`": list(map(spell, states))} if "`" not in name else {}
-        return found
+            states_by_name |= {name if is_plain else f"`{name}`": list(map(spell, states))} if "`" not in name else {}
+        return states_by_name
 
     def evidence(self) -> str:
         """The standing evidence, in words."""
         variables = self._state.declared.model.variables
-        found = (
+        findings = (
             spelt(f, variables, 20) if not variables.has_time else [f.span.brief if f.span else ""]
             for f in self._state.evidence
         )
-        return ", ".join(word for words in found for word in words)
+        return ", ".join(word for words in findings for word in words)
 
     def program(self) -> str:
         """The model, the named values and the evidence, as a program."""
@@ -169,22 +181,22 @@ class Session:
         """The HTML for a picture of a result that is just out, or of the model; empty if it has none."""
         from pgmlang.pictures.markup import image
 
-        declared, found = self._state.declared, None
+        declared, picture = self._state.declared, None
         with suppress(Error):
             if result is None and declared.builder.blocks:
-                found = graph_of(Subject(declared, (self._state.evidence, declared.model.variables)))
+                picture = graph_of(Subject(declared, (self._state.evidence, declared.model.variables)))
             elif (
                 result
                 and result.query not in _UNPICTURED
                 and not (isinstance(result.value, list) and len(result.value) < 5)
             ):
-                found = picture_of(Subject(declared, result.given, result.axes), result.data or result.value)
-            return image(found(".svg")) if found else ""
+                picture = picture_of(Subject(declared, result.given, result.axes), result.data or result.value)
+            return image(picture(".svg")) if picture else ""
         return ""
 
     def retract(self, source: Source) -> None:
         """Take back the factors and energies that an earlier input declared, so that it can run again."""
-        runtime = Runtime(self._state, self._engine, self._remark, self._on_progress, is_check=False)
+        runtime = Runtime(self._state, self._engine, self._remark, self._on_progress, declared_in)
         runtime.adopt(self._state.declared.without_weights_from(source), Span(source, 0, 0))
         self._state = runtime.state
 
@@ -201,20 +213,33 @@ class Session:
 
     def check(self, *inputs: Input) -> None:
         """Raise an error that lists every fault which shows without running the inputs."""
-        self._checked(*self._read(inputs), is_final=True)
+        raise_all(self.analyze(*inputs).errors)
+
+    def analyze(self, *inputs: Input) -> Analysis:
+        """Check the inputs, and give their faults with an index of their names. Nothing runs or changes."""
+        state, batches, errors = self._read(inputs)
+        checked = self._checked(*self._after_declarations(state, batches, errors), errors)
+        statements = [step.statement for _, steps in batches for step in steps]
+        with _guarded():
+            return Analysis(errors, index_names(statements, checked.declared.builder, checked.texts.values()))
 
     def stream(self, *inputs: Input) -> Iterator[Result]:
         """Check the inputs, then run them in turn, giving each result as it comes."""
-        self._state, batches = self._checked(*self._read(inputs), is_final=False)
+        state, batches, errors = self._read(inputs)
+        is_alone = len(batches) == 1
+        state, batches = self._after_declarations(state, batches, errors)
+        # A command that comes alone reads its arguments before it does anything, so it needs no check.
+        self._checked(state, [] if is_alone and not errors else batches, errors)
+        raise_all(errors)
+        self._state = state
         for turn, steps in batches:
-            errors: list[Error] = []
-            state, result = self._advance(self._state, turn, steps, errors, is_check=False)
+            state, result = self._advance(self._state, turn, steps, errors)
             raise_all(errors)
             self._state = state
             if result is not None and not steps[0].is_quiet:
                 yield result
 
-    def _read(self, inputs: Sequence[Input]) -> tuple[State, list[tuple[int, list[ProgramStep]]], list[Error]]:
+    def _read(self, inputs: Sequence[Input]) -> tuple[State, list[Batch], list[Error]]:
         """Each input is a turn. Its steps come in batches: a run of declarations, or one command."""
         program, turn, batches = Program(self._state.files), self._state.turn, []
         for one in inputs:
@@ -226,39 +251,36 @@ class Session:
                 batches += [(turn, [step]) for step in kept] if is_command else [(turn, kept)]
         return self._state._replace(files=program.files, turn=turn), batches, program.errors
 
-    def _checked(
-        self, state: State, batches: list[tuple[int, list[ProgramStep]]], errors: list[Error], is_final: bool
-    ) -> tuple[State, list[tuple[int, list[ProgramStep]]]]:
-        """Rehearse the batches. Declarations before the first command need no second reading, so this
-        gives the state after them, and the batches left."""
-        done = 0
-        while done < len(batches) and not isinstance(batches[done][1][0].statement, tree.Command):
-            state, _ = self._advance(state, *batches[done], errors, is_check=False)
-            done += 1
-        rehearsed = state
-        # A command that comes alone checks itself before it does anything.
-        for turn, steps in batches[done:] if is_final or errors or len(batches) > 1 else ():
-            if not rehearsed.is_unknowable:
-                rehearsed, _ = self._advance(rehearsed, turn, steps, errors, is_check=True)
-        distinct = {(error.message, error.span): error for error in errors}.values()
-        raise_all(sorted(distinct, key=_position))
-        if not rehearsed.is_unknowable:
-            _require_consts(rehearsed.declared)
-        return state, batches[done:]
+    def _after_declarations(self, state: State, batches: list[Batch], errors: list[Error]) -> tuple[State, list[Batch]]:
+        """The state before the first command, which serves both the check and the run, and the batches left."""
+        while batches and not isinstance(batches[0][1][0].statement, tree.Command):
+            (state, _), batches = self._advance(state, *batches[0], errors), batches[1:]
+        return state, batches
+
+    def _checked(self, state: State, batches: list[Batch], errors: list[Error]) -> State:
+        """The state as far as a check can know it. The faults are added to `errors`, which end up in order."""
+        checker, silent = Checker(), copy(self)
+        silent._on_note = lambda text: None
+        for turn, steps in batches:
+            if checker.knows_variables:
+                state, _ = silent._advance(state, turn, steps, errors, checker.check)
+        errors[:] = sorted({(error.message, error.span): error for error in errors}.values(), key=_position)
+        if checker.knows_variables and not errors:
+            errors += _unknown_consts(state.declared)
+        return state
 
     def _advance(
-        self, state: State, turn: int, steps: list[ProgramStep], errors: list[Error], is_check: bool
+        self, state: State, turn: int, steps: list[ProgramStep], errors: list[Error], command: Command = run_command
     ) -> tuple[State, Result | None]:
         statement = steps[0].statement
-        remark = (lambda text, span: None) if is_check else self._remark
-        runtime = Runtime(state, self._engine, remark, self._on_progress, is_check)
+        runtime = Runtime(state, self._engine, self._remark, self._on_progress, declared_in)
         try:
             with _guarded(), jit.announcing(self._announce_compiling):
                 if not isinstance(statement, tree.Command):
                     entries = [Entry(step, turn, state.lets) for step in steps]
                     runtime.adopt(state.declared.extended(entries, errors, runtime.remark), steps[-1].statement.span)
                     return runtime.state, None
-                result = run_command(statement, runtime)
+                result = command(statement, runtime)
                 return runtime.state, result
         except Error as error:
             errors.append(located(error, statement.span))
@@ -296,17 +318,17 @@ def _is_idle(step: ProgramStep) -> bool:
     return (
         step.is_quiet
         and isinstance(statement, tree.Show)
-        and not tree.names_in(statement) & {"observe", "forget", "fit", "select", "learn_edges"}
+        and all(SIGNATURES[name].changes == "nothing" for name in tree.names_in(statement) & SIGNATURES.keys())
     )
 
 
-def _require_consts(declared: Declared) -> None:
+def _unknown_consts(declared: Declared) -> Iterator[Error]:
     builder = declared.builder
     if declared.consts and not builder.is_open:
         known = builder.const_names()
-        for name in sorted(declared.consts.keys() - known - builder.doubtful):
+        for name in sorted(declared.consts.keys() - known - builder.doubtful)[:1]:
             usual = f"its consts are {listing(known)}" if known else f"declare it: const {name} = ..."
-            raise UnknownConst(f"the program has no const {name}", None, did_you_mean(name, known, usual))
+            yield UnknownConst(f"the program has no const {name}", None, did_you_mean(name, known, usual))
 
 
 @contextmanager
@@ -348,6 +370,6 @@ def declared_in(path: Path, span: Span | None, consts: Mapping[str, Any] | None 
     raise_all(program.errors)
     for step in program.steps:
         if not _is_idle(step._replace(is_quiet=True)) and not isinstance(step.statement, tree.Assert):
-            session._state, _ = session._advance(session._state, 1, [step], program.errors, is_check=False)
+            session._state, _ = session._advance(session._state, 1, [step], program.errors)
             raise_all(program.errors)
     return session._state.declared

@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from pgmlang.errors import Error, Source, did_you_mean, printable
-from pgmlang.session import SUMMARIES, USAGES, Result, Session, template_texts
+from pgmlang.session import USAGES, Result, Session, help_on, template_texts
 
 COMMANDS = {
     ":help": "[NAME]  What a built-in does, or this list",
@@ -91,4 +91,4 @@ def _help(name: str) -> str:
         return templates[name]
     if name not in USAGES:
         raise Error(f"there is no built-in {name}", None, did_you_mean(name, USAGES, ":help lists them"))
-    return "\n".join(filter(None, [USAGES[name], *(f"  {line}" for line in SUMMARIES.get(name, ()))]))
+    return help_on(name)

@@ -13,21 +13,21 @@ from pgmlang.elaborate.values import Value
 from pgmlang.execution.checkpoint import NO_CHECKPOINT, Checkpoint, CheckpointFile
 from pgmlang.ir.data import Data
 from pgmlang.ir.learned import Learned
-from pgmlang.runtime.call import Invocation, Options
+from pgmlang.runtime.call import Invocation
 from pgmlang.runtime.declared import Declared
 from pgmlang.syntax import tree
 
 
 @contextmanager
-def checkpoint_of(call: Invocation, options: Options, declared: Declared, data: Data) -> Iterator[Checkpoint]:
+def checkpoint_of(call: Invocation, declared: Declared, data: Data) -> Iterator[Checkpoint]:
     """The file stays when the run ends, so that a program stopped later on need not do this again."""
-    if "checkpoint" not in options:
+    if "checkpoint" not in (options := call.options):
         yield NO_CHECKPOINT
         return
     from importlib.metadata import version
 
-    (method, own), lets = call.method, call.runtime.state.lets
-    given = {name: node for name, node in (options | own).items() if name != "checkpoint"}
+    (method, method_options), lets = call.method, call.runtime.state.lets
+    given = {name: node for name, node in (options | method_options).items() if name != "checkpoint"}
     texts = sorted((name, "".join(node.span.text.split())) for name, node in given.items())
     named = [
         lets[name].value if name in lets else None for node in given.values() for name in sorted(tree.names_in(node))
@@ -43,14 +43,14 @@ def checkpoint_of(call: Invocation, options: Options, declared: Declared, data: 
         "other options, seed or memory": repr((method, texts, plain, call.fixed_seed(), call.budget)),
     }
     digests = {name: sha256(text.encode(errors="replace")).hexdigest() for name, text in subjects.items()}
-    checkpoint = CheckpointFile(call.path(options["checkpoint"]), digests)
+    checkpoint = CheckpointFile(call["checkpoint"], digests)
     yield checkpoint
     checkpoint.write()
 
 
 def _plain(value: Value) -> object:
     if isinstance(value, list):
-        return [_data_digest(own) if isinstance(own, Data) else _plain(own) for own in value]
+        return [_data_digest(item) if isinstance(item, Data) else _plain(item) for item in value]
     return values.to_python(value) if values.is_plain(value) else None
 
 

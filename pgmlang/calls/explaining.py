@@ -1,0 +1,39 @@
+"""`explain`: the plan for a query or a fit."""
+
+from copy import copy
+from typing import Any
+
+from pgmlang.calls.learning import explained_fit
+from pgmlang.errors import Error
+from pgmlang.ir.answer import Answer
+from pgmlang.runtime.call import Invocation
+from pgmlang.runtime.methods import explained
+from pgmlang.runtime.registry import built_in, prepared
+from pgmlang.runtime.signatures import SIGNATURES, Takes
+from pgmlang.syntax import tree
+
+
+def _inner_call(call: Invocation) -> tuple[Invocation, Any]:
+    """The call to be explained, and its problem."""
+    node = call["query"]
+    signature = SIGNATURES.get(node.name.text) if isinstance(node, tree.Call) else None
+    if signature is None and isinstance(node, tree.Call):
+        call.evaluator.value(node)  # a misspelt name has a better message
+    if signature is None or (signature.gives != "query" and signature.name != "fit"):
+        raise Error("explain needs a query", node.span, "write explain(P(A | B = b))")
+    # With a runtime of its own, as a plan must not use up random numbers.
+    inner = Invocation(node, call.evaluator)
+    inner.runtime = copy(call.runtime)
+    return inner, prepared(inner)
+
+
+@built_in(
+    "explain(query)",
+    "The method and the cost of a query or a fit, which is not run",
+    {"query": Takes.EXPRESSION},
+    _inner_call,
+)
+def explain(call: Invocation, subject: tuple[Invocation, Any]) -> Answer:
+    inner, problem = subject
+    plan = explained(inner, problem.query) if inner.signature.gives == "query" else explained_fit(inner, problem)
+    return Answer(plan, is_inferred=False)
