@@ -11,29 +11,30 @@ import numpy as np
 
 from pgmlang.elaborate import indexing, values
 from pgmlang.elaborate.evaluator import Context, Evaluator
+from pgmlang.elaborate.expressions import ExpressionEvaluator
 from pgmlang.elaborate.names import Beside, Reading
 from pgmlang.elaborate.scope import TOP, Scope
-from pgmlang.elaborate.values import Deferred, Split, Value
+from pgmlang.elaborate.values import Split, Value
 from pgmlang.errors import Error
 from pgmlang.ir.answer import Answer, collected, computed
 from pgmlang.ir.arrays import Floats
 from pgmlang.passes.complete import present_theta
 from pgmlang.runtime import bases
-from pgmlang.runtime.registry import BUILT_INS
+from pgmlang.runtime.signatures import SIGNATURES
 from pgmlang.runtime.state import Runtime, State
 from pgmlang.syntax import tree
 
 Ask = Callable[[tree.Call, "Tracer"], Answer]
 
 
-class Origin(NamedTuple):
+class LetSource(NamedTuple):
     """The expression of a `let`, and the model, evidence and names that stood at it."""
 
     node: tree.Expr
     state: State
 
 
-class Tracer(Evaluator):
+class Tracer(ExpressionEvaluator):
     """The evaluator of commands. Each node leaves at most one reading, which sums up those of its parts.
 
     `loops` gives each index of a `for` what it walks, and the answers that this has come to.
@@ -60,13 +61,11 @@ class Tracer(Evaluator):
             return cast(Value, readings[-1].answer.value)
 
         def theta() -> Floats:
-            if runtime.state.is_vague:
-                raise Deferred
             declared = runtime.state.declared
             readings.extend(Reading(None, basis) for basis in bases.of_params(declared))
             return present_theta(declared.model, declared.learned)
 
-        context = Context(state.declared.builder, state.lets, BUILT_INS, readings, call, state.steps, theta)
+        context = Context(state.declared.builder, state.lets, SIGNATURES, readings, call, state.steps, theta)
         return Tracer(context, scope, runtime, ask, {})
 
     def within(self, scope: Scope) -> Tracer:
@@ -85,7 +84,7 @@ class Tracer(Evaluator):
     def _value(self, node: tree.Argument, beside: Beside | None) -> Value:
         readings, start = self.context.readings, len(self.context.readings)
         try:
-            value = Evaluator._value(
+            value = ExpressionEvaluator._value(
                 self._entering(node) if isinstance(node, tree.Comprehension) else self, node, beside
             )
             if self.loops and isinstance(node, tree.Name) and node.text in self.loops:
@@ -102,7 +101,7 @@ class Tracer(Evaluator):
         return cast(Value, answer.value)
 
     def _entering(self, node: tree.Comprehension) -> Tracer:
-        if self.scope.lanes > 1 and not tree.names_in(node).isdisjoint(BUILT_INS):
+        if self.scope.lanes > 1 and not tree.names_in(node).isdisjoint(SIGNATURES):
             raise Split(np.arange(self.scope.lanes))  # now, so that no query runs twice
         loops = dict(self.loops)
         for clause in node.clauses:
