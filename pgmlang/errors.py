@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import re
-import unicodedata
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -114,15 +113,21 @@ def raise_all(errors: Sequence[Error]) -> None:
 
 def printable(text: str) -> str:
     """Spell out the characters that a terminal would obey rather than show."""
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def width(text: str) -> int:
     """Terminal cells taken by the text."""
     if text.isascii():
         return len(text)
-    visible = (c for c in text if unicodedata.category(c) not in ("Mn", "Me", "Cf"))
-    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in visible)
+    from wcwidth import wcswidth  # its tables are slow to load
+
+    return wcswidth(printable(text))
+
+
+def padded(text: str, cells: int) -> str:
+    """The text, with spaces after it up to that many terminal cells."""
+    return text + " " * (cells - width(text))
 
 
 def closest(word: str, choices: Iterable[str]) -> str | None:
@@ -130,13 +135,13 @@ def closest(word: str, choices: Iterable[str]) -> str | None:
     from difflib import get_close_matches
 
     by_folded = {choice.casefold(): choice for choice in itertools.islice(choices, 20_000)}
-    found = get_close_matches(word.casefold()[:100], by_folded, n=1, cutoff=0.6)
-    return by_folded[found[0]] if found else None
+    matches = get_close_matches(word.casefold()[:100], by_folded, n=1, cutoff=0.6)
+    return by_folded[matches[0]] if matches else None
 
 
 def did_you_mean(word: str, choices: Iterable[str], otherwise: str | None = None) -> str | None:
-    found = closest(word, choices)
-    return otherwise if found is None else f"did you mean {found}?"
+    match = closest(word, choices)
+    return otherwise if match is None else f"did you mean {match}?"
 
 
 def listing(items: Iterable[object], most: int = 12) -> str:

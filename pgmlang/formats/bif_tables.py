@@ -65,15 +65,8 @@ class Tables:
         self.shapes.append((*map(len, keys), width))
         self.cells += prod(self.shapes[-1])
         limits.require(self.cells, limits.STATEMENT_CELLS, "table cells", head)
-        rows = self._plain_rows(family.entries, keys, width) if parents else self._plain_table(family.entries, width)
+        rows = self._plain_rows(family.entries, keys, width)
         self.rows += self._any_rows(family, keys, width) if rows is None else rows
-
-    def _plain_table(self, entries: str, width: int) -> list[int] | None:
-        words = entries.replace(",", " ").replace(";", " ; ").split()
-        if len(words) != width + 2 or words[0] != "table" or entries.count(";") > 1:
-            return None
-        self.words += words[1:-1]
-        return [len(self.words) - width]
 
     def _plain_rows(self, entries: str, keys: list[Label], width: int) -> list[int] | None:
         """The usual block, one row of bare words for each setting, read a column at a time."""

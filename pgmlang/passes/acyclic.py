@@ -1,5 +1,7 @@
 """Refuses a model whose directed edges, declared or implied by tables, form a cycle."""
 
+from graphlib import CycleError, TopologicalSorter
+
 from pgmlang.errors import Error, Span, listing
 from pgmlang.ir.model import Model
 
@@ -14,22 +16,10 @@ def require_acyclic(model: Model) -> None:
         for *above, child in scopes.tolist():
             for parent in above:
                 parents.setdefault(child, {}).setdefault(parent, span)
-
-    is_done: dict[int, bool] = {}
-    for start in parents:
-        if start in is_done:
-            continue
-        path, is_done[start] = [(start, iter(parents[start]))], False
-        while path:
-            parent = next(path[-1][1], None)
-            if parent is None:
-                is_done[path.pop()[0]] = True
-            elif parent in parents and parent not in is_done:
-                is_done[parent] = False
-                path.append((parent, iter(parents[parent])))
-            elif not is_done.get(parent, True):
-                walked = [variable for variable, _ in path]
-                raise _cycle(model, walked[walked.index(parent) :][::-1], parents)
+    try:
+        TopologicalSorter(parents).prepare()
+    except CycleError as fault:
+        raise _cycle(model, fault.args[1][:-1], parents) from None
 
 
 def _cycle(model: Model, cycle: list[int], parents: dict[int, dict[int, Span]]) -> Error:

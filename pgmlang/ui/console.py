@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import Iterable
 from time import monotonic
+from typing import Any
 
 import click
 
@@ -18,21 +19,28 @@ class Progress:
     """Shows how a long statement is going: in place on a terminal, and as an occasional line elsewhere."""
 
     def __init__(self) -> None:
-        self._next = 0.0
-        self._is_showing = False
+        self._due = 0.0
+        self._bar: Any = None
 
     def __call__(self, text: str) -> None:
         now, is_terminal = monotonic(), sys.stderr.isatty()
-        if not self._next:
-            self._next = now + (1 if is_terminal else 10)
-        elif now >= self._next:
-            click.echo(f"\r{text}\x1b[K" if is_terminal else text, err=True, nl=not is_terminal)
-            self._next, self._is_showing = now + (0.2 if is_terminal else 10), is_terminal
+        self._due = self._due or now + (1 if is_terminal else 10)
+        if now < self._due:
+            return
+        self._due = now + (0.2 if is_terminal else 10)
+        if not is_terminal:
+            click.echo(text, err=True)
+        elif self._bar is None:
+            from tqdm import tqdm  # most runs end before they need it
+
+            self._bar = tqdm(desc=text, bar_format="{desc}", leave=False)
+        else:
+            self._bar.set_description_str(text)
 
     def clear(self) -> None:
-        if self._is_showing:
-            click.echo("\r\x1b[K", err=True, nl=False)
-        self._next, self._is_showing = 0.0, False
+        if self._bar is not None:
+            self._bar.close()
+        self._due, self._bar = 0.0, None
 
 
 progress = Progress()
