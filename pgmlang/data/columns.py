@@ -47,20 +47,14 @@ def _column_spellings(names: tuple[str, ...]) -> _Spellings:
 
 
 def find_column(data: Data, name: str) -> int | None:
-    (at,) = _columns_named(data, [name])
+    at = _column_spellings(tuple(data.names)).find(name)
     return at if at >= 0 else None
-
-
-def _columns_named(data: Data, names: Iterable[str]) -> list[int]:
-    spellings = _column_spellings(tuple(data.names))
-    return [max(spellings.find(name), -1) for name in names]
 
 
 def require_column(data: Data, name: str) -> Column:
     if (at := find_column(data, name)) is None:
-        raise Error(
-            f"there is no column {name}", None, did_you_mean(name, data.names, f"there are {listing(data.names)}")
-        )
+        hint = did_you_mean(name, data.names, f"there are {listing(data.names)}")
+        raise Error(f"there is no column {name}", None, hint)
     return data.columns[at]
 
 
@@ -75,7 +69,8 @@ def columns_of(block: Block, data: Data) -> list[int]:
     """For each id of a step, its column or -1."""
     if block.latent:
         return [-1] * block.size
-    places = _columns_named(data, block.columns or block.names())
+    spellings = _column_spellings(tuple(data.names))
+    places = [max(spellings.find(name), -1) for name in block.columns or block.names()]
     if not block.is_span or min(places) < 0:
         return places if not block.is_span else [-1] * block.size
     if places[1] - places[0] + 1 != block.size:
@@ -87,18 +82,15 @@ def columns_of(block: Block, data: Data) -> list[int]:
 
 def bad_cell(data: Data, column: Column, rows: NDArray[np.bool_], problem: str, hint: str) -> Error:
     row, others = int(rows.argmax()), int(rows.sum()) - 1
-    cell = (
-        column.levels[column.codes[row]]
-        if column.codes is not None and column.codes[row] >= 0
-        else column.cells(slice(row, row + 1))[0]
-    )
-    shown = "an empty cell" if cell is None else str(cell)[:60]
+    code = -1 if column.codes is None else column.codes[row]
+    cell = column.levels[code] if code >= 0 else column.cells(slice(row, row + 1))[0]
+    text = "an empty cell" if cell is None else str(cell)[:60]
     more = f" (and {count(others, 'more cell')} like it)" if others else ""
-    return Error(f"{data.place(row)}, column {column.name}: {shown} {problem}{more}", None, hint)
+    return Error(f"{data.place(row)}, column {column.name}: {text} {problem}{more}", None, hint)
 
 
 def leveled(column: Column) -> Column:
-    """With codes, whatever it had."""
+    """The column as codes and levels, even if it held numbers."""
     if column.codes is not None:
         return column
     numbers, codes = np.unique(column.numbers, return_inverse=True)
@@ -153,11 +145,9 @@ def numbers_in(data: Data, column: Column) -> Floats:
 def weights_of(data: Data) -> Floats:
     if data.weight is None:
         return np.ones(data.rows)
-    weights = numbers_in(data, data.names[data.weight])
+    weights = numbers_in(data, column := data.names[data.weight])
     if (wrong := ~(weights >= 0)).any():
-        raise bad_cell(
-            data, data.names[data.weight], wrong, "cannot be a weight", "a weight counts rows: it is 0 or more"
-        )
+        raise bad_cell(data, column, wrong, "cannot be a weight", "a weight counts rows: it is 0 or more")
     return weights
 
 

@@ -78,7 +78,7 @@ class _ColumnParser:
         # A few plain words or digits need none of what follows, whose every call has a fixed cost.
         words = self.levels.head(100).to_list()
         if len(words) < 100 and all(_PLAIN.fullmatch(word) and word not in missing for word in words):
-            self.is_hole: Bools = np.array([word.lower() in MISSING_WORDS for word in words], bool)
+            self.is_missing: Bools = np.array([word.lower() in MISSING_WORDS for word in words], bool)
             numbers = np.array([float(word) if word.isdigit() else np.nan for word in words])
             self.by_mark = {".": numbers, ",": numbers}
             return
@@ -88,8 +88,8 @@ class _ColumnParser:
             places = cells.cast(pl.Enum(self.levels), strict=False).to_physical()
             self.places = places.cast(pl.Int32).fill_null(-1).to_numpy()
         self.by_mark = {".": self.levels.cast(pl.Float64, strict=False).to_numpy()}
-        self.is_hole = self.levels.str.to_lowercase().is_in(list(MISSING_WORDS)).to_numpy()
-        if not (np.isfinite(self.by_mark["."]) | self.is_hole).all():
+        self.is_missing = self.levels.str.to_lowercase().is_in(list(MISSING_WORDS)).to_numpy()
+        if not (np.isfinite(self.by_mark["."]) | self.is_missing).all():
             self.by_mark["."] = self._numbers(_WITH_POINT, ",", ".")
         # A plain 1.5 settles it, and only 1.234 could be a thousand and more.
         if not self.levels.head(100).str.contains(_PLAINLY_A_POINT).any():
@@ -111,9 +111,8 @@ class _ColumnParser:
         if not len(example) or ("," not in example[0] and not others_have_commas):
             return "."
         hint = 'say which is the decimal mark: decimal = "," or decimal = "."'
-        raise Error(
-            f"the column {self.name} reads both ways: {example[0]} could be about one, or over a thousand", None, hint
-        )
+        message = f"the column {self.name} reads both ways: {example[0]} could be about one, or over a thousand"
+        raise Error(message, None, hint)
 
     def column(self, mark: str) -> Column:
         codes_as_numbers = as_numbers(tuple(self.missing))
@@ -121,13 +120,11 @@ class _ColumnParser:
             return Column.of_numbers(self.name, np.where(np.isin(self.floats, codes_as_numbers), np.nan, self.floats))
         numbers = self.by_mark[mark] if mark in self.by_mark else self._numbers(_WITH_COMMA, r"\.", ",")
         is_kept = ~np.isin(numbers, codes_as_numbers)
-        levels, numbers = (
-            self.levels if is_kept.all() else self.levels.filter(pl.Series(is_kept)),
-            np.where(np.isfinite(numbers), numbers, np.nan)[is_kept],
-        )
+        levels = self.levels if is_kept.all() else self.levels.filter(pl.Series(is_kept))
+        numbers = np.where(np.isfinite(numbers), numbers, np.nan)[is_kept]
         renumbered = np.append(np.where(is_kept, np.cumsum(is_kept) - 1, -1), -1)[np.append(self.places, -1)]
         codes = renumbered.astype(np.min_scalar_type(-max(len(levels), 1)))[self.codes]
-        is_numeric = (~np.isnan(numbers) | self.is_hole[is_kept]).all()
+        is_numeric = (~np.isnan(numbers) | self.is_missing[is_kept]).all()
         if len(levels) > _MOST_NUMERIC_LEVELS and is_numeric and not levels.str.contains(PADDED_CODE).any():
             return Column.of_numbers(self.name, np.append(numbers, np.nan)[codes])
         return Column(self.name, codes, tuple(levels.to_list()), numbers)
@@ -139,7 +136,7 @@ class _ColumnParser:
             cells = self.levels.to_list()
         else:
             other = np.full(len(point), np.nan) if comma is None else comma
-            kinds = [np.isfinite(point), np.isfinite(other), point == other, self.is_hole]
+            kinds = [np.isfinite(point), np.isfinite(other), point == other, self.is_missing]
             kinds += [self.levels.str.contains(pattern).to_numpy() for pattern in (PADDED_CODE, _PLAINLY_A_POINT)]
             cells = self.levels.gather(np.unique(np.packbits(kinds, axis=0)[0], return_index=True)[1]).to_list()
         is_moot = comma is not None and np.array_equal(point, comma, equal_nan=True)

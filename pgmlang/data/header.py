@@ -11,6 +11,7 @@ import numpy as np
 import polars as pl
 
 from pgmlang.data.columns import normalised
+from pgmlang.data.text import commonest
 from pgmlang.errors import Error, count
 from pgmlang.ir.arrays import NO_INTS, Ints
 
@@ -37,7 +38,7 @@ def table_in(
     remark: Callable[[str], None],
     shift: int | None = None,
 ) -> Sheet:
-    """`lengths` counts each row's cells, in a text file. A later piece has `shift` rows before it, and no title."""
+    """The grid's table. `lengths` count a text file's cells by row. A later piece follows `shift` rows, untitled."""
     filled = grid.select(pl.sum_horizontal(pl.all().is_not_null())).to_series().to_numpy() if grid.width else NO_INTS
     rows = np.flatnonzero(filled)
     if not len(rows):
@@ -49,11 +50,8 @@ def table_in(
     header = list(grid.row(top)) if has_header else [f"c{at}" for at in range(1, grid.width + 1)]
     if has_header and all(map(_is_number, header)):
         remark(f"{name}: row {top + 1} is all numbers, and is taken as the header; if it is data, add header = false")
-    body = (
-        grid[rows]
-        if len(rows) and rows[-1] - rows[0] >= len(rows)
-        else grid.slice(top + has_header if not len(rows) else int(rows[0]), len(rows))
-    )
+    has_gaps = len(rows) and rows[-1] - rows[0] >= len(rows)
+    body = grid[rows] if has_gaps else grid.slice(int(rows[0]) if len(rows) else 0, len(rows))
 
     width = max(at for at, cell in enumerate(grid.row(top), 1) if cell is not None)
     width = int(lengths[top]) if lengths is not None and not has_header else width
@@ -90,7 +88,7 @@ def _is_comment(cell: str | None) -> bool:
 
 
 def _ends_in_total(body: pl.DataFrame) -> bool:
-    """The last row alone is labelled so, and has a number that is at least the sum of those above it."""
+    """Whether the last row alone is labelled a total, and has a number that is at least the sum of those above it."""
     if body.height < 3 or not any(_TOTAL.fullmatch(cell or "") for cell in body.row(-1)):
         return False
     is_labelled = any(
@@ -110,9 +108,7 @@ def _title_rows(grid: pl.DataFrame, filled: Ints, lengths: Ints | None, rows: In
     """How many of the rows that are not empty stand above the header."""
     sample = rows[: 10 * _MOST_TITLE_ROWS]
     cells = [grid.row(row) for row in sample[: 3 * _MOST_TITLE_ROWS].tolist()]
-    usual = max(
-        Counter((filled if lengths is None else lengths)[sample].tolist()).items(), key=lambda pair: pair[::-1]
-    )[0]
+    usual, _ = commonest((filled if lengths is None else lengths)[sample].tolist())
     widest = int(filled[sample].max())
 
     def is_like_header(at: int) -> bool:
@@ -140,12 +136,8 @@ def _title_rows(grid: pl.DataFrame, filled: Ints, lengths: Ints | None, rows: In
     titles = 0
     while titles < min(_MOST_TITLE_ROWS, len(cells) - 1) and is_title(titles):
         titles += 1
-    if (
-        titles
-        and sample[titles] == sample[titles - 1] + 1
-        and not is_like_header(titles)
-        and filled[sample[titles - 1]] > 1
-    ):
+    is_adjacent = titles and sample[titles] == sample[titles - 1] + 1
+    if is_adjacent and not is_like_header(titles) and filled[sample[titles - 1]] > 1:
         hint = "name every column in the header, row names too; or put an empty row after a title"
         cause = "it has fewer cells than the next, and could be the header or a title"
         raise Error(f"{name}, row {sample[titles - 1] + 1}: {cause}", None, hint)

@@ -17,13 +17,13 @@ MOST_INTEGER_STATES = 20
 def domains_of(data: Data, columns: Sequence[int]) -> list[Domain]:
     if not isinstance(data, Stream) or not columns:
         return [_domain_of(data, at, {}) for at in columns]
-    sample, totals = data.census(names := list(dict.fromkeys(data.head.columns[at].name for at in columns)))
+    sample, totals = data.level_counts(names := list(dict.fromkeys(data.head.columns[at].name for at in columns)))
     places = (names.index(data.head.columns[at].name) for at in columns)
     return [_domain_of(sample, at, totals[at]) for at in places]
 
 
 def _domain_of(data: Data, at: int, totals: Mapping[State, int]) -> Domain:
-    """`totals` count the levels, where the data is only a sample."""
+    """The domain of column `at`. `totals` count the levels, where the data is only a sample."""
     column = data.columns[at]
     if column.codes is None and len(np.unique(column.numbers[:1000])) > MOST_INTEGER_STATES + 1:
         return REAL
@@ -37,9 +37,7 @@ def _domain_of(data: Data, at: int, totals: Mapping[State, int]) -> Domain:
     numbers = column.numbers[used]
     is_text = np.isnan(numbers) | [folded(column.levels[i]) in ("true", "false") for i in used]
     distinct = np.unique(numbers[~is_text])
-    is_real = (
-        len(distinct) > MOST_INTEGER_STATES or bool((distinct % 1).any()) or bool((np.abs(distinct) >= 1e15).any())
-    )
+    is_real = len(distinct) > MOST_INTEGER_STATES or (distinct % 1).any() or (np.abs(distinct) >= 1e15).any()
     if not is_text.any():
         return REAL if is_real else Domain(tuple(distinct.astype(np.int64).tolist()))
     if len(distinct) > MOST_INTEGER_STATES and is_text.sum() * 5 <= len(distinct):
@@ -55,16 +53,9 @@ def _domain_of(data: Data, at: int, totals: Mapping[State, int]) -> Domain:
         if np.isnan(number) or column.are_states:
             level = folded(level) if folded(level) in ("true", "false") else level
             key = level if column.are_states else folded(level)
-            states.setdefault(
-                key, (number if isinstance(column.levels[i], int) else np.inf, folded(level), state_named(level))
-            )
+            rank = number if isinstance(column.levels[i], int) else np.inf
+            states.setdefault(key, (rank, folded(level), state_named(level)))
         else:
-            states.setdefault(
-                number,
-                (
-                    number,
-                    "",
-                    state_named(str(int(number))) if number.is_integer() and level[:1] != "0" else state_named(level),
-                ),
-            )
+            level = str(int(number)) if number.is_integer() and level[:1] != "0" else level
+            states.setdefault(number, (number, "", state_named(level)))
     return Domain(tuple(state for *_, state in sorted(states.values(), key=lambda entry: entry[:2])))

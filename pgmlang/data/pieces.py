@@ -48,7 +48,7 @@ def _stamp(path: Path, status: tuple[int, ...]) -> Stamp:
 
 
 class Piece(NamedTuple):
-    """`length` characters from the place `start`, or for Parquet rows. `before` records of the file come before it.
+    """A part of a file: `length` characters, or Parquet rows, from `start`. `before` records come before it.
 
     `heading` stands in for the file's header. `stamp` shows whether the file is still the same.
     """
@@ -100,9 +100,8 @@ def cut(path: Path, size: int, options: Options, remark: Callable[[str], None]) 
             piece = whole
             while block := _records(file, size, path):
                 if piece.separator is None:
-                    heading, separator = reading.layout_of(
-                        text.checked(block, path, options.encoding), path, options, remark
-                    )
+                    start = text.checked(block, path, options.encoding)
+                    heading, separator = reading.layout_of(start, path, options, remark)
                     piece = piece._replace(separator=separator)
                 if not block.isspace():
                     yield piece._replace(length=len(block))
@@ -132,7 +131,7 @@ def _count(block: str) -> int:
 
 
 class _Cursor(threading.local):
-    """The file last read stays open until its end, as going back in a gzipped one means unpacking it again."""
+    """Reads pieces. It keeps a gzipped file open until its end, as going back means unpacking it again."""
 
     def __init__(self) -> None:
         self._key: object = None

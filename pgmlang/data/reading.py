@@ -57,7 +57,7 @@ def files_matching(folder: Path, pattern: str) -> list[Path]:
 
 
 def _glob_of(folder: Path, pattern: str) -> str:
-    """Brackets stand for themselves if they hold one character, or if some file or folder has them in its name."""
+    """The pattern for `glob`. Brackets are literal if they hold one character, or if some name on disk has them."""
     built = ""
     for part in Path(re.sub(r"(^|/)\*\*(?=[^/*])", r"\1**/*", pattern)).parts:
         literal = os.path.join(built, part.replace("[", "[[]"))
@@ -140,7 +140,7 @@ def _sheet(path: Path, options: Options, remark: Callable[[str], None]) -> Sheet
 
 
 def _separator_of(content: str, options: Options) -> str:
-    """One column of numbers with decimal commas has a header without one."""
+    """The given or the sniffed separator. One column of numbers with decimal commas has a header without a comma."""
     lone = r"\s*[^,\n]*[^,\d\s][^,\n]*(\n\s*(-?\d+(,\d+)?|[A-Z/?]*) *)+\s*"
     return options.separator or (";" if re.fullmatch(lone, content[:2000].rpartition("\n")[0]) else text.sniff(content))
 

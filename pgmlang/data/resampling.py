@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 import numpy as np
 
 from pgmlang.data.columns import bad_cell, series_of, weights_of
@@ -11,7 +13,7 @@ from pgmlang.ir.data import Column, Data
 
 
 class Population:
-    """A unit is a row or a series, and stands for as many individuals as its weight."""
+    """Data to resample. A unit is a row or a series, and stands for as many individuals as its weight."""
 
     def __init__(self, data: Data, has_time: bool) -> None:
         self.data = data = data.whole
@@ -24,17 +26,15 @@ class Population:
         self.sizes[self.unit_of] = np.minimum(weights, 1e12)
         self.total = int(self.sizes.sum())
         if self.total >= 10**9:
-            raise Error(
-                "the weights add up to a billion or more, which is past the limit for drawing", None, "scale them down"
-            )
+            message = "the weights add up to a billion or more, which is past the limit for drawing"
+            raise Error(message, None, "scale them down")
 
-    def deal(self, shares: list[int], random: np.random.Generator) -> list[Ints]:
-        """For each share, how many of each unit's individuals it gets."""
+    def deal(self, part_sizes: list[int], random: np.random.Generator) -> list[Ints]:
+        """For each part, how many of each unit's individuals it gets."""
         left, parts = self.sizes.copy(), []
-        for share in shares:
-            parts.append(
-                random.multivariate_hypergeometric(left, share, method="count" if self.total < 10**7 else "marginals")
-            )
+        method: Literal["count", "marginals"] = "count" if self.total < 10**7 else "marginals"
+        for size in part_sizes:
+            parts.append(random.multivariate_hypergeometric(left, size, method=method))
             left -= parts[-1]
         return parts
 

@@ -19,7 +19,7 @@ from pgmlang.ir.domain import State
 
 T = TypeVar("T")
 _COPIES = 4  # of the rows, that a call on all of them may make
-_TELLING_NUMBERS, _MOST_LEVELS = 100, 100_000
+_ENOUGH_NUMBERS, _MOST_LEVELS = 100, 100_000
 
 
 class Partition(NamedTuple):
@@ -36,12 +36,12 @@ def _summary(partition: Partition) -> tuple[int, int, Data, Any]:
 
 
 def _applied(partition: Partition, names: tuple[str, ...], work: Callable[..., T], *common: Any) -> T:
-    """A later file may have its columns in another order."""
+    """`work` on one piece, with its columns put in the first file's order."""
     return work(replace(partition.data, columns=tuple(partition.data.names[name] for name in names)), *common)
 
 
 class Stream(Data):
-    """What needs its `columns` gathers them, if they fit the memory. It has `reports` of its pieces, in order."""
+    """Data in pieces, with their `reports` in order. Asking for its `columns` gathers them, if they fit the memory."""
 
     def __init__(self, pieces: Sequence[Any], executor: Executor, memory_bytes: float) -> None:
         sizes, total, reports, head = [], 0, [], None
@@ -106,11 +106,11 @@ class Stream(Data):
     def with_columns(self, columns: list[Column]) -> Data:
         return self.whole.with_columns(columns)
 
-    def census(self, names: Sequence[str]) -> tuple[Data, list[Counter[State]]]:
+    def level_counts(self, names: Sequence[str]) -> tuple[Data, list[Counter[State]]]:
         """Rows enough to show what kind of variable each column is; and how often each has each level."""
         sample, totals = None, [Counter[State]() for _ in names]
-        for some, times in self.map(_census, names):
-            sample = _census(joined([sample, some]), names)[0] if sample else some
+        for some, times in self.map(_level_counts, names):
+            sample = _level_counts(joined([sample, some]), names)[0] if sample else some
             for name, total, counts in zip(names, totals, times, strict=True):
                 total.update(counts)
                 if len(total) > _MOST_LEVELS and np.isnan(sample.names[name].numbers).any():
@@ -121,7 +121,7 @@ class Stream(Data):
 
 
 class _LazyColumns(Mapping[str, Column]):
-    """The names are at hand, and only a column itself needs the rows."""
+    """A stream's columns by name. Only a column itself needs the rows."""
 
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
@@ -139,14 +139,14 @@ class _LazyColumns(Mapping[str, Column]):
         return self._stream.whole.names[name]
 
 
-def _census(data: Data, names: Sequence[str]) -> tuple[Data, list[dict[State, int]]]:
-    """Of a column that is all numbers, a hundred different ones are as telling as all."""
+def _level_counts(data: Data, names: Sequence[str]) -> tuple[Data, list[dict[State, int]]]:
+    """A row for each level, and the levels' counts. Of a column that is all numbers, a hundred different ones do."""
     rows, times = [NO_INTS], list[dict[State, int]]()
     for column in (data.names[name] for name in names):
         cells = column.numbers if column.codes is None else column.codes
         used, firsts, counts = np.unique(cells, return_index=True, return_counts=True)
         is_numeric = _is_numeric(column)
-        rows.append(firsts[:_TELLING_NUMBERS] if is_numeric else firsts)
+        rows.append(firsts[:_ENOUGH_NUMBERS] if is_numeric else firsts)
         pairs = zip(used.tolist(), counts.tolist(), strict=True)
         times.append({} if is_numeric else {column.levels[code]: count for code, count in pairs if code >= 0})
     some = Data(tuple(data.names[name] for name in names), data.rows, data.origin).take(np.unique(np.concatenate(rows)))
@@ -178,11 +178,8 @@ def _joined_column(parts: list[Column], only_used: bool) -> Column:
     for part in map(leveled, parts):
         assert part.codes is not None
         table = np.full(len(part.levels) + 1, -1)
-        for code in (
-            np.unique(part.codes[part.codes >= 0]).tolist()
-            if only_used and not part.are_states
-            else range(len(part.levels))
-        ):
+        keeps_all = part.are_states or not only_used
+        for code in range(len(part.levels)) if keeps_all else np.unique(part.codes[part.codes >= 0]).tolist():
             numbers += [part.numbers[code]] * (part.levels[code] not in places)
             table[code] = places.setdefault(part.levels[code], len(places))
         codes.append(table.astype(np.min_scalar_type(-max(len(places), 1)))[part.codes])

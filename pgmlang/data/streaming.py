@@ -13,7 +13,7 @@ from pgmlang.data import pieces, reading
 from pgmlang.data.header import Sheet
 from pgmlang.data.reading import Options
 from pgmlang.data.stream import Partition, Stream
-from pgmlang.data.survey import Survey, telling_cells
+from pgmlang.data.survey import Survey, deciding_cells
 from pgmlang.errors import Error
 from pgmlang.execution.executor import Executor
 from pgmlang.ir.data import Data
@@ -27,7 +27,7 @@ def read(
     paths: Sequence[Path], options: Options, executor: Executor, memory_bytes: float, remark: Callable[[str], None],
     progress: Callable[[str], None],
 ) -> Data:  # fmt: skip
-    """The pieces depend on the files and the memory alone, so the number of workers cannot change a sum."""
+    """The files' data. Its pieces depend on the files and the memory alone, so the workers cannot change a sum."""
     most = max(int(min(memory_bytes / _BYTES_A_CHARACTER, limits.WHOLE_CHARACTERS)), _SMALLEST_PIECE)
     total = pieces.size_of(paths, most + 1)
     if total <= (_SMALLEST_PIECE if executor.is_remote else most):
@@ -44,7 +44,7 @@ def read(
         return Stream(partitions, executor, memory_bytes)
 
     stream = loaded({})
-    cells, whole = telling_cells(stream.reports), Survey(is_whole=True)
+    cells, whole = deciding_cells(stream.reports), Survey(is_whole=True)
     longest = max(map(len, cells.values()), default=0)
     columns = {name: pl.Series(texts).extend_constant(None, longest - len(texts)) for name, texts in cells.items()}
     reading.joined([Sheet(columns, np.arange(longest))], [str(paths[0])], options._replace(weight=None, by=None), whole)

@@ -20,14 +20,14 @@ class ColumnFormat(NamedTuple):
 
 @dataclass
 class Survey:
-    """A piece is read as if it also held the cells from `elsewhere`, and leaves its `formats` here."""
+    """What one piece needs from the others, the cells from `elsewhere`, and what it tells them, its `formats`."""
 
     elsewhere: Mapping[str, Sequence[str]] = field(default_factory=dict)
     formats: dict[str, ColumnFormat] = field(default_factory=dict)
     is_whole: bool = False  # only then is it an error that a column reads both ways
 
 
-def telling_cells(pieces: Sequence[Mapping[str, ColumnFormat]]) -> dict[str, list[str]]:
+def deciding_cells(pieces: Sequence[Mapping[str, ColumnFormat]]) -> dict[str, list[str]]:
     cells: dict[str, dict[str, None]] = {}
     for formats in pieces:
         for name, column in formats.items():

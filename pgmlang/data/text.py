@@ -4,7 +4,7 @@ import csv
 import gzip
 import io
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -47,6 +47,11 @@ def checked(text: str, path: Path, encoding: str | None) -> str:
     return text.removeprefix("\ufeff")
 
 
+def commonest(lengths: Iterable[int]) -> tuple[int, int]:
+    """The most frequent length, the longest if several tie, and how often it occurs."""
+    return max(Counter(lengths).items(), key=lambda pair: pair[::-1], default=(1, 0))
+
+
 def sniff(text: str) -> str:
     """The separator that cuts the records into the same number of cells most often. With none, a comma."""
     sample, best, best_score = text[:_SNIFFED_CHARACTERS], ",", 0.0
@@ -55,7 +60,7 @@ def sniff(text: str) -> str:
             lengths = [len(row) for row in islice(csv.reader(io.StringIO(sample), delimiter=separator), 200) if row]
         except csv.Error:
             continue
-        length, times = max(Counter(lengths).items(), key=lambda pair: pair[::-1], default=(1, 0))
+        length, times = commonest(lengths)
         if length > 1 and times / len(lengths) > best_score:
             best, best_score = separator, times / len(lengths)
     return best
@@ -63,8 +68,9 @@ def sniff(text: str) -> str:
 
 def grid(text: str, separator: str, name: str, shift: int = 0) -> tuple[pl.DataFrame, Ints]:
     """The trimmed cells, and how many each record has. `shift` records of the file come before these."""
+    hint = "is the separator right?"
     first_width = text.count(separator, 0, text.find("\n") % (len(text) + 1)) * ('"' not in text[:1000]) + 1
-    limits.require(first_width, limits.COLUMNS, "columns", None, "is the separator right?")
+    limits.require(first_width, limits.COLUMNS, "columns", None, hint)
     content = (text if text.endswith("\n") else text + "\n").encode()
     lengths = _lengths(content, ord(separator))
     if lengths is None:  # a quote inside a cell, or after a space, which only a lenient reader takes
@@ -72,10 +78,8 @@ def grid(text: str, separator: str, name: str, shift: int = 0) -> tuple[pl.DataF
         lengths = _lengths(content, ord(separator))
         assert lengths is not None
     width = int(lengths.max())
-    limits.require(width, limits.COLUMNS, "columns", None, "is the separator right?")
-    limits.require(
-        width * len(lengths), 8 * len(content) + 10**6, "cells, nearly all empty", None, "is the separator right?"
-    )
+    limits.require(width, limits.COLUMNS, "columns", None, hint)
+    limits.require(width * len(lengths), 8 * len(content) + 10**6, "cells, nearly all empty", None, hint)
     header = separator.join(f"c{at}" for at in range(width)).encode() + b"\n"
     cells = pl.read_csv(header + content, separator=separator, infer_schema=False)
     is_bare = content.isascii() and not any(mark in content for mark in _PADDING if mark != ord(separator))

@@ -33,9 +33,8 @@ def grid(path: Path, sheet: str | None, decimal: str | None, remark: Callable[[s
             is_number = (column.is_not_null() for column in columns("boolean"))  # text has no truth value
             cells = [_unambiguous(c, decimal).zip_with(mask, c) for c, mask in zip(cells, is_number, strict=True)]
     except fastexcel.FastExcelError as fault:
-        raise Error(
-            f"cannot read {path}: {str(fault).splitlines()[0]}", None, "check that it is a whole workbook"
-        ) from None
+        reason = str(fault).splitlines()[0]
+        raise Error(f"cannot read {path}: {reason}", None, "check that it is a whole workbook") from None
     return pl.DataFrame(cells)
 
 
@@ -44,20 +43,19 @@ def _sheet_name(path: Path, names: list[str], sheet: str | None, remark: Callabl
         remark(f"{path}: reading the sheet {names[0]}; `sheet` chooses among {listing(names)}")
     choices = {str(number): name for number, name in enumerate(names, 1)} | {name: name for name in names}
     if (name := next(iter(names), None) if sheet is None else choices.get(sheet)) is None:
-        raise Error(
-            f"{path} has no sheet {sheet or 1}", None, did_you_mean(sheet or "", names, f"it has {listing(names)}")
-        )
+        hint = did_you_mean(sheet or "", names, f"it has {listing(names)}")
+        raise Error(f"{path} has no sheet {sheet or 1}", None, hint)
     return name
 
 
 def _unrounded(texts: pl.Series, numbers: pl.Series) -> pl.Series:
-    """As text, a number comes rounded to nine places. Only such a cell disagrees with its own reading as a number."""
+    """The texts, with all the digits of each number: as text, one comes rounded to nine places."""
     is_rounded = (texts.cast(pl.Float64, strict=False) != numbers).fill_null(False)
     return numbers.cast(pl.String).zip_with(is_rounded, texts)
 
 
 def _unambiguous(numbers: pl.Series, decimal: str | None) -> pl.Series:
-    """Beside text with commas, the number 1.234 must not pass for a thousand and more."""
+    """The numbers, spelt so that beside text with commas 1.234 cannot pass for a thousand and more."""
     if decimal == ",":
         return numbers.str.replace(".", ",", literal=True)
     return numbers.str.replace(r"^-?[1-9]\d{0,2}\.\d{3}$", "${0}0")

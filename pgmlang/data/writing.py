@@ -41,19 +41,14 @@ def _leaves(value: Any, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...]
 
 def _series(name: str, cells: Sequence[Any]) -> pl.Series:
     if any(isinstance(cell, str | bool) for cell in cells):
-        return pl.Series(
-            name, [c if c is None else str(c).lower() if isinstance(c, bool) else str(c) for c in cells], pl.String
-        )
+        texts = [c if c is None else str(c).lower() if isinstance(c, bool) else str(c) for c in cells]
+        return pl.Series(name, texts, pl.String)
     return pl.Series(name, cells, pl.Float64 if any(isinstance(cell, float) for cell in cells) else None, strict=False)
 
 
 def table_of(value: Any, names: Sequence[str] = ()) -> pl.DataFrame:
     """A list of flat records as it is; anything else with a row for each number, after the keys that lead to it."""
-    if (
-        value
-        and isinstance(value, list)
-        and all(isinstance(row, dict) and row.keys() == value[0].keys() for row in value)
-    ):
+    if value and isinstance(value, list) and all(isinstance(r, dict) and r.keys() == value[0].keys() for r in value):
         rows = [dict(_leaves(row, ())) for row in value]
         if all(row.keys() == rows[0].keys() for row in rows):
             return pl.DataFrame([_series(".".join(keys), [row[keys] for row in rows]) for keys in rows[0]])
@@ -66,7 +61,7 @@ def table_of(value: Any, names: Sequence[str] = ()) -> pl.DataFrame:
 
 
 def write(frames: Iterator[pl.DataFrame], path: Path, extension: str) -> None:
-    """The frames go one after another, and only one is held at a time."""
+    """Write the frames one after another, holding only one at a time."""
     names = (first := next(frames)).columns
     parts = map(_numbered, chain([first], frames))
     try:
@@ -88,7 +83,7 @@ def _numbered(frame: pl.DataFrame) -> pl.DataFrame:
 
 
 def _with_no_blank_row(frame: pl.DataFrame) -> pl.DataFrame:
-    """A row of empty cells would not be read as a row, so there the first hole is spelt out."""
+    """The frame with NA in the first cell of each empty row, which would otherwise not be read as a row."""
     is_blank = frame.select(pl.all_horizontal(pl.all().is_null())).to_series()
     if not is_blank.any():
         return frame
@@ -107,7 +102,7 @@ def _write_text(names: list[str], frames: Iterator[pl.DataFrame], path: Path, se
 
 
 def _write_parquet(names: list[str], frames: Iterator[pl.DataFrame], path: Path) -> None:
-    """A column has one type, which shows only when all its parts have been seen."""
+    """Write through temporary files, as a column's one type shows only when all its parts have been seen."""
     with TemporaryDirectory() as folder:
         parts, kinds = list[Path](), dict[str, set[pl.DataType]]()
         for frame in frames:

@@ -10,7 +10,7 @@ from pgmlang.errors import Error
 
 
 def write_whole(path: Path, fill: Callable[[Path], object]) -> None:
-    """`fill` writes a scratch file beside the target, which then takes its place and its permissions."""
+    """Have `fill` write a scratch file beside the target, which then takes its place and its permissions."""
     target = Path(os.path.realpath(path))
     scratch = target.with_name(f".{target.name[:100]}.{os.urandom(6).hex()}")
     try:

@@ -22,17 +22,17 @@ _LEAST_PAUSE, _PAUSE_PER_WRITE = 0.5, 10  # seconds between writes; and so many 
 
 
 class CheckpointEntry(NamedTuple):
-    """`save` takes a function that gives the state, which is called only when the file is written."""
+    """One step's saved state. `save` takes a function for the new one, called only when the file is written."""
 
     saved: Any = None
     save: Callable[[Callable[[], Any]], None] = lambda state: None
 
 
 class Checkpoint:
-    """With no file, it keeps nothing."""
+    """Where a run saves its progress. This one has no file, and keeps nothing."""
 
     def slot(self, *types: type) -> CheckpointEntry:
-        """The next in order. Its state may hold these named tuples, beside arrays and what JSON has."""
+        """The next entry. Its state may hold these named tuples, beside arrays and what JSON has."""
         return CheckpointEntry()
 
     def write(self) -> None:
@@ -43,7 +43,7 @@ NO_CHECKPOINT = Checkpoint()
 
 
 class CheckpointFile(Checkpoint):
-    """`subjects` are digests of all that the run depends on, by what to call each."""
+    """A checkpoint on disk. `subjects` are digests of all that the run depends on, by what to call each."""
 
     def __init__(self, path: Path, subjects: dict[str, str]) -> None:
         self._path, self._subjects, self._count, self._due = path, subjects, 0, 0.0
@@ -57,10 +57,8 @@ class CheckpointFile(Checkpoint):
             with self._path.open("rb") as file:
                 self._arrays = dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
             index = json.loads(self._arrays.pop("pgmlang").tobytes())
-            others, self._stored = (
-                [key for key, own in self._subjects.items() if index["of"][key] != own],
-                index["slots"],
-            )
+            others = [key for key, digest in self._subjects.items() if index["of"][key] != digest]
+            self._stored = index["slots"]
         except (OSError, ValueError, LookupError, TypeError, EOFError, zipfile.BadZipFile):
             raise Error(f"{self._path} exists, and is not a whole checkpoint", None, "name another file") from None
         if others:
@@ -75,14 +73,13 @@ class CheckpointFile(Checkpoint):
             if monotonic() >= self._due:
                 self.write()
 
-        return CheckpointEntry(
-            _decoded(self._stored.get(key), self._arrays, {own.__name__: own for own in types}), save
-        )
+        by_name = {kind.__name__: kind for kind in types}
+        return CheckpointEntry(_decoded(self._stored.get(key), self._arrays, by_name), save)
 
     def write(self) -> None:
         start, arrays = monotonic(), dict[str, Any]()
         slots = {key: _encoded(state(), arrays, f"{key}.") for key, state in self._states.items()}
-        arrays |= {name: own for name, own in self._arrays.items() if name.partition(".")[0] not in slots}
+        arrays |= {name: array for name, array in self._arrays.items() if name.partition(".")[0] not in slots}
         index = json.dumps({"of": self._subjects, "slots": self._stored | slots}).encode()
 
         def fill(scratch: Path) -> None:
@@ -106,10 +103,10 @@ def _encoded(value: Any, arrays: dict[str, Any], prefix: str) -> Any:
 def _decoded(value: Any, arrays: dict[str, Any], types: dict[str, type]) -> Any:
     if not isinstance(value, dict):
         return value
-    ((kind, own),) = value.items()
+    ((kind, content),) = value.items()
     if kind == "array":
-        return arrays[own].copy()
-    items = [_decoded(item, arrays, types) for item in own]
+        return arrays[content].copy()
+    items = [_decoded(item, arrays, types) for item in content]
     return types[kind](*items) if kind in types else {"list": list, "tuple": tuple, "dict": dict}[kind](items)
 
 

@@ -21,24 +21,24 @@ from pgmlang.execution.executor import Executor, itself, quiet
 
 T = TypeVar("T")
 _IN_FLIGHT = 8  # tasks for each thread of the cluster
-_PATIENCE = 60  # seconds without a worker
+_WORKER_TIMEOUT = 60  # seconds without a worker
 
 
 @dataclass
 class _Opaque:
-    """Dask looks inside tuples and lists for tasks of its own."""
+    """A value hidden from Dask, which looks inside tuples and lists for tasks of its own."""
 
     value: Any
 
     def __sizeof__(self) -> int:
-        """Dask goes by this, to keep a task with its data and to spill to disk."""
+        """Its bytes, which Dask goes by to keep a task with its data and to spill to disk."""
         buffers: list[pickle.PickleBuffer] = []
         rest = pickle.dumps(self.value, 5, buffer_callback=buffers.append)
         return len(rest) + sum(memoryview(buffer).nbytes for buffer in buffers)
 
 
 def _run(work: _Opaque, *arguments: _Opaque) -> _Opaque | Error:
-    """A fault in the user's data is a result, lest the worker log it as a crash."""
+    """Run a task. A fault in the user's data is a result, lest the worker log it as a crash."""
     for argument in arguments:
         if isinstance(argument, Error):
             return argument
@@ -114,7 +114,7 @@ class Cluster(Executor):
         return [list(holders.get(item.key, ())) or None for item in items]
 
     def _result(self, future: Any, home: list[str] | None, again: Callable[[], Any]) -> Any:
-        """A task that is tied to a `home` whose workers have died is sent `again`, to any."""
+        """Wait for a task. One that is tied to a `home` whose workers have died is sent `again`, to any."""
         last_seen = monotonic()
         while True:
             if home and self._alive.keys().isdisjoint(home):
@@ -124,9 +124,9 @@ class Cluster(Executor):
                 break
             except TimeoutError:
                 last_seen = monotonic() if self._workers() else last_seen
-                if monotonic() > last_seen + _PATIENCE:
+                if monotonic() > last_seen + _WORKER_TIMEOUT:
                     hint = "start some with `dask worker ADDRESS`"
-                    raise Error(f"the cluster has had no worker for {_PATIENCE} seconds", None, hint) from None
+                    raise Error(f"the cluster has had no worker for {_WORKER_TIMEOUT} seconds", None, hint) from None
             except Exception as fault:
                 self._workers()  # in case it is the scheduler that has failed
                 hint = "each worker needs this version of pgmlang, the same files, and enough memory"
@@ -136,13 +136,13 @@ class Cluster(Executor):
         return result.value
 
     def _workers(self) -> dict[str, int]:
-        """With their threads."""
+        """The live workers, with their numbers of threads."""
         with _asking():
             self._alive = self._client.nthreads()
         return self._alive
 
     def map(self, work: Callable[..., T], items: Sequence[Any], *common: Any, threads: int = 1) -> Iterator[T]:
-        """A task is tied to its item's worker. Left to itself, Dask moves many items on every pass."""
+        """Run each task on its item's worker. Left to itself, Dask moves many items on every pass."""
         homes, most = self._homes(items), _IN_FLIGHT * max(2, sum(self._workers().values()))
         pending: deque[Any] = deque()
         for item, home in zip(items, homes, strict=True):
@@ -172,7 +172,7 @@ class Cluster(Executor):
 
 
 def _on_loopback(workers: int) -> Any:
-    """With a throwaway certificate, as otherwise any user of the machine could run code on it."""
+    """A local cluster. Without its throwaway certificate, any user of the machine could run code on it."""
     from distributed import LocalCluster
 
     return LocalCluster(

@@ -23,7 +23,7 @@ def quiet(*_: object) -> None:
 
 
 class Executor:
-    """A task is `work(item, *common)`. An item may be one that `hold` keeps, and a common one that `shared` gave."""
+    """Runs tasks, each `work(item, *common)`. An item may come from `hold`, and a common value from `shared`."""
 
     is_remote = False
 
@@ -43,7 +43,7 @@ class Executor:
         return _SpillFile(results())
 
     def shared(self, value: Any) -> Any:
-        """For what many tasks need, so that it travels once."""
+        """A handle for a value that many tasks need, so that it travels once."""
         return value
 
     def close(self) -> None:
@@ -76,7 +76,7 @@ class _SpillFile(Sequence[Any]):
         return len(self._bounds) - 1
 
     def __getitem__(self, at: Any) -> Any:
-        """Mapped, as the file's position is shared with other threads and with forked processes."""
+        """Read by mapping, as the file's position is shared with other threads and with forked processes."""
         at = range(len(self))[at]
         start, end = self._bounds[at : at + 2]
         offset = start - start % mmap.ALLOCATIONGRANULARITY

@@ -33,13 +33,13 @@ def shielded(work: Callable[..., Any], *arguments: Any) -> Any:
 
 @contextmanager
 def handled() -> Iterator[None]:
-    """It leaves alone a handler that the host program has set."""
+    """Handle Ctrl-C within the block, unless the host program has set a handler."""
     retries: list[threading.Timer] = []
 
     def handle(_: int, frame: FrameType | None) -> None:
         if _shield.is_up and _shield.held + 1 < _MOST_HELD:
             _shield.held += 1
-        elif any(own.f_code.co_filename.startswith("<frozen importlib") for own, _ in walk_stack(frame)):
+        elif any(caller.f_code.co_filename.startswith("<frozen importlib") for caller, _ in walk_stack(frame)):
             retries.append(threading.Timer(0.05, _thread.interrupt_main))
             retries[-1].start()
         else:

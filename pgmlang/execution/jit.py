@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any, Generic, TypeVar, cast
 
 from pgmlang.execution.interrupts import shielded
@@ -92,13 +92,8 @@ def vector_kernel(function: F) -> kernel[F]:
     return marked
 
 
-_listening = False
-
-
+@cache
 def _listen_for_compiling() -> None:
-    global _listening
-    if _listening:
-        return
     from numba.core import event
 
     class Announcer(event.Listener):  # type: ignore[misc]
@@ -109,4 +104,3 @@ def _listen_for_compiling() -> None:
             pass
 
     event.register("numba:compile", Announcer())
-    _listening = True

@@ -68,7 +68,7 @@ class _Storage(CompileResultCacheImpl):  # type: ignore[misc]
 
 
 class KernelCache(FunctionCache):  # type: ignore[misc]
-    """Where the folder cannot be read or written, a kernel is compiled for this process alone."""
+    """One kernel's cache. Where its folder cannot be read or written, the kernel is compiled for this process alone."""
 
     _impl_class = _Storage
 

@@ -19,7 +19,7 @@ def available_threads() -> int:
 
 @cache
 def _pool(threads: int, process: int) -> "ThreadPoolExecutor":
-    """Keyed by process, because a forked child has the pool without its threads."""
+    """The thread pool, keyed by process because a forked child has the pool without its threads."""
     from concurrent.futures import ThreadPoolExecutor
 
     return ThreadPoolExecutor(threads, thread_name_prefix="pgmlang")

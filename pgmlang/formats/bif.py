@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import re
 
-import numpy as np
-
-from pgmlang import limits
-from pgmlang.errors import Error, Source, Span, count, did_you_mean
-from pgmlang.formats.bif_tables import STRING, BifFamily, Tables, span_of, split_names
-from pgmlang.formats.imported import Imported, require_decoded
-from pgmlang.ir.domain import Domain, spell, state_named
-from pgmlang.ir.model import Block, Model, Variables
+from pgmlang.errors import Error, Source, Span, count
+from pgmlang.formats.bif_tables import STRING, BifFamily, Tables, split_names
+from pgmlang.formats.imported import Imported, blanked
+from pgmlang.formats.network import FileNetwork
+from pgmlang.ir.domain import spell, state_named
 
 _COMMENT = re.compile(rf"({STRING})|(?<!:)//[^\n]*|/\*.*?(?:\*/|\Z)", re.S)
 # Free text up to a `;`. Some writers leave that out, so a line that begins something else ends it too.
@@ -35,19 +32,10 @@ def read(source: Source) -> Imported:
     return _Reader(source).read()
 
 
-def _blanked(match: re.Match[str]) -> str:
-    """Spaces of the same length, so that places hold; but what the first group matched stays."""
-    return match[1] or " " * len(match[0])
-
-
 class _Reader:
     def __init__(self, source: Source) -> None:
-        self.source, self.text = source, source.text
-        if "/" in self.text:
-            self.text = _COMMENT.sub(_blanked, self.text)
-        self.blocks: dict[str, Block] = {}
-        self.domains: dict[tuple[str, ...], Domain] = {}
-        self.remarks: list[tuple[str, Span]] = []
+        self.source, self.network = source, FileNetwork()
+        self.text = blanked(_COMMENT, source.text) if "/" in source.text else source.text
 
     def read(self) -> Imported:
         text, at, families = self.text, 0, []
@@ -63,15 +51,15 @@ class _Reader:
             else:
                 break
             at = match.end()
-        if not self.blocks:
-            raise Error("this file declares no variables", Span(self.source, 0, 1), "is it a BIF file?")
         tables = Tables(self.source)
         for match in families:
             tables.add(self.family(match))
-        for name in sorted(self.blocks.keys() - tables.families.keys())[:1]:
-            raise Error(f"{name} has no probability block", self.blocks[name].span, "was the file cut short?")
-        cards = np.array([len(block.domain.states) for block in self.blocks.values()])
-        return Imported(Model(Variables(self.blocks.values(), cards), tables.plates()), tuple(self.remarks))
+        for keys, table, span in tables.normalised() if families else ():
+            self.network.add_normalised(keys, table, span)
+        return self.network.finished(Span(self.source, 0, 1))
+
+    def span(self, match: re.Match[str], group: str) -> Span:
+        return Span(self.source, match.start(group), match.start(group) + len(match[group].rstrip()))
 
     def closed(self, block: re.Match[str], contents: str) -> re.Match[str]:
         if block["end"] is not None:
@@ -87,45 +75,32 @@ class _Reader:
         return Error(f"expected {what}", Span(self.source, at, at + 1), hint)
 
     def variable(self, match: re.Match[str]) -> None:
-        names, span = split_names(match["name"], 1), span_of(self.source, match, "name")
+        names, span = split_names(match["name"], 1), self.span(match, "name")
         if len(names) != 1 or not names[0]:
             raise Error("expected the variable's name", span, "write variable Name { ... }")
         name = names[0]
-        require_decoded(name + (match["states"] or ""), span)
         if match["count"] is None:
             raise Error(f"{name} has no states", span, "add: type discrete [ 2 ] { yes, no };")
-        if name in self.blocks:
-            error = Error(f"{name} is already defined", span, "remove one")
-            raise error.note("it was first defined here", self.blocks[name].span)
+        states = split_names(match["states"], stated := int(match["count"]))
+        if len(states) != stated or not states:
+            message = f"{name} is said to have {count(stated, 'state')}, but lists {len(states)}"
+            raise Error(message, self.span(match, "count"), "make the two agree, on at least one")
+        if len(set(states)) < len(states):
+            raise Error(f"{name} lists a state twice", self.span(match, "states"), "give each state its own name")
+        self.network.add_variable(name, states, span)
         if "observed" in match[0] and (observed := _OBSERVED.search(match[0])):
             asked = f"observe(`{name}` = {spell(state_named(observed[1]))})"
-            self.remarks.append((f"the file's finding on {name} is not in force until you {asked}", span))
-        domain = self.domains.get(match.group("count", "states")) or self.domain(name, match)
-        self.blocks[name] = Block(name, (), domain, len(self.blocks), span)
-
-    def domain(self, name: str, match: re.Match[str]) -> Domain:
-        stated = int(match["count"])
-        words = split_names(match["states"], stated)
-        domain = self.domains[match.group("count", "states")] = Domain(tuple(map(state_named, words)))
-        if len(words) != stated or not words:
-            message = f"{name} is said to have {count(stated, 'state')}, but lists {len(words)}"
-            raise Error(message, span_of(self.source, match, "count"), "make the two agree, on at least one")
-        if len(set(words)) < len(words):
-            span = span_of(self.source, match, "states")
-            raise Error(f"{name} lists a state twice", span, "give each state its own name")
-        return domain
+            self.network.remarks.append((f"the file's finding on {name} is not in force until you {asked}", span))
 
     def family(self, match: re.Match[str]) -> BifFamily:
         written, body, head = match["scope"], match["body"], Span(self.source, *match.span("head"))
-        names = split_names(written)
-        if not all(map(self.blocks.__contains__, names)):
-            names = names if '"' in written else [name.strip() for name in re.split("[,|]", written)]
-            for name in [name for name in names if name not in self.blocks][:1]:
-                hint = did_you_mean(name, self.blocks, "every variable needs a variable block")
-                raise Error(f"there is no variable {name}", span_of(self.source, match, "scope"), hint)
-        if not names or len(set(names)) < len(names):
+        names, blocks = split_names(written), self.network.blocks
+        if '"' not in written and not all(name in blocks for name in names):  # bare names may hold spaces
+            names = [name.strip() for name in re.split("[,|]", written)]
+        if not names:
             raise Error("expected a variable, then its distinct parents", head, "write ( C | A, B )")
-        limits.require(len(names), limits.AXES, "axes", head)
-        scope = list(map(self.blocks.__getitem__, names))
-        entries = _PROPERTIES.sub(_blanked, body) if "property" in body.lower() else body
-        return BifFamily(head, scope[0], scope[1:], entries, match.start("body"))
+        keys = [*names[1:], names[0]]
+        shape = self.network.shape(keys, self.span(match, "scope"))
+        *parents, child = (blocks[key] for key in keys)
+        entries = blanked(_PROPERTIES, body) if "property" in body.lower() else body
+        return BifFamily(head, child, parents, shape, entries, match.start("body"))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from itertools import product
 from math import prod
 from typing import NamedTuple, cast
@@ -11,9 +12,9 @@ import numpy as np
 
 from pgmlang import limits
 from pgmlang.errors import Error, Source, Span, count, listing
-from pgmlang.formats.imported import is_off, to_floats
-from pgmlang.ir.arrays import normalisers, starts_of
-from pgmlang.ir.model import Block, Kind, Plate
+from pgmlang.formats.imported import is_off, to_floats, unquoted
+from pgmlang.ir.arrays import Floats, normalisers, starts_of
+from pgmlang.ir.model import Block
 
 STRING = r'"(?:[^"\\\n]|\\.)*+"'
 _WORD = re.compile(rf'{STRING}|[^\s,|"]+')
@@ -30,18 +31,15 @@ class BifFamily(NamedTuple):
     head: Span
     child: Block
     parents: list[Block]
+    shape: tuple[int, ...]
     entries: str
     start: int
-
-
-def span_of(source: Source, match: re.Match[str], group: str) -> Span:
-    return Span(source, match.start(group), match.start(group) + len(match[group].rstrip()))
 
 
 def split_names(text: str, expected: int | None = None) -> list[str]:
     """Names, quoted or bare. Commas are white space, unless they alone give the expected number of names."""
     if '"' in text:
-        return [re.sub(r"\\(.)", r"\1", word[1:-1]) if word[0] == '"' else word for word in _WORD.findall(text)]
+        return list(map(unquoted, _WORD.findall(text)))
     words = text.replace(",", " ").replace("|", " ").split()
     if expected is not None and len(words) != expected == text.count(",") + 1:
         return [word.strip() for word in text.split(",")]
@@ -49,26 +47,25 @@ def split_names(text: str, expected: int | None = None) -> list[str]:
 
 
 class Tables:
+    """The probability blocks of a file."""
+
     def __init__(self, source: Source) -> None:
         self.source = source
         self.families: dict[str, BifFamily] = {}
-        self.shapes: list[tuple[int, ...]] = []
         self.cells = 0
         self.words: list[str] = []  # every number, as written
         self.rows: list[int] = []  # where each row of each table begins among them
 
     def add(self, family: BifFamily) -> None:
-        head, child, parents, _, _ = family
-        if self.families.setdefault(child.name, family) is not family:
-            raise Error(f"{child.name} already has a table", head, "remove one")
-        keys, width = [parent.domain.keys for parent in parents], len(child.domain.states)
-        self.shapes.append((*map(len, keys), width))
-        self.cells += prod(self.shapes[-1])
-        limits.require(self.cells, limits.STATEMENT_CELLS, "table cells", head)
-        rows = self._plain_rows(family.entries, keys, width)
+        if self.families.setdefault(family.child.name, family) is not family:
+            raise Error(f"{family.child.name} already has a table", family.head, "remove one")
+        self.cells += prod(family.shape)
+        limits.require(self.cells, limits.STATEMENT_CELLS, "table cells", family.head)
+        keys, width = [parent.domain.keys for parent in family.parents], family.shape[-1]
+        rows = self._regular_rows(family.entries, keys, width)
         self.rows += self._any_rows(family, keys, width) if rows is None else rows
 
-    def _plain_rows(self, entries: str, keys: list[Label], width: int) -> list[int] | None:
+    def _regular_rows(self, entries: str, keys: list[Label], width: int) -> list[int] | None:
         """The usual block, one row of bare words for each setting, read a column at a time."""
         words = entries.replace(",", " ").replace("(", " ").replace(")", " ) ").replace(";", " ; ").split()
         depth, settings = len(keys), prod(map(len, keys))
@@ -90,7 +87,7 @@ class Tables:
         return cast(list[int], rows)
 
     def _any_rows(self, family: BifFamily, keys: list[Label], width: int) -> list[int]:
-        """A labelled row comes before a `table`, whose child changes slowest, and that before a `default`."""
+        """Any block. A labelled row overrides a `table`, whose child changes slowest, and that a `default`."""
         settings = list(product(*keys))
         starts: dict[Label | str, int] = {}
         for entry in _ENTRY.finditer(family.entries):
@@ -102,9 +99,8 @@ class Tables:
                 raise Error("this entry is given twice", self._span(family, entry), "remove one")
             if len(words) != wanted:
                 hint = f"{family.child.name} has {count(width, 'state')}; an entry ends with `;`, and 1/2 is 0.5"
-                raise Error(
-                    f"expected {count(wanted, 'number')}, but found {len(words)}", self._span(family, entry), hint
-                )
+                message = f"expected {count(wanted, 'number')}, but found {len(words)}"
+                raise Error(message, self._span(family, entry), hint)
             self.words += (
                 words if wanted == width else [w for at in range(len(settings)) for w in words[at :: len(settings)]]
             )
@@ -137,8 +133,9 @@ class Tables:
         lacks = f"row for {listing(states)}" if states else "numbers"
         return Error(f"{family.child.name} has no {lacks}", family.head, hint)
 
-    def plates(self) -> tuple[Plate, ...]:
-        families, shapes = self.families.values(), self.shapes
+    def normalised(self) -> Iterator[tuple[list[str], Floats, Span]]:
+        """Each block's variables, the child last; its table; and its place."""
+        shapes = [family.shape for family in self.families.values()]
         widths = np.repeat([shape[-1] for shape in shapes], [prod(shape[:-1]) for shape in shapes])
         starts = starts_of(widths)[:-1]
         values = to_floats(self.words)[np.repeat(self.rows - starts, widths) + np.arange(self.cells)]
@@ -146,23 +143,18 @@ class Tables:
         for row in is_off(sums)[:1].tolist():
             raise self._bad_row(row, float(sums[row]))
         values /= np.repeat(normalisers(sums), widths)
-
-        ids = np.array([[block.first for family in families for block in (*family.parents, family.child)]])
-        plates, cell, column = [], 0, 0
-        for family, shape in zip(families, shapes, strict=True):
-            scope, cells = ids[:, column : column + len(shape)], values[cell : cell + prod(shape)]
-            plates.append(Plate(Kind.TABLE, scope, shape, cells.reshape(1, *shape), family.head))
-            cell, column = cell + len(cells), column + len(shape)
-        return tuple(plates)
+        for head, child, parents, shape, _, _ in self.families.values():
+            table, values = values[: prod(shape)], values[prod(shape) :]
+            yield [block.name for block in (*parents, child)], table.reshape(shape), head
 
     def _bad_row(self, row: int, total: float) -> Error:
-        firsts = starts_of(np.array([prod(shape[:-1]) for shape in self.shapes]))
+        firsts = starts_of(np.array([prod(family.shape[:-1]) for family in self.families.values()]))
         at = int(np.searchsorted(firsts, row, side="right")) - 1
         family = list(self.families.values())[at]
         setting = list(product(*(parent.domain.keys for parent in family.parents)))[row - firsts[at]]
         entries = {_key(family, entry): entry for entry in _ENTRY.finditer(family.entries)}
         span = self._span(family, entries.get(setting) or entries.get("table") or entries["default"])
-        words = self.words[self.rows[row] :][: self.shapes[at][-1]]
+        words = self.words[self.rows[row] :][: family.shape[-1]]
         if np.isnan(total):
             word = words[int(np.isnan(to_floats(words)).argmax())]
             return Error(f"{word} is not a probability", span, "write a number from 0 to 1")

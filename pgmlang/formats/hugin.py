@@ -6,7 +6,7 @@ import re
 from math import prod
 
 from pgmlang.errors import Error, Source, Span
-from pgmlang.formats.imported import Imported
+from pgmlang.formats.imported import Imported, blanked, unquoted
 from pgmlang.formats.network import FileNetwork, unsupported
 from pgmlang.formats.xdsl import TRUE_NAME
 
@@ -22,14 +22,13 @@ Attributes = dict[str, tuple[str, Span]]
 
 
 def read(source: Source) -> Imported:
-    text = _COMMENT.sub(lambda match: match[1] or " " * len(match[0]), source.text)
+    text = blanked(_COMMENT, source.text)
     network, potentials, at, end = FileNetwork(), [], 0, len(text.rstrip())
 
     def expected(what: str) -> Error:
         start = min(len(text) - len(text[at:].lstrip()), end - 1)
-        return Error(
-            f"expected {what}", Span(source, start, start + 1), "each attribute ends with `;`; was the file cut short?"
-        )
+        hint = "each attribute ends with `;`; was the file cut short?"
+        return Error(f"expected {what}", Span(source, start, start + 1), hint)
 
     while at < end:
         if not (head := _HEAD.match(text, at)):
@@ -55,9 +54,7 @@ def read(source: Source) -> Imported:
 
 def _strings(value: str) -> list[str]:
     """The words of a value: quoted, or bare as pyAgrum writes them."""
-    return [
-        re.sub(r"\\(.)", r"\1", word[1:-1], flags=re.S) if word[0] == '"' else word for word in _WORD.findall(value)
-    ]
+    return list(map(unquoted, _WORD.findall(value)))
 
 
 def _add_potential(network: FileNetwork, words: list[str], attributes: Attributes, span: Span) -> None:

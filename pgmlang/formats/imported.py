@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pgmlang.errors import Error, Span
+from pgmlang.errors import Span
 from pgmlang.ir.arrays import Floats, Ints
 from pgmlang.ir.model import Model
 
@@ -13,16 +13,19 @@ ROW_TOLERANCE = 0.02  # other tools write rounded numbers
 
 
 class Imported(NamedTuple):
-    """`remarks` tell the user what the file holds beyond the model."""
+    """A model read from a file. `remarks` tell the user what the file holds beyond it."""
 
     model: Model
     remarks: tuple[tuple[str, Span], ...] = ()
 
 
-def require_decoded(names: str, span: Span) -> None:
-    """A byte that is not UTF-8 may stand in a comment or a label, but a name with one could not be typed."""
-    if not names.isascii() and re.search("[\udc80-\udcff]", names):
-        raise Error("a name or a state here is not UTF-8 text", span, "save the file as UTF-8")
+def blanked(pattern: re.Pattern[str], text: str) -> str:
+    """The text with spaces for each match, so that places hold. A match of the pattern's group stays."""
+    return pattern.sub(lambda match: match[0] if match.lastindex else " " * len(match[0]), text)
+
+
+def unquoted(word: str) -> str:
+    return re.sub(r"\\(.)", r"\1", word[1:-1], flags=re.S) if word[0] == '"' else word
 
 
 def to_floats(words: list[str]) -> Floats:

@@ -8,13 +8,14 @@ from xml.parsers import expat
 
 from pgmlang import limits
 from pgmlang.errors import Error, Source, Span
+from pgmlang.formats.imported import blanked
 
 _JAVABAYES_HEAD = re.compile(r"\A<\?XML[^>\n]*>")  # in capitals, which XML forbids
 
 
 @dataclass
 class Element:
-    """Its tag and the names of its attributes are in lower case."""
+    """An XML element. Its tag and the names of its attributes are in lower case."""
 
     tag: str
     attributes: dict[str, str]
@@ -31,51 +32,36 @@ class Element:
 
     def one(self, tag: str) -> Element:
         if len(children := self.all(tag)) != 1:
-            raise Error(
-                f"expected one <{tag}> in this <{self.tag}>, but found {len(children)}",
-                self.span,
-                "check the file's format",
-            )
+            message = f"expected one <{tag}> in this <{self.tag}>, but found {len(children)}"
+            raise Error(message, self.span, "check the file's format")
         return children[0]
 
 
 def parse(source: Source) -> Element:
-    """The source's undecodable bytes are escaped, so that the file's own declaration can give its encoding."""
+    """The root element. Undecodable bytes stay escaped, so that the file's own declaration can give its encoding."""
     parser, path = expat.ParserCreate(), [Element("", {}, Span(source, 0, 1))]
 
     def here() -> Span:
-        start = min(
-            source.line_starts[min(parser.CurrentLineNumber, len(source.line_starts)) - 1] + parser.CurrentColumnNumber,
-            len(source.text),
-        )
+        line = min(parser.CurrentLineNumber, len(source.line_starts))
+        start = min(source.line_starts[line - 1] + parser.CurrentColumnNumber, len(source.text))
         return Span(source, start, start + 1)
 
     def begin(tag: str, attributes: dict[str, str]) -> None:
         limits.require(len(path), limits.NESTING, "levels of nesting", here())
-        path[-1].children.append(
-            Element(tag.lower(), {key.lower(): value for key, value in attributes.items()}, here())
-        )
-        path.append(path[-1].children[-1])
+        element = Element(tag.lower(), {key.lower(): value for key, value in attributes.items()}, here())
+        path[-1].children.append(element)
+        path.append(element)
 
     def refuse(name: str, *_: object) -> None:
-        raise Error(
-            f"the entity {name} is not read, as one can hide other files or endless text", here(), "write its text out"
-        )
+        message = f"the entity {name} is not read, as one can hide other files or endless text"
+        raise Error(message, here(), "write its text out")
 
     parser.StartElementHandler, parser.EndElementHandler = begin, lambda _: path.pop()
     parser.CharacterDataHandler, parser.buffer_text = lambda text: path[-1].pieces.append(text), True
     parser.EntityDeclHandler = parser.SkippedEntityHandler = refuse
     try:
-        parser.Parse(
-            _JAVABAYES_HEAD.sub(lambda match: " " * len(match[0]), source.text, count=1).encode(
-                errors="surrogateescape"
-            ),
-            True,
-        )
+        parser.Parse(blanked(_JAVABAYES_HEAD, source.text).encode(errors="surrogateescape"), True)
     except (expat.ExpatError, LookupError, ValueError) as fault:
-        raise Error(
-            f"this is not well-formed XML: {str(fault).partition(':')[0]}",
-            here(),
-            "mend it here; or was the file cut short?",
-        ) from None
+        message = f"this is not well-formed XML: {str(fault).partition(':')[0]}"
+        raise Error(message, here(), "mend it here; or was the file cut short?") from None
     return path[0].children[0]

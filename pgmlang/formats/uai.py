@@ -8,7 +8,7 @@ import numpy as np
 
 from pgmlang import limits
 from pgmlang.errors import Error, Source, Span, count
-from pgmlang.formats.imported import Imported, is_off, to_floats
+from pgmlang.formats.imported import Imported, blanked, is_off, to_floats
 from pgmlang.ir.arrays import Floats, normalisers
 from pgmlang.ir.domain import Domain
 from pgmlang.ir.model import Block, Kind, Model, Plate, Variables
@@ -17,7 +17,7 @@ from pgmlang.ir.model import Block, Kind, Model, Plate, Variables
 class _Words:
     def __init__(self, source: Source) -> None:
         self.source = source
-        self.text = re.sub("#.*", lambda comment: " " * len(comment[0]), source.text)
+        self.text = blanked(re.compile("#.*"), source.text)
         self.words = self.text.split()
         self.at = 0
 
@@ -78,20 +78,15 @@ def read(source: Source) -> Imported:
             tables = [t / np.repeat(normalisers(r), s[-1]) for t, r, s in zip(tables, sums, shapes, strict=True)]
         else:
             remarks.append(("these are not one normalised table a variable, so they are read as factors", start))
+    for variable in sorted(set(range(size)).difference(*scopes)):  # only an undirected model leaves any out
+        scopes.append([variable])
+        shapes.append((cards[variable],))
+        tables.append(np.ones(cards[variable]))
+    plate_kind = Kind.TABLE if is_directed else Kind.FACTOR
     plates = [
-        Plate(
-            Kind.TABLE if is_directed else Kind.FACTOR,
-            np.array([scope], np.int64),
-            shape,
-            table.reshape(1, *shape),
-            start,
-        )
+        Plate(plate_kind, np.array([scope], np.int64), shape, table.reshape(1, *shape), start)
         for scope, shape, table in zip(scopes, shapes, tables, strict=True)
     ]
-    for variable in sorted(set(range(size)).difference(*scopes)):
-        plates.append(
-            Plate(Kind.FACTOR, np.array([[variable]]), (cards[variable],), np.ones((1, cards[variable])), start)
-        )
     domains = {card: Domain(tuple(range(card))) for card in set(cards)}
     blocks = [Block(f"x{variable}", (), domains[card], variable, start) for variable, card in enumerate(cards)]
     return Imported(Model(Variables(blocks, np.array(cards)), tuple(plates)), tuple(remarks))
@@ -104,9 +99,7 @@ def read_evidence(source: Source) -> list[list[tuple[int, int]]]:
     """
     words = _Words(source)
     numbers = [words.integer("a count, a variable or a state", 0, 10**17) for _ in words.words]
-    readings = [
-        records for records in (_records(numbers, 0, 1), numbers and _records(numbers, 1, numbers[0])) if records
-    ]
+    readings = list(filter(None, [_records(numbers, 0, 1), _records(numbers, 1, numbers[0]) if numbers else None]))
     if not readings:
         hint = "write the number of findings, then a variable and a state for each"
         message = f"its {count(len(numbers), 'number')} fit neither form of a UAI evidence file"

@@ -19,7 +19,7 @@ class WrittenTable(NamedTuple):
 
 
 class Flat(NamedTuple):
-    """If it `is_directed`, there is one table for each variable, parents first, with the child last in its scope."""
+    """A model as plain tables. If it `is_directed`, each variable has one, parents first, with the child last."""
 
     names: Sequence[str]
     states: Sequence[Sequence[str]]
@@ -49,11 +49,8 @@ def _ids(names: Sequence[str]) -> list[str]:
 
 def _bif(model: Flat) -> Iterator[str]:
     def word(text: str) -> str:
-        return (
-            text
-            if re.fullmatch(r'[^\s,;(){}|"\[\]]+', text) and not re.search(r"/[/*]|^property$", text)
-            else _quoted(text)
-        )
+        is_bare = re.fullmatch(r'[^\s,;(){}|"\[\]]+', text) and not re.search(r"/[/*]|^property$", text)
+        return text if is_bare else _quoted(text)
 
     names, states = list(map(word, model.names)), [list(map(word, labels)) for labels in model.states]
     yield "network unknown {\n}"
@@ -61,9 +58,8 @@ def _bif(model: Flat) -> Iterator[str]:
         yield f"variable {name} {{\n  type discrete [ {len(labels)} ] {{ {', '.join(labels)} }};\n}}"
     for (*parents, child), cells in model.tables:
         yield f"probability ( {names[child]}{' | ' * bool(parents)}{', '.join(names[p] for p in parents)} ) {{"
-        for setting, row in zip(
-            product(*(states[p] for p in parents)), cells.reshape(-1, cells.shape[-1]), strict=True
-        ):
+        settings = product(*(states[p] for p in parents))
+        for setting, row in zip(settings, cells.reshape(-1, cells.shape[-1]), strict=True):
             yield f"  {'(' + ', '.join(setting) + ')' if parents else 'table'} {_numbers(row, ', ')};"
         yield "}"
 
@@ -103,13 +99,10 @@ def _xdsl(model: Flat) -> Iterator[str]:
         yield from (f'  <state id="{state}" />' for state in _ids(states))
         yield from [f"  <parents>{' '.join(ids[parent] for parent in parents)}</parents>"] * bool(parents)
         yield f"  <probabilities>{_numbers(cells)}</probabilities>"
-        true_names = [
-            ("", ids[child], model.names[child]),
-            *((f"_{at}", *pair) for at, pair in enumerate(zip(_ids(states), states, strict=True))),
-        ]
-        yield from (
-            f'  <property id="{TRUE_NAME}{at}">{escape(name)}</property>' for at, key, name in true_names if key != name
-        )
+        suffixes, names = ["", *(f"_{at}" for at in range(len(states)))], [model.names[child], *states]
+        for suffix, key, name in zip(suffixes, [ids[child], *_ids(states)], names, strict=True):
+            if key != name:
+                yield f'  <property id="{TRUE_NAME}{suffix}">{escape(name)}</property>'
         yield "</cpt>"
     yield '</nodes>\n<extensions>\n<genie version="1.0" name="unknown">'
     for at, (key, name) in enumerate(zip(ids, model.names, strict=True)):

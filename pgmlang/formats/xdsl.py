@@ -20,10 +20,8 @@ def read(source: Source) -> Imported:
         raise Error("a dynamic network is not read", dynamic.span, "unroll it in GeNIe first")
     nodes = root.one("nodes").children
     for node in nodes:
-        key, named = (
-            node.attributes.get("id", ""),
-            {element.attributes.get("id"): element.text for element in node.all("property")},
-        )
+        key = node.attributes.get("id", "")
+        named = {element.attributes.get("id"): element.text for element in node.all("property")}
         if node.tag not in _TABLES:
             raise unsupported(node.tag, key, node.span)
         states = [named.get(f"{TRUE_NAME}_{at}", state) for at, state in enumerate(_state_ids(node))]
@@ -46,11 +44,8 @@ def _deterministic(node: Element, shape: tuple[int, ...], network: FileNetwork) 
     results, places = node.one("resultingstates"), {state: at for at, state in enumerate(_state_ids(node))}
     words = results.text.split()
     if len(words) != prod(shape[:-1]) or not places.keys() >= set(words):
-        raise Error(
-            f"expected one of the node's states for each of {prod(shape[:-1]):,} settings",
-            results.span,
-            "check the parents",
-        )
+        message = f"expected one of the node's states for each of {prod(shape[:-1]):,} settings"
+        raise Error(message, results.span, "check the parents")
     return np.array(np.array([places[word] for word in words])[:, None] == np.arange(shape[-1]), float)
 
 
@@ -59,18 +54,16 @@ def _noisy_max(node: Element, shape: tuple[int, ...], network: FileNetwork) -> F
     (*cards, width), element = shape, node.one("parameters")
     rows = network.numbers(element.text.split(), (sum(cards) + 1) * width, element.span).reshape(-1, width)
     if len(is_off(rows.sum(axis=1))):
-        raise Error(
-            "a row of these parameters does not sum to 1", element.span, "each is a distribution over the node's states"
-        )
+        hint = "each is a distribution over the node's states"
+        raise Error("a row of these parameters does not sum to 1", element.span, hint)
     tails = np.cumsum((rows / rows.sum(axis=1, keepdims=True))[:, ::-1], axis=1)[:, ::-1]
     ranks = [word for strengths in node.all("strengths") for word in strengths.text.split()]
     product, first = tails[-1], 0
     for card in cards:
         order = ranks[first : first + card] if ranks else list(map(str, range(card)))
         if sorted(order) != sorted(map(str, range(card))) or len(ranks) not in (0, sum(cards)):
-            raise Error(
-                "the strengths must rank each parent's states", node.span, "each index stands once for a parent"
-            )
+            hint = "each index stands once for a parent"
+            raise Error("the strengths must rank each parent's states", node.span, hint)
         product, first = product[..., None, :] * tails[first + np.argsort(list(map(int, order)))], first + card
     return np.array(np.maximum(-np.diff(product, append=0), 0))
 

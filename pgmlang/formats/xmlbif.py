@@ -21,10 +21,9 @@ def read(source: Source) -> Imported:
     for family in body.all("definition", "probability"):
         for entry in family.all("entry", "default")[:1]:
             raise Error(f"<{entry.tag}> is not read", entry.span, "export the whole table, as XMLBIF 0.3")
-        keys, table = [own.text for own in (*family.all("given"), family.one("for"))], family.one("table")
+        keys, table = [node.text for node in (*family.all("given"), family.one("for"))], family.one("table")
         shape = network.shape(keys, family.span)
         cells = network.numbers(table.text.replace(",", " ").split(), prod(shape), table.span)
-        network.add_table(
-            keys, np.ravel(cells.reshape(shape[-1], -1).T) if family.tag == "probability" else cells, table.span
-        )
+        cells = np.ravel(cells.reshape(shape[-1], -1).T) if family.tag == "probability" else cells
+        network.add_table(keys, cells, table.span)
     return network.finished(root.span)

@@ -18,23 +18,23 @@ _BAR_WIDTH, _MOST_STATES, _MOST_LAYERED = 60, 12, 1500
 
 
 def _text(text: str) -> str:
-    """Graphviz reads backslashes even in an HTML label."""
+    """The text of an HTML label, in which Graphviz still reads backslashes."""
     return escape(printable(text if len(text) <= 48 else text[:45] + "...")).replace("\\", "\\\\") or " "
 
 
-def _bars(name: str, chances: Mapping[str, float]) -> str:
-    shown = sorted(chances, key=lambda state: -chances[state])[:_MOST_STATES]
+def _bars(name: str, probs: Mapping[str, float]) -> str:
+    likeliest = sorted(probs, key=lambda state: -probs[state])[:_MOST_STATES]
     rows = [f'<TR><TD COLSPAN="3"><B>{_text(name)}</B></TD></TR>']
-    for state in (state for state in chances if state in shown):
-        fill = f"{_BAR};{min(max(chances[state], 0.001), 0.999):.3f}:{_TRACK}"
+    for state in (state for state in probs if state in likeliest):
+        fill = f"{_BAR};{min(max(probs[state], 0.001), 0.999):.3f}:{_TRACK}"
         cells = f'<TD ALIGN="RIGHT">{_text(state)}</TD><TD WIDTH="{_BAR_WIDTH}" BGCOLOR="{fill}"></TD>'
-        rows.append(f'<TR>{cells}<TD ALIGN="RIGHT">{100 * chances[state]:.1f}%</TD></TR>')
-    rows += [f'<TR><TD COLSPAN="3">and {len(chances) - len(shown):,} more</TD></TR>'] * (len(shown) < len(chances))
+        rows.append(f'<TR>{cells}<TD ALIGN="RIGHT">{100 * probs[state]:.1f}%</TD></TR>')
+    rows += [f'<TR><TD COLSPAN="3">and {len(probs) - len(likeliest):,} more</TD></TR>'] * (len(likeliest) < len(probs))
     return f'<<TABLE BORDER="0" CELLPADDING="0" CELLSPACING="3">{"".join(rows)}</TABLE>>'
 
 
 def _layout(nodes: int, edges: int, is_directed: bool, has_plates: bool) -> str:
-    """Sideways, edges keep clear of the plates' labels, and a large graph is tall, which scrolls well."""
+    """Graphviz's settings. Sideways, edges keep clear of the plates' labels, and a large graph scrolls well."""
     if nodes > _MOST_LAYERED or edges > 3 * nodes + 200:
         return "layout=sfdp overlap=true K=2"
     if not is_directed and not has_plates and nodes < 300:
@@ -45,55 +45,47 @@ def _layout(nodes: int, edges: int, is_directed: bool, has_plates: bool) -> str:
 
 
 class Diagram:
-    """Block b is node 2b, and a series' step before is node 2b + 1. `notes` are what is known of variables, by name."""
+    """A model's graph. Block b is node 2b, and a series' step before is 2b + 1. `notes` go under variables' names."""
 
     def __init__(self, model: Model, observed: Collection[str], notes: Mapping[str, str]) -> None:
         self.model, self.blocks, self.observed, self.notes = model, model.variables.blocks, observed, notes
         self._node_of, self.names = np.full(len(model.variables.cards), -1), dict[int, str]()
         for at, block in enumerate(self.blocks):
-            self._node_of[block.ids.start : block.ids.stop], self.names[2 * at] = (
-                2 * at,
-                block.name + "[t]" * block.is_series,
-            )
+            self._node_of[block.ids.start : block.ids.stop] = 2 * at
+            self.names[2 * at] = block.name + "[t]" * block.is_series
             if block.is_series:
                 self._node_of[block.first + BEFORE * block.size :][: block.size] = 2 * at + 1
                 self.names[2 * at + 1] = f"{block.name}[t-1]"
 
     def _groups(self, scopes: Ints) -> list[list[int]]:
-        nodes = self._node_of[scopes]
-        return (
-            list(np.unique(nodes[:1] if (nodes == nodes[:1]).all() else nodes, axis=0).tolist()) if nodes.size else []
-        )
+        if not (nodes := self._node_of[scopes]).size:
+            return []
+        return list(np.unique(nodes[:1] if (nodes == nodes[:1]).all() else nodes, axis=0).tolist())
 
     def arcs(self) -> dict[tuple[int, int], float | None]:
-        families = [p.scopes for p in self.model.plates if p.kind.has_child] + [
-            edges.pairs for edges in self.model.arcs
-        ]
+        families = [p.scopes for p in self.model.plates if p.kind.has_child]
+        families += [edges.pairs for edges in self.model.arcs]
         return {
             (parent, group[-1]): None for scopes in families for group in self._groups(scopes) for parent in group[:-1]
         }
 
-    def with_confidence(self, shares: Mapping[str, float]) -> dict[tuple[int, int], float | None] | None:
-        """None if an edge names a part of an array."""
+    def with_confidence(self, confidences: Mapping[str, float]) -> dict[tuple[int, int], float | None] | None:
+        """The arcs worth drawing among those given as "A -> B", or None if one names a part of an array."""
         nodes = {name: node for node, name in self.names.items()}
-        found = {}
-        for text, share in shares.items():
-            cuts = (at for at in range(len(text)) if text.startswith(" -> ", at))
-            if not (
-                pair := next(
-                    ((a, b) for at in cuts if (a := text[:at]) in nodes and (b := text[at + 4 :]) in nodes), None
-                )
-            ):
+        arcs = {}
+        for text, confidence in confidences.items():
+            splits = ((text[:at], text[at + 4 :]) for at in range(len(text)) if text.startswith(" -> ", at))
+            if not (pairs := [(nodes[tail], nodes[head]) for tail, head in splits if tail in nodes and head in nodes]):
                 return None
-            found[nodes[pair[0]], nodes[pair[1]]] = share
-        return {pair: share for pair, share in found.items() if share >= 0.05}
+            arcs[pairs[0]] = confidence
+        return {pair: confidence for pair, confidence in arcs.items() if confidence >= 0.05}
 
     def _node(self, node: int, block: Block, marginals: Mapping[str, Mapping[str, float]]) -> str:
-        name, own = self.names[node], marginals.get(block.name) if not block.shape else None
+        name, marginal = self.names[node], marginals.get(block.name) if not block.shape else None
         fill = _SEEN if block.name in self.observed else "white"
-        style = f'style="filled{",dashed" * block.latent}{",rounded" * bool(own)}" fillcolor="{fill}"'
+        style = f'style="filled{",dashed" * block.latent}{",rounded" * bool(marginal)}" fillcolor="{fill}"'
         note = f'<BR/><FONT POINT-SIZE="10">{_text(self.notes[block.name])}</FONT>' if block.name in self.notes else ""
-        label = f"shape=box label={_bars(name, own)}" if own else f"label=<{_text(name)}{note}>"
+        label = f"shape=box label={_bars(name, marginal)}" if marginal else f"label=<{_text(name)}{note}>"
         text = f"n{node} [{label} {style}{' peripheries=2' * bool(block.domain.dims)}]"
         if not (shape := block.shape[: len(block.shape) - block.domain.is_vector]):
             return text
@@ -107,26 +99,21 @@ class Diagram:
         arcs = self.arcs() if arcs is None else arcs
         undirected = [p.scopes for p in self.model.plates if not p.kind.has_child and p.scopes.shape[1] > 1]
         factors = sorted({tuple(sorted(group)) for scopes in undirected for group in self._groups(scopes)})
-        links = sorted(
-            {tuple(sorted(group)) for pairs, _ in self.model.links for group in self._groups(pairs)} - set(factors)
-        )
+        linked = {tuple(sorted(group)) for pairs, _ in self.model.links for group in self._groups(pairs)}
+        links = sorted(linked - set(factors))
         used = {node for group in (*arcs, *factors, *links) for node in group}
         nodes = {n: self._node(n, self.blocks[n // 2], marginals or {}) for n in self.names if n % 2 == 0 or n in used}
         edges = len(arcs) + len(links) + sum(map(len, factors))
-        limits.require(
-            len(nodes) + edges, limits.DRAWN, "nodes and edges to draw", None, "declare arrays, which draw as plates"
-        )
+        hint = "declare arrays, which draw as plates"
+        limits.require(len(nodes) + edges, limits.DRAWN, "nodes and edges to draw", None, hint)
         layout = _layout(len(nodes) + len(factors), edges, bool(arcs), any(block.shape for block in self.blocks))
         in_time = [text for node, text in nodes.items() if self.blocks[node // 2].is_series and node % 2 == 0]
         lines = [text for text in nodes.values() if text not in in_time]
-        lines += [f'subgraph cluster_time {{ label="t"; labelloc=b; labeljust=r; {"; ".join(in_time)} }}'] * bool(
-            in_time
-        )
-        for (tail, head), share in arcs.items():
-            lines.append(
-                f"n{tail} -> n{head}"
-                + ("" if share is None else f' [penwidth={0.3 + 4 * share:.2f} label=" {share:.2f}"]')
-            )
+        if in_time:
+            lines.append(f'subgraph cluster_time {{ label="t"; labelloc=b; labeljust=r; {"; ".join(in_time)} }}')
+        for (tail, head), confidence in arcs.items():
+            style = "" if confidence is None else f' [penwidth={0.3 + 4 * confidence:.2f} label=" {confidence:.2f}"]'
+            lines.append(f"n{tail} -> n{head}{style}")
         lines += [f"n{a} -> n{b} [dir=none]" for a, b in links]
         for at, (first, *rest) in enumerate(factors):
             lines.append(f'f{at} [shape=square label="" width=0.14 style=filled fillcolor="{_INK}"]')
@@ -138,13 +125,13 @@ class Diagram:
 
 
 def of_edges(edges: Sequence[str]) -> str:
-    """From "A -> B" and "A -- B"."""
+    """The DOT text of a graph whose edges are given as "A -> B" and "A -- B"."""
     triples = [re.split(" (->|--) ", edge, maxsplit=1) for edge in edges]
-    nodes = {name: at for at, name in enumerate(dict.fromkeys(name for own in triples for name in own[::2]))}
+    nodes = {name: at for at, name in enumerate(dict.fromkeys(name for triple in triples for name in triple[::2]))}
     limits.require(len(nodes) + len(edges), limits.DRAWN, "nodes and edges to draw", None)
     lines = [f"n{at} [label=<{_text(name)}>]" for name, at in nodes.items()]
     lines += [f"n{nodes[a]} -> n{nodes[b]}{' [dir=none]' * (kind == '--')}" for a, kind, b in triples]
-    return _graph(_layout(len(nodes), len(edges), any(own[1] == "->" for own in triples), False), lines)
+    return _graph(_layout(len(nodes), len(edges), any(triple[1] == "->" for triple in triples), False), lines)
 
 
 def _graph(layout: str, lines: list[str]) -> str:

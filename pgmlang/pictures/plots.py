@@ -22,10 +22,9 @@ _WIDE_FONTS = ("CJK", "WenQuanYi", "YaHei", "PingFang", "Heiti", "Arial Unicode"
 
 
 def rendered(plot: Plot, extension: str) -> bytes:
-    """In an SVG, text stays text, for the viewer's fonts to show."""
-    wide = sorted(
-        {font.name for font in font_manager.fontManager.ttflist if any(word in font.name for word in _WIDE_FONTS)}
-    )
+    """The plot as a file's content. In an SVG, text stays text, for the viewer's fonts to show."""
+    fonts = {font.name for font in font_manager.fontManager.ttflist}
+    wide = sorted(name for name in fonts if any(word in name for word in _WIDE_FONTS))
     settings: Any = {
         "text.parse_math": False,
         "svg.fonttype": "none",
@@ -45,15 +44,14 @@ def bars(numbers: Mapping[str, float]) -> Plot:
     def plot(axes: Any) -> None:
         is_logs = max(numbers.values()) <= 0
         kept = set(sorted(numbers, key=lambda name: -(numbers[name] if is_logs else abs(numbers[name])))[:_MOST_BARS])
-        shown = [(printable(name)[:60], number) for name, number in numbers.items() if name in kept]
-        axes.figure.set_figheight(0.5 + 0.28 * len(shown))
-        axes.bar_label(
-            axes.barh(range(len(shown)), [number for _, number in shown], color=_BLUE), fmt="%.3g", padding=3
-        )
-        axes.set_yticks(range(len(shown)), [name for name, _ in shown])
+        drawn = [(printable(name)[:60], number) for name, number in numbers.items() if name in kept]
+        axes.figure.set_figheight(0.5 + 0.28 * len(drawn))
+        rectangles = axes.barh(range(len(drawn)), [number for _, number in drawn], color=_BLUE)
+        axes.bar_label(rectangles, fmt="%.3g", padding=3)
+        axes.set_yticks(range(len(drawn)), [name for name, _ in drawn])
         axes.margins(x=0.15, y=0.02)
         axes.invert_yaxis()
-        axes.set_xlabel(f"the largest {len(shown)} of {len(numbers):,}" if len(shown) < len(numbers) else "")
+        axes.set_xlabel(f"the largest {len(drawn)} of {len(numbers):,}" if len(drawn) < len(numbers) else "")
 
     return plot
 
@@ -61,9 +59,8 @@ def bars(numbers: Mapping[str, float]) -> Plot:
 def lines(curves: Mapping[str, Mapping[int, float]], across: str, up: str) -> Plot:
     def plot(axes: Any) -> None:
         for name, points in curves.items():
-            axes.plot(
-                list(points), list(points.values()), ".-" if len(points) < 50 else "-", label=f" {printable(name)}"
-            )
+            style = ".-" if len(points) < 50 else "-"
+            axes.plot(list(points), list(points.values()), style, label=f" {printable(name)}")
         if any(curves) and len(curves) <= 12:
             axes.legend(frameon=False, fontsize=8)
         axes.set(xlabel=across, ylabel=up)
@@ -76,32 +73,28 @@ def images(tiles: Floats, title: str = "", states: Sequence[str] = ()) -> Plot:
     """(n, rows, columns), side by side. Numbers of both signs get two colours. They may be places in `states`."""
 
     def plot(axes: Any) -> None:
-        shown, across = (
-            tiles[:_MOST_TILES],
-            int(np.ceil(np.sqrt(1.6 * min(len(tiles), _MOST_TILES)))) if len(tiles) > 1 else 1,
-        )
-        padded = np.pad(shown, ((0, -len(shown) % across), (0, 1), (0, 1)), constant_values=np.nan)
+        drawn = tiles[:_MOST_TILES]
+        across = int(np.ceil(np.sqrt(1.6 * len(drawn)))) if len(tiles) > 1 else 1
+        padded = np.pad(drawn, ((0, -len(drawn) % across), (0, 1), (0, 1)), constant_values=np.nan)
         sheet = np.block([list(row) for row in padded.reshape(-1, across, *padded.shape[1:])])[:-1, :-1]
         top = float(np.abs(sheet[np.isfinite(sheet)]).max(initial=1e-300))
-        scale = (
-            {"cmap": "RdBu_r", "vmin": -top, "vmax": top}
-            if (shown < 0).any()
-            else {"cmap": "Blues", "vmin": 0, "vmax": max(top, 1, len(states) - 1)}
-        )
-        scale["cmap"] = matplotlib.colormaps[str(scale["cmap"])].with_extremes(bad="#cccccc")
-        key = axes.figure.colorbar(axes.imshow(sheet, interpolation="nearest", **scale), shrink=0.8)
+        name, low, high = ("RdBu_r", -top, top) if (drawn < 0).any() else ("Blues", 0, max(top, 1, len(states) - 1))
+        colours = matplotlib.colormaps[name].with_extremes(bad="#cccccc")
+        image = axes.imshow(sheet, interpolation="nearest", cmap=colours, vmin=low, vmax=high)
+        key = axes.figure.colorbar(image, shrink=0.8)
         if 0 < len(states) <= 20:
             key.set_ticks(range(len(states)), labels=list(map(printable, states)))
-        axes.set_title(
-            printable(title) or (f"the first {len(shown)} of {len(tiles):,}" if len(shown) < len(tiles) else "")
-        )
+        remark = f"the first {len(drawn)} of {len(tiles):,}" if len(drawn) < len(tiles) else ""
+        axes.set_title(printable(title) or remark)
         axes.axis("off")
 
     return plot
 
 
-def mixture(points: Floats, names: Sequence[str], parts: Sequence[tuple[str, float, Floats]], is_count: bool) -> Plot:
-    """(n, 1 or 2) points, as a histogram or a scatter, under each part's name, share and (2, m) curve."""
+def mixture(
+    points: Floats, names: Sequence[str], components: Sequence[tuple[str, float, Floats]], is_count: bool
+) -> Plot:
+    """(n, 1 or 2) points, as a histogram or a scatter, under each component's name, weight and (2, m) curve."""
 
     def plot(axes: Any) -> None:
         is_narrow = is_count and len(points) > 0 and np.ptp(points) < 100
@@ -110,12 +103,10 @@ def mixture(points: Floats, names: Sequence[str], parts: Sequence[tuple[str, flo
             axes.hist(points[:, 0], bins=bins, density=True, color="#d5dbe1")
         else:
             axes.plot(*points[:: 1 + len(points) // _MOST_POINTS].T, ".", color="#8a949e", markersize=3)
-        for name, share, curve in parts:
-            axes.plot(*curve, ".-" if is_narrow else "-", label=f" {printable(name)} ({share:.0%})")
-        axes.set(
-            xlabel=printable(names[0]),
-            ylabel=printable(names[1]) if len(names) > 1 else "probability" if is_count else "density",
-        )
-        axes.legend(frameon=False, fontsize=8) if 1 < len(parts) <= 12 else None
+        for name, weight, curve in components:
+            axes.plot(*curve, ".-" if is_narrow else "-", label=f" {printable(name)} ({weight:.0%})")
+        axes.set_xlabel(printable(names[0]))
+        axes.set_ylabel(printable(names[1]) if len(names) > 1 else "probability" if is_count else "density")
+        axes.legend(frameon=False, fontsize=8) if 1 < len(components) <= 12 else None
 
     return plot

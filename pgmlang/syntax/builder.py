@@ -4,6 +4,7 @@ import json
 import math
 import re
 import unicodedata
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
@@ -41,7 +42,28 @@ def _flat(statements: Parts) -> list[tree.Statement]:
     return [s for part in statements for s in (part if isinstance(part, list) else [part])]
 
 
+def _rule(node: Callable[..., Any], skip: int = 0) -> Callable[[Any, Parts], Any]:
+    """The method for a rule whose parts, less the first `skip`, are the node's fields."""
+    return lambda _, parts: node(span_of(parts[0], parts[-1]), *parts[skip:])
+
+
 class Builder(Transformer[Token, Any]):
+    range = _rule(tree.Range)
+    field = _rule(tree.Field)
+    equation = _rule(tree.Equation)
+    weighting = _rule(tree.Weighting)
+    function = _rule(tree.Function)
+    parameter = _rule(tree.TemplateParameter)
+    # These begin with a keyword.
+    blank = _rule(tree.Blank, skip=1)
+    everything = _rule(tree.All, skip=1)
+    choice = _rule(tree.Choice, skip=1)
+    const = _rule(tree.ConstDecl, skip=1)
+    time = _rule(tree.Time, skip=1)
+    fitted = _rule(tree.Fitted, skip=1)
+    energy = _rule(tree.Energy, skip=1)
+    let = _rule(tree.Let, skip=1)
+
     def name(self, parts: Parts) -> tree.Name:
         return tree.Name(span_of(parts[0]), unicodedata.normalize("NFC", str(parts[0]).strip("`")))
 
@@ -62,12 +84,6 @@ class Builder(Transformer[Token, Any]):
             hint = "write \\\\ for a backslash; a path may use / on every system"
             raise Error("this string has a backslash that starts no escape", span, hint) from None
 
-    def blank(self, parts: Parts) -> tree.Blank:
-        return tree.Blank(span_of(parts[0]))
-
-    def everything(self, parts: Parts) -> tree.All:
-        return tree.All(span_of(parts[0]))
-
     def group(self, parts: Parts) -> Any:
         return parts[1]._replace(span=span_of(parts[0], parts[2]))
 
@@ -85,12 +101,6 @@ class Builder(Transformer[Token, Any]):
     def not_in(self, parts: Parts) -> tree.Unary:
         return tree.Unary(span_of(parts[0], parts[-1]), "not", self.comparison(parts))
 
-    def range(self, parts: Parts) -> tree.Range:
-        return tree.Range(span_of(*parts), *parts)
-
-    def choice(self, parts: Parts) -> tree.Choice:
-        return tree.Choice(span_of(parts[0], parts[-1]), *parts[1:])
-
     def index(self, parts: Parts) -> tree.Index:
         return tree.Index(span_of(parts[0], parts[-1]), parts[0], tuple(parts[2]))
 
@@ -98,9 +108,6 @@ class Builder(Transformer[Token, Any]):
         source, start, _ = span_of(parts[1])
         spans = [Span(source, start + word.start(), start + word.end()) for word in _WORD.finditer(parts[1])]
         return tree.Index(span_of(*parts), parts[0], tuple(tree.Number(s, _number(s.text, s)) for s in spans))
-
-    def field(self, parts: Parts) -> tree.Field:
-        return tree.Field(span_of(*parts), *parts)
 
     def sequence(self, parts: Parts) -> tree.List:
         return tree.List(span_of(parts[0], parts[-1]), tuple(parts[1] or ()))
@@ -136,12 +143,6 @@ class Builder(Transformer[Token, Any]):
     def filter(self, parts: Parts) -> tree.Filter:
         return tree.Filter(parts[0].span, parts[0])
 
-    def equation(self, parts: Parts) -> tree.Equation:
-        return tree.Equation(span_of(*parts), *parts)
-
-    def weighting(self, parts: Parts) -> tree.Weighting:
-        return tree.Weighting(span_of(*parts), *parts)
-
     def call(self, parts: Parts) -> tree.Call:
         name, _, arguments, given, close = parts
         return tree.Call(span_of(name, close), name, tuple(arguments or ()), tuple(given or ()))
@@ -154,20 +155,16 @@ class Builder(Transformer[Token, Any]):
         method = method if isinstance(method, tree.Call) else tree.Call(method.span, method, ())
         return query._replace(span=span_of(*parts), using=method)
 
-    def const(self, parts: Parts) -> tree.ConstDecl:
-        return tree.ConstDecl(span_of(parts[0], parts[2]), parts[1], parts[2])
-
     def variables(self, parts: Parts) -> list[tree.Variable]:
         keyword, items, domain, _, columns = parts
         span, columns = span_of(keyword, columns[-1] if columns else domain), tuple(columns or ())
         if columns and len(items) > 1 and len(columns) != len(items):
-            raise Error(
-                "give one column for each variable", span_of(columns[0], columns[-1]), "declare an array on its own"
-            )
-        own = [(column,) for column in columns] if columns and len(items) > 1 else [columns] * len(items)
+            hint = "declare an array on its own"
+            raise Error("give one column for each variable", span_of(columns[0], columns[-1]), hint)
+        columns_by_item = [(column,) for column in columns] if columns and len(items) > 1 else [columns] * len(items)
         return [
             tree.Variable(span, *declared(item), domain, keyword == "latent", c)
-            for item, c in zip(items, own, strict=True)
+            for item, c in zip(items, columns_by_item, strict=True)
         ]
 
     def from_data(self, parts: Parts) -> tree.FromData:
@@ -175,18 +172,11 @@ class Builder(Transformer[Token, Any]):
 
     def params(self, parts: Parts) -> list[tree.ParamDecl]:
         keyword, items, kind, start = parts
-        return [
-            tree.ParamDecl(span_of(keyword, start or kind or items[-1]), *declared(item), kind, start) for item in items
-        ]
+        span = span_of(keyword, start or kind or items[-1])
+        return [tree.ParamDecl(span, *declared(item), kind, start) for item in items]
 
     def prior(self, parts: Parts) -> tree.PriorDecl:
         return tree.PriorDecl(span_of(parts[0], parts[2]), tuple(parts[1]), parts[2])
-
-    def time(self, parts: Parts) -> tree.Time:
-        return tree.Time(span_of(*parts), parts[1])
-
-    def fitted(self, parts: Parts) -> tree.Fitted:
-        return tree.Fitted(span_of(parts[0], parts[2]), parts[1], parts[2])
 
     def fitted_factor(self, parts: Parts) -> tree.Fitted:
         return tree.Fitted(span_of(parts[0], parts[-1]), self.factor(parts[1:]), parts[-1])
@@ -216,21 +206,12 @@ class Builder(Transformer[Token, Any]):
             hint = "a table is written P(A | B) = ..., and a factor is written factor(A, B) = ..."
         raise Error(f"{left} cannot be given a value with =", head.span, hint)
 
-    def function(self, parts: Parts) -> tree.Function:
-        return tree.Function(span_of(*parts), *parts)
-
     def factor(self, parts: Parts) -> tree.FactorDecl:
         keyword, _, scope, close, value = parts
         return tree.FactorDecl(span_of(keyword, value or close), tuple(scope), value)
 
-    def energy(self, parts: Parts) -> tree.Energy:
-        return tree.Energy(span_of(*parts), parts[1])
-
     def import_file(self, parts: Parts) -> tree.Import:
         return tree.Import(span_of(*parts), self.string(parts[1:]))
-
-    def parameter(self, parts: Parts) -> tree.Parameter:
-        return tree.Parameter(span_of(*parts), *parts)
 
     def body(self, parts: Parts) -> tuple[list[tree.Statement], Token]:
         return _flat(parts[1:-1]), parts[-1]
@@ -249,9 +230,6 @@ class Builder(Transformer[Token, Any]):
 
     def repeated(self, parts: Parts) -> tree.Repeated:
         return tree.Repeated(span_of(parts[0], parts[1][-1]), *parts)
-
-    def let(self, parts: Parts) -> tree.Let:
-        return tree.Let(span_of(parts[0], parts[2]), parts[1], parts[2])
 
     def assertion(self, parts: Parts) -> tree.Assert:
         keyword, condition, loops = parts

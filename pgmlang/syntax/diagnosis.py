@@ -9,6 +9,7 @@ from pgmlang.syntax.layout import CLOSERS, DECLARING, OPENERS
 
 _CLOSING = {"(": ")", "[": "]", "{": "}"}
 _VALUES = frozenset({"NAME", "QUOTED_NAME", "NUMBER", "STRING", "BLANK"})
+_BEFORE_A_NAME = frozenset({"VAR", "LATENT", "CONST", "PARAM", "TIME", "LET", "TEMPLATE", "_AS", "_FOR", "_DOT"})
 _AFTER_A_NAME = frozenset({
     "_COMMA", "_COLON", "_EQUALS", "_DEFINE", "_ARROW", "_LINK", "_BAR", "_TILDE", "COMPARE", "TIMES", *CLOSERS,
 })  # fmt: skip
@@ -22,7 +23,7 @@ _STRAY_HINTS = {
     **dict.fromkeys("\u2212\u2013\u2014", "write a minus sign as -, and an undirected edge as --"),
     "\u2192": "write an edge as ->",
 }
-_HABITS = {
+_COMMON_MISTAKES = {
     **dict.fromkeys(("COMPARE", "IN"), ("comparisons do not chain", "write a < b and b < c")),
     "IF": ("`if` needs brackets here", "write (if condition then a else b); to filter a loop, use `where`"),
     "_LINK": ("`--` is an undirected edge, which cannot stand here", "to subtract a negative, write a - -b"),
@@ -56,7 +57,7 @@ def diagnose(tokens: list[Token], at: int, expected: set[str]) -> Error:
         or _reserved(tokens, at)
         or _misspelt_keyword(tokens, at)
         or _unbalanced(tokens, at)
-        or _habit(tokens, at)
+        or _common_mistake(tokens, at)
         or _unexpected(tokens, at, expected)
     )
 
@@ -79,20 +80,8 @@ def _reserved(tokens: list[Token], at: int) -> Error | None:
         if not 0 <= place < len(tokens) or (word := tokens[place]) not in RESERVED:
             continue
         before, after = _kind(tokens, place - 1), _kind(tokens, place + 1)
-        follows_declaring = before in (
-            "VAR",
-            "LATENT",
-            "CONST",
-            "PARAM",
-            "TIME",
-            "LET",
-            "TEMPLATE",
-            "_AS",
-            "_FOR",
-            "_DOT",
-        )
         is_operand = before not in _VALUES | CLOSERS and (after in _AFTER_A_NAME or after in ("$END", "_END"))
-        if follows_declaring or (is_operand and word not in ("all", "_")):
+        if before in _BEFORE_A_NAME or (is_operand and word not in ("all", "_")):
             hint = f"to use it as a name, put it in backticks: `{word}`"
             return Error(f"{word} is a reserved word", span_of(word), hint)
     return None
@@ -124,7 +113,7 @@ def _unbalanced(tokens: list[Token], at: int) -> Error | None:
     return None
 
 
-def _habit(tokens: list[Token], at: int) -> Error | None:
+def _common_mistake(tokens: list[Token], at: int) -> Error | None:
     """Slips that come from other languages, or from writing by hand."""
     kind, last = _kind(tokens, at), _kind(tokens, at - 1)
     if tokens[0].type == "FORBID" and kind in ("_LINK", "_ARROW", "$END"):
@@ -149,19 +138,19 @@ def _habit(tokens: list[Token], at: int) -> Error | None:
         kind = "leading _FOR"
     elif kind in ("COMPARE", "IN", "_EQUALS") and last not in _VALUES | CLOSERS:
         return None
-    return Error(_HABITS[kind][0], span, _HABITS[kind][1]) if kind in _HABITS else None
+    return Error(_COMMON_MISTAKES[kind][0], span, _COMMON_MISTAKES[kind][1]) if kind in _COMMON_MISTAKES else None
 
 
 def _unexpected(tokens: list[Token], at: int, expected: set[str]) -> Error:
     kind = _kind(tokens, at)
     if kind == "$END" or tokens[at] == "\n":
         end = span_of(tokens[at - 1])
-        span, found = Span(end.source, end.end, end.end + 1), "the end of the statement"
+        span, actual = Span(end.source, end.end, end.end + 1), "the end of the statement"
     else:
         span = span_of(tokens[at])
-        found = span.brief
+        actual = span.brief
     if "NUMBER" in expected:
-        return Error(f"expected a value, but found {found}", span, 'a state with symbols needs quotes: "<5"')
+        return Error(f"expected a value, but found {actual}", span, 'a state with symbols needs quotes: "<5"')
     kinds = [token.type for token in tokens[:at]]
     pending = {
         "_THEN": kinds.count("IF") > kinds.count("_THEN"),
@@ -170,11 +159,11 @@ def _unexpected(tokens: list[Token], at: int, expected: set[str]) -> Error:
     }
     for wanted, (words, hint) in _WANTED.items():
         if pending.get(wanted) or (wanted in expected and len(expected) <= 3):
-            return Error(f"expected {words}, but found {found}", span, hint)
+            return Error(f"expected {words}, but found {actual}", span, hint)
     if kind in _VALUES or kind in OPENERS or kind == "NUMBERS":
         hint = "is a comma or an operator missing? A name with spaces needs `backticks`, and a state quotes"
-        return Error(f"unexpected {found}", span, hint)
+        return Error(f"unexpected {actual}", span, hint)
     depth = sum((token.type in OPENERS) - (token.type in CLOSERS) for token in tokens[:at])
     hint = "each statement goes on its own line, or after a `;`"
     hint = "commas separate evidence and a row's keys, with no brackets around them" if depth else hint
-    return Error(f"did not expect {found} here", span, hint)
+    return Error(f"did not expect {actual} here", span, hint)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from lark import Token
 
-from pgmlang.errors import Source, raise_all, width
+from pgmlang.errors import Source, padded, raise_all, width
 from pgmlang.syntax import layout
 from pgmlang.syntax.parser import parse, tokens_of
 
@@ -18,7 +18,7 @@ _TIGHT = frozenset({"_DOT", "_DOTS", "POWER"})
 
 
 class _Line(NamedTuple):
-    """A table's row has `keys`, up to its colon, and its `code` is what follows."""
+    """A line of a program. A table's row has `keys`, up to its colon, and its `code` is what follows."""
 
     indent: int
     keys: list[str]
@@ -30,36 +30,28 @@ def formatted(source: Source) -> str:
     raise_all(parse(source)[1])
     text, lines = source.text, list[_Line]()
     tokens = tokens_of(text)
-    heads = {statement[0].start_pos for statement in layout.statements(tokens)}
+    tops = {statement[0].start_pos for statement in layout.statements(tokens)}
     times = {"t", *(name for word, name in pairwise(tokens) if word.type == "TIME")}
     enclosing: list[tuple[Token, int]] = []  # each open bracket, with the indent of its line
-    own: list[Token] = []
+    line_tokens: list[Token] = []
     last: Token | None = None  # of the lines before
     start = 0
     for token in [*tokens, Token("_END", "\n", len(text))]:
         if token != "\n":
-            own.append(token)
+            line_tokens.append(token)
             continue
-        comment, start = text[own[-1].end_pos if own else start : token.start_pos].strip(), (token.start_pos or 0) + 1
-        indent = enclosing[-1][1] + (not own or own[0].type not in layout.CLOSERS) if enclosing else 0
-        is_continued = (
-            own
-            and last
-            and (own[0].start_pos not in heads if not enclosing else layout.continues(last, own[0], enclosing[-1][0]))
-        )
-        lines.append(
-            _Line(
-                indent + bool(is_continued),
-                *_spaced(own, last if is_continued else None, enclosing, indent, times),
-                comment,
-            )
-        )
-        own, last = [], own[-1] if own else last
-    laid = [
-        line
-        for _, group in groupby(lines, lambda line: (len(line.keys), line.indent))
-        for line in _aligned(list(group))
-    ]
+        comment = text[line_tokens[-1].end_pos if line_tokens else start : token.start_pos].strip()
+        start = (token.start_pos or 0) + 1
+        first = line_tokens[0] if line_tokens else None
+        indent = enclosing[-1][1] + (not first or first.type not in layout.CLOSERS) if enclosing else 0
+        is_continued = False
+        if first and last:
+            is_continued = layout.continues(last, first, enclosing[-1][0]) if enclosing else first.start_pos not in tops
+        keys, code = _spaced(line_tokens, last if is_continued else None, enclosing, indent, times)
+        lines.append(_Line(indent + is_continued, keys, code, comment))
+        line_tokens, last = [], line_tokens[-1] if line_tokens else last
+    groups = groupby(lines, lambda line: (len(line.keys), line.indent))
+    laid = [line for _, group in groups for line in _aligned(list(group))]
     return re.sub(r"\n{3,}", "\n\n", "\n".join(laid)).strip("\n") + "\n" * any(laid)
 
 
@@ -113,13 +105,11 @@ def _declares(tokens: list[Token], colon: Token) -> bool:
 
 def _columns(rows: list[list[str]]) -> list[str]:
     widths = [max(map(width, column)) for column in zip(*rows, strict=True)]
-    return [
-        "".join(cell + " " * (size + 1 - width(cell)) for cell, size in zip(row, widths, strict=True)) for row in rows
-    ]
+    return ["".join(padded(cell, size + 1) for cell, size in zip(row, widths, strict=True)) for row in rows]
 
 
 def _aligned(lines: list[_Line]) -> list[str]:
-    """Rows' keys stand in columns, and so do the short numbers of lists of one length."""
+    """The lines as text. Rows' keys stand in columns, and so do the short numbers of lists of one length."""
     codes = [line.code for line in lines]
     cells = [code.split(" ") for code in codes]
     is_grid = lines[0].keys and len(set(map(len, cells))) == 1

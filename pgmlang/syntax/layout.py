@@ -7,24 +7,10 @@ from lark import Token
 
 OPENERS = {"LPAR": "RPAR", "LSQB": "RSQB", "LBRACE": "RBRACE"}
 CLOSERS = frozenset(OPENERS.values())
-DECLARING = frozenset(
-    {
-        "VAR",
-        "FORBID",
-        "LATENT",
-        "CONST",
-        "FACTOR",
-        "ENERGY",
-        "IMPORT",
-        "TEMPLATE",
-        "USE",
-        "LET",
-        "ASSERT",
-        "PARAM",
-        "PRIOR",
-        "TIME",
-    }
-)
+DECLARING = frozenset({
+    "VAR", "FORBID", "LATENT", "CONST", "FACTOR", "ENERGY", "IMPORT", "TEMPLATE", "USE", "LET", "ASSERT", "PARAM",
+    "PRIOR", "TIME",
+})  # fmt: skip
 _CONTINUED_AFTER = frozenset({
     "_COMMA", "_COLON", "_EQUALS", "_DEFINE", "_ARROW", "_LINK", "_DOTS", "_BAR", "_TILDE", "PLUS", "MINUS",
     "TIMES", "POWER", "COMPARE", "AND", "OR", "NOT", "IN", "IF", "_THEN", "_ELSE", "_FOR", "_WHERE", "_USING",

@@ -250,7 +250,7 @@ class Import(NamedTuple):
     path: String
 
 
-class Parameter(NamedTuple):
+class TemplateParameter(NamedTuple):
     span: Span
     name: Name
     default: Expr | None
@@ -259,7 +259,7 @@ class Parameter(NamedTuple):
 class Template(NamedTuple):
     span: Span
     name: Name
-    parameters: tuple[Parameter, ...]
+    parameters: tuple[TemplateParameter, ...]
     body: tuple[Declaration, ...]
 
 

@@ -28,7 +28,7 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 
 
 class _FilePath(click.Path):
-    """A shell leaves the `~` of `--report=~/page.html`, or of a quoted path, as it is."""
+    """A path with `~` expanded, which a shell does not do in `--report=~/page.html` or in quotes."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Path:
         return Path(os.fsdecode(super().convert(os.path.expanduser(value), param, ctx)))
@@ -62,15 +62,8 @@ def _as_usage_error() -> Iterator[None]:
 
 
 _set_option = click.option(
-    "--set",
-    "consts",
-    multiple=True,
-    callback=_consts,
-    metavar="NAME=VALUE",
-    help="Give a const another value.",
+    "--set", "consts", multiple=True, callback=_consts, metavar="NAME=VALUE", help="Give a const another value."
 )
-
-
 _memory_option = click.option(
     "--memory", default="4GB", callback=_memory, metavar="SIZE", help="For a query, or for data: 4GB."
 )
@@ -128,18 +121,18 @@ def run(file: Path, statements: tuple[str, ...], as_json: bool, page: Path | Non
     with _statuses(), Session(on_note=report, on_progress=progress, **options) as session:
         results = session.stream(file, *(Source("-e", text) for text in statements))
         if page is None:
-            shown = show(results, as_json)
+            printed = show(results, as_json)
         else:
             from pgmlang.ui.report import Report
 
-            own = Report(file.name, read_source(file, None).text if ".pgm" in file.name.lower() else "", session)
+            html = Report(file.name, read_source(file, None).text if ".pgm" in file.name.lower() else "", session)
             try:
-                shown = show(map(own.add, results), as_json)
+                printed = show(map(html.add, results), as_json)
             except Error as error:
-                _write(page, own.page(error))
+                _write(page, html.page(error))
                 raise
-            _write(page, own.page())
-    if not page and not shown and not statements and sys.stderr.isatty():
+            _write(page, html.page())
+    if not page and not printed and not statements and sys.stderr.isatty():
         report('note: the file asks nothing; add a query, as in -e "marginals(all)"')
 
 
@@ -171,13 +164,13 @@ def check(files: tuple[Path, ...], consts: dict[str, Any]) -> None:
 @_session_options
 def repl(file: Path | None, **options: Any) -> None:
     """Start the interactive prompt, after running FILE if one is given."""
-    from pgmlang.ui.repl import converse
+    from pgmlang.ui.repl import interact
     from pgmlang.ui.workbench import Workbench
 
     with _statuses(), Session(on_note=report, on_progress=progress, **options) as session:
-        bench = Workbench(session)
-        show(bench.run(file) if file else session.stream())
-        sys.exit(0 if converse(bench) else 1)
+        workbench = Workbench(session)
+        show(workbench.run(file) if file else session.stream())
+        sys.exit(0 if interact(workbench) else 1)
 
 
 @main.command()

@@ -48,15 +48,15 @@ progress = Progress()
 
 def show(results: Iterable[Result], as_json: bool = False, with_source: bool = True) -> int:
     """Print each result as it comes, and give their number."""
-    shown, was_table = 0, False
+    printed, was_table = 0, False
     for result in results:
         text = result.to_json() if as_json else render(result, sys.stdout.isatty(), with_source)
         progress.clear()
         is_table = "\n" in text
-        click.echo(f"\n{text}" if shown and (is_table or was_table) else text)
-        shown, was_table = shown + 1, is_table
+        click.echo(f"\n{text}" if printed and (is_table or was_table) else text)
+        printed, was_table = printed + 1, is_table
     progress.clear()
-    return shown
+    return printed
 
 
 def report(message: Error | str) -> None:

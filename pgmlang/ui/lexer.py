@@ -7,6 +7,8 @@ from pygments.token import Comment, Keyword, Name, Number, Operator, Punctuation
 
 from pgmlang.session import KEYWORDS, USAGES
 
+_TYPES = ("bit", "spin", "bool", "real", "vector", "positive", "unit", "simplex")
+
 
 class PgmLexer(RegexLexer):  # type: ignore[misc]
     name, url = "pgmlang", ""
@@ -19,10 +21,7 @@ class PgmLexer(RegexLexer):  # type: ignore[misc]
             (r'"(\\.|[^"\\\n])*"?', String),
             (r"`[^`\n]*`?", Name),
             (words(sorted(KEYWORDS), suffix=r"\b"), Keyword),
-            (
-                words(("bit", "spin", "bool", "real", "vector", "positive", "unit", "simplex"), suffix=r"\b"),
-                Keyword.Type,
-            ),
+            (words(_TYPES, suffix=r"\b"), Keyword.Type),
             (words(sorted(USAGES), suffix=r"(?=\()"), Name.Builtin),
             (r"[^\W\d]\w*", Name),
             (r"\.\.|->|--|:=|[-+*/%^@<>=!|~]=?", Operator),

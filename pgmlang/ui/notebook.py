@@ -40,8 +40,8 @@ def install(shell: Any) -> None:
 
 
 def _reported(error: Error) -> Exception:
-    """It stops a run of all cells, and shows its report with no traceback."""
+    """The exception that stops a run of all cells, and shows the error's report with no traceback."""
     from IPython.core.error import UsageError
 
-    found: Exception = UsageError(str(error))
-    return found
+    usage_error: Exception = UsageError(str(error))
+    return usage_error

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from pgmlang.errors import count, printable, width
+from pgmlang.errors import count, padded, printable, width
 from pgmlang.session import Result
 
 _BAR_CELLS = 24
@@ -22,13 +22,11 @@ Row = Sequence[str]
 def render(result: Result, is_terminal: bool, with_source: bool = True) -> str:
     heading = printable(" ".join(result.source.split())) if with_source else ""
     remarks = [f"given {printable(result.evidence)}"] if result.evidence else []
-    remarks += [_standing(result)] if result.is_answer else []
+    remarks += [_quality(result)] if result.is_answer else []
     remark = f"[{'; '.join(remarks)}]" if remarks else ""
     if is_terminal:
-        heading, remark = (
-            heading and click.style(heading, bold=True),
-            remark and click.style(remark, dim=True),
-        )
+        heading = heading and click.style(heading, bold=True)
+        remark = remark and click.style(remark, dim=True)
     if (lines := _lines(result, is_terminal)) is None:
         heading, lines = " = ".join(filter(None, [heading, _with_error(result.value, result.std_error)])), []
     lines += [click.style(line, dim=True) if is_terminal else line for line in _footnotes(result)]
@@ -36,9 +34,8 @@ def render(result: Result, is_terminal: bool, with_source: bool = True) -> str:
 
 
 def _footnotes(result: Result) -> list[str]:
-    figures = (
-        f"{name} {_text(round(own) if name == 'ess' else own, 4)}" for name, own in (result.diagnostics or {}).items()
-    )
+    diagnostics = result.diagnostics or {}
+    figures = (f"{name} {_text(round(value) if name == 'ess' else value, 4)}" for name, value in diagnostics.items())
     return [*filter(None, [result.why and f"why: {printable(result.why)}", ", ".join(figures)])]
 
 
@@ -50,7 +47,7 @@ def _with_error(value: Any, error: Any) -> str:
     return _text(value) if error is None else f"{_text(value)} +- {_text(error, figures=2)}"
 
 
-def _standing(result: Result) -> str:
+def _quality(result: Result) -> str:
     words = [result.quality.replace("_", " ")]
     words += [f"by {result.method}"] if result.method not in ("exact", "counts", result.quality) else []
     return ", ".join(words)
@@ -62,9 +59,8 @@ def _is_record(item: Any, first: Any) -> bool:
 
 
 def _records(records: list[dict[str, Any]]) -> list[str]:
-    return _aligned(
-        [list(map(printable, records[0])), *([_text(cell) for cell in record.values()] for record in records)]
-    )
+    rows = [[_text(cell) for cell in record.values()] for record in records]
+    return _aligned([list(map(printable, records[0])), *rows])
 
 
 def _lines(result: Result, is_terminal: bool) -> list[str] | None:
@@ -72,9 +68,8 @@ def _lines(result: Result, is_terminal: bool) -> list[str] | None:
     value, errors = result.value, result.std_error
     if result.data is not None:
         columns = value["columns"]
-        columns = (
-            columns if len(columns) <= _WIDEST_DATA else columns[: _WIDEST_DATA // 2] + columns[-_WIDEST_DATA // 2 :]
-        )
+        if len(columns) > _WIDEST_DATA:
+            columns = columns[: _WIDEST_DATA // 2] + columns[-_WIDEST_DATA // 2 :]
         rows = [[_text(row[name]) for name in columns] for row in value["head"]]
         size = f"{count(value['rows'], 'row')}, {count(len(value['columns']), 'column')}"
         return [*_aligned([list(map(printable, columns)), *rows]), size]
@@ -84,16 +79,14 @@ def _lines(result: Result, is_terminal: bool) -> list[str] | None:
     if isinstance(value, list) and value and not errors and all(_is_record(item, value[0]) for item in value):
         return _records(value)
     if isinstance(value, list) and any(isinstance(item, dict) for item in value):
-        value, errors = ({str(at): item for at, item in enumerate(own, 1)} for own in (value, errors or ()))
+        value, errors = ({str(at): item for at, item in enumerate(items, 1)} for items in (value, errors or ()))
     if not isinstance(value, dict) or not value:
         return None
     if result.query == "argmax":
         rows = [[printable(name), f"= {_text(state)}"] for name, state in value["assignment"].items()]
         errors = errors or {}
-        return [
-            *_aligned(rows),
-            *(f"{name} = {_with_error(value[name], errors.get(name))}" for name in list(value)[1:]),
-        ]
+        figures = [f"{name} = {_with_error(value[name], errors.get(name))}" for name in list(value)[1:]]
+        return _aligned(rows) + figures
 
     if result.query == "select":
         return [*_records(value["table"]), f"best = {_text(value['best'])}"]
@@ -108,24 +101,23 @@ def _lines(result: Result, is_terminal: bool) -> list[str] | None:
     previous: tuple[str, ...] = ()
     for keys, leaf in _leaves(value, ()):
         # A key that repeats the line above is left out, where a person and not a program is reading.
-        shown = [
+        labels = [
             "" if is_terminal and keys[: at + 1] == previous[: at + 1] else printable(key)
             for at, key in enumerate(keys)
         ]
-        shown += [""] * (len(result.axes) - len(keys))
+        labels += [""] * (len(result.axes) - len(keys))
         error = reduce(lambda inner, key: (inner or {}).get(key), keys, errors)
         text = "impossible" if leaf is None and result.axes else _with_error(leaf, error)
-        rows.append(
-            [*shown, text, *([_bar(leaf)] if has_bars and leaf is not None and _is_chance(value, keys) else [])]
-        )
+        has_bar = has_bars and leaf is not None and _is_probability(value, keys)
+        rows.append([*labels, text, _bar(leaf)] if has_bar else [*labels, text])
         previous = keys
     return _aligned(rows)
 
 
-def _is_chance(value: dict[str, Any], keys: tuple[str, ...]) -> bool:
-    """A real variable's marginal is a mean and a spread."""
-    own = value[keys[0]]
-    return not isinstance(own, dict) or list(own) not in (["mean", "sd"], ["mean", "cov"])
+def _is_probability(value: dict[str, Any], keys: tuple[str, ...]) -> bool:
+    """Whether the keys lead to a probability, and not to the mean or the spread of a real variable."""
+    marginal = value[keys[0]]
+    return not isinstance(marginal, dict) or list(marginal) not in (["mean", "sd"], ["mean", "cov"])
 
 
 def _leaves(value: dict[Any, Any], keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
@@ -148,8 +140,8 @@ def _text(value: Any, figures: int = 6) -> str:
     return printable(value) if isinstance(value, str) else json.dumps(value)
 
 
-def _bar(chance: float) -> str:
-    whole, part = divmod(round(chance * _BAR_CELLS * 8), 8)
+def _bar(probability: float) -> str:
+    whole, part = divmod(round(probability * _BAR_CELLS * 8), 8)
     return click.style(("█" * whole + _EIGHTHS[part]).rstrip(), fg="cyan")
 
 
@@ -158,7 +150,4 @@ def _aligned(rows: Sequence[Row]) -> list[str]:
     for row in rows:
         for at, cell in enumerate(row[:-1]):
             widths[at] = max(widths.get(at, 0), width(cell))
-    return [
-        "  ".join([*(cell + " " * (widths[at] - width(cell)) for at, cell in enumerate(row[:-1])), *row[-1:]]).rstrip()
-        for row in rows
-    ]
+    return ["  ".join([*map(padded, row[:-1], widths.values()), *row[-1:]]).rstrip() for row in rows]

@@ -23,24 +23,21 @@ _GREETING = "pgmlang. Enter runs a finished statement, Tab completes, :help help
 _LEAVING = {"exit", "quit", "exit()", "quit()", ":quit", ":q"}
 
 
-def converse(bench: Workbench) -> bool:
+def interact(workbench: Workbench) -> bool:
     """Run inputs until there are no more, and say whether all went well."""
     if not sys.stdin.isatty():
         inputs = takewhile(lambda text: text.strip() not in _LEAVING, _piped())
-        return sum(not _run(bench, Source("<stdin>", text), with_source=True) for text in inputs) == 0
+        return sum(not _run(workbench, Source("<stdin>", text), with_source=True) for text in inputs) == 0
     click.echo(_GREETING)
-    for number, text in zip(count(1), _typed(bench)):
-        _run(
-            bench,
-            Source(f"<input {number}>", text),
-            with_source="\n" in text.strip() or ";" in text or text.startswith(":"),
-        )
+    for number, text in zip(count(1), _typed(workbench)):
+        with_source = "\n" in text.strip() or ";" in text or text.startswith(":")
+        _run(workbench, Source(f"<input {number}>", text), with_source)
     return True
 
 
-def _run(bench: Workbench, source: Source, with_source: bool) -> bool:
+def _run(workbench: Workbench, source: Source, with_source: bool) -> bool:
     try:
-        show(bench.run(source), with_source=with_source)
+        show(workbench.run(source), with_source=with_source)
     except Error as error:
         report(error)
     except KeyboardInterrupt:
@@ -66,7 +63,7 @@ def _piped() -> Iterator[str]:
     yield "\n" * before + text
 
 
-def _typed(bench: Workbench) -> Iterator[str]:
+def _typed(workbench: Workbench) -> Iterator[str]:
     keys = KeyBindings()
 
     @keys.add("enter")
@@ -91,14 +88,13 @@ def _typed(bench: Workbench) -> Iterator[str]:
         key_bindings=keys,
         history=_history(),
         lexer=PygmentsLexer(PgmLexer),
-        completer=Words(lambda: bench.session, COMMANDS),
+        completer=Words(lambda: workbench.session, COMMANDS),
         complete_while_typing=False,
     )
     while True:
+        given = workbench.session.evidence()
         try:
-            text = prompt.prompt(
-                bottom_toolbar=printable(f"given {given}") if (given := bench.session.evidence()) else "no evidence"
-            )
+            text = prompt.prompt(bottom_toolbar=printable(f"given {given}") if given else "no evidence")
         except KeyboardInterrupt:
             prompt.default_buffer.append_to_history()
             continue

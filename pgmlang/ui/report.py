@@ -26,7 +26,7 @@ _LONGEST_CODE = 20_000
 
 
 class Report:
-    """`program` is the text of the file that is run, whose declarations are shown between the results."""
+    """A page in the making. `program` is the text that is run, whose declarations stand between the results."""
 
     def __init__(self, title: str, program: str, session: Session) -> None:
         self.title, self.session, self._sections = title, session, list[str]()
@@ -39,16 +39,14 @@ class Report:
         self._add(code, _figure(self.session.picture(result)) + result._repr_html_())
         return result
 
-    def _add(self, code: str, shown: str) -> None:
-        code = (
-            code if len(code) < _LONGEST_CODE else f"{code[: _LONGEST_CODE // 2]}\n# ...\n{code[-_LONGEST_CODE // 2 :]}"
-        )
-        self._sections.append(
-            f"<section><div>{highlight(code, PgmLexer(), HtmlFormatter())}</div><div>{shown}</div></section>"
-        )
+    def _add(self, code: str, output: str) -> None:
+        if len(code) >= _LONGEST_CODE:
+            code = f"{code[: _LONGEST_CODE // 2]}\n# ...\n{code[-_LONGEST_CODE // 2 :]}"
+        coloured = highlight(code, PgmLexer(), HtmlFormatter())
+        self._sections.append(f"<section><div>{coloured}</div><div>{output}</div></section>")
 
     def page(self, error: Exception | None = None) -> str:
-        """`error` is what stopped the run."""
+        """The whole HTML. `error` is what stopped the run."""
         if (rest := "\n".join(self._lines[self._done :])).strip() or error:
             self._add(rest, f"<pre>{escape(str(error))}</pre>" if error else "")
         policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -60,6 +58,6 @@ class Report:
 
 
 def _figure(image: str) -> str:
-    """A large one is fitted to the page, with a switch for its full size."""
+    """An image in its frame. A large one is fitted to the page, with a switch for its full size."""
     switch = '<input type="checkbox" title="full size"> <small>full size</small>' * (len(image) > 40_000)
     return f"<figure>{switch}{image}</figure>" if image else ""

@@ -54,9 +54,8 @@ class Workbench:
         if command not in COMMANDS:
             raise Error(f"there is no command {command}", None, did_you_mean(command, COMMANDS, ":help lists them"))
         if COMMANDS[command].startswith("FILE") != bool(argument) and not COMMANDS[command].startswith("["):
-            raise Error(
-                f"{command} {'takes nothing more' if argument else 'needs a file'}", None, ":help lists the commands"
-            )
+            fault = "takes nothing more" if argument else "needs a file"
+            raise Error(f"{command} {fault}", None, ":help lists the commands")
         if command == ":help":
             click.echo(_help(argument.removesuffix("()")))
         elif command == ":show" and argument:
@@ -84,9 +83,8 @@ class Workbench:
 
 def _help(name: str) -> str:
     if not name:
-        return "\n".join(
-            [_PRIMER, "", *(f"{command:8}{text}" for command, text in COMMANDS.items()), "", " ".join(USAGES)]
-        )
+        commands = (f"{command:8}{text}" for command, text in COMMANDS.items())
+        return "\n".join([_PRIMER, "", *commands, "", " ".join(USAGES)])
     if name in (templates := template_texts()):
         return templates[name]
     if name not in USAGES:

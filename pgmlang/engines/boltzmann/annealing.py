@@ -21,7 +21,7 @@ def sweep_price(layers: Coloring, chains: int) -> float:
 
 
 class _MachinePath:
-    """log f(beta) = (1 - beta) b . x + beta * log weight. Each run takes b from the means at which the last ended."""
+    """The annealing path, log f(beta) = (1 - beta) b . x + beta * log weight. b comes from the last run's means."""
 
     lengths, widens = range(300, 1 << 20), True
 
@@ -77,10 +77,9 @@ def ais(
     chains: int | None = None,
     temperatures: int | None = None,
 ) -> Trial:
-    path = _MachinePath(
-        layers, coefficients, resources, chain_count(chains, wanted_size), 1 if chains or temperatures else 32
+    most_times = 1 if chains or temperatures else 32
+    path = _MachinePath(layers, coefficients, resources, chain_count(chains, wanted_size), most_times)
+    # A trained machine has no other method to fall back on, so it gets more time.
+    return anneal(
+        path, resources._replace(work_fraction=3 * resources.work_fraction), new_sink, wanted_size, temperatures
     )
-    patient = resources._replace(
-        work_fraction=3 * resources.work_fraction
-    )  # a trained machine has no other method to fall back on
-    return anneal(path, patient, new_sink, wanted_size, temperatures)

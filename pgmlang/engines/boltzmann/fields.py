@@ -26,7 +26,7 @@ class Layered(NamedTuple):
 
 
 def layered(field: LogFactorGraph) -> Layered | None:
-    """For two-state variables in pairs, with no zeros, a few colours, and a fifth of all the weights between those."""
+    """The field as a machine, if it is binary and pairwise, with no zeros, few colours, and dense weights."""
     count, pairs = len(field.cards), len(field.starts) - 1 - len(field.cards)
     is_pairwise = (field.cards == 2).all() and len(field.members) == count + 2 * pairs and not field.has_zeros
     if not is_pairwise or not 0 < count <= min(MOST_UNITS, pairs / 1.2) or pairs < count**2 / 500:
@@ -40,10 +40,10 @@ def layered(field: LogFactorGraph) -> Layered | None:
 
 
 class LayeredChains(Chains):
-    """They run only at a beta of 1."""
+    """Block Gibbs chains on a Boltzmann machine. They run only at a beta of 1."""
 
-    def __init__(self, field: LogFactorGraph, resources: Resources, packs: int, found: Layered) -> None:
-        self.field, self.resources, (self.layers, self._transform) = field, resources, found
+    def __init__(self, field: LogFactorGraph, resources: Resources, packs: int, layering: Layered) -> None:
+        self.field, self.resources, (self.layers, self._transform) = field, resources, layering
         self.streams = [new_streams(resources.random) for _ in range(packs)]
         self.states, self.blocks = np.zeros((packs, len(field.cards), LANES), np.int32), len(self.layers.colours)
         self.price = packs * LANES * (0.08 * self.layers.weight_count + 8 * len(field.cards)) + 3e4 * self.blocks
@@ -65,13 +65,12 @@ class LayeredChains(Chains):
                 machine.sweep(states, logistic_noise(self.resources.random, states.shape), layers.colours)
                 seen[sweep], sums = states[:, unit[watched]], sums + states
             self.start(states[:, unit].T)
-            by_pack = zip(
-                np.split(seen.transpose(2, 0, 1), packs, axis=2), np.split(sums[:, unit].T, packs, axis=1), strict=True
-            )
-            yield [Record(np.ascontiguousarray(own), np.stack([total, total]), np.zeros(0)) for own, total in by_pack]
+            samples, totals = np.split(seen.transpose(2, 0, 1), packs, axis=2), np.split(sums[:, unit].T, packs, axis=1)
+            by_pack = zip(map(np.ascontiguousarray, samples), totals, strict=True)
+            yield [Record(sample, np.stack([total, total]), np.zeros(0)) for sample, total in by_pack]
             self.resources.progress(f"{name}: sweep {first + count:,} of {len(betas):,}")
 
 
 def chains_for(field: LogFactorGraph, resources: Resources, packs: int) -> Chains:
-    found = layered(field)
-    return LayeredChains(field, resources, packs, found) if found else Chains(field, resources, packs)
+    layering = layered(field)
+    return LayeredChains(field, resources, packs, layering) if layering else Chains(field, resources, packs)

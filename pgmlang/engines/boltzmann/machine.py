@@ -18,7 +18,7 @@ MOST_UNITS = 10_000
 
 
 class Coloring(NamedTuple):
-    """Unit u is variable `order[u]`. Coefficients are flat: W, the biases, and a constant."""
+    """Units sorted by colour: unit u is variable `order[u]`. Coefficients are flat: W, the biases, and a constant."""
 
     order: Ints
     colours: tuple[slice, ...]
@@ -67,9 +67,8 @@ class Coloring(NamedTuple):
     def sweep(self) -> str:
         if self.is_bipartite:
             return f"block Gibbs by matrix products, between layers of {self.shape[0]:,} and {self.shape[1]:,} units"
-        return (
-            "single-site sweeps" if len(self.colours) == len(self.order) else f"sweeps over {len(self.colours)} colours"
-        )
+        colours = len(self.colours)
+        return "single-site sweeps" if colours == len(self.order) else f"sweeps over {colours} colours"
 
     def transform(self, scopes: list[Ints]) -> Any:
         """The sparse matrix from the logs of factors with these (n, 0 to 2) scopes, end to end, to coefficients."""
@@ -77,23 +76,23 @@ class Coloring(NamedTuple):
 
         unit, bias = np.argsort(self.order), self.weight_count
         constant, first, entries = bias + len(unit), 0, []
-        for own in scopes:
-            units, cells = unit[own], first + 2 ** own.shape[1] * np.arange(len(own))
-            terms = [(np.full(len(own), constant), {0: 1})]
+        for group in scopes:
+            units, cells = unit[group], first + 2 ** group.shape[1] * np.arange(len(group))
+            terms = [(np.full(len(group), constant), {0: 1})]
             terms += [(bias + column, {0: -1, 2**axis: 1}) for axis, column in enumerate(units.T[::-1])]
-            if own.shape[1] == 2:
+            if group.shape[1] == 2:
                 pair = units.min(axis=1) * self.shape[1] + units.max(axis=1) - self.right.start
                 terms.append((pair, {0: 1, 1: -1, 2: -1, 3: 1}))
             entries += [
-                (rows, cells + at, np.full(len(own), sign)) for rows, signs in terms for at, sign in signs.items()
+                (rows, cells + at, np.full(len(group), sign)) for rows, signs in terms for at, sign in signs.items()
             ]
-            first += 2 ** own.shape[1] * len(own)
+            first += 2 ** group.shape[1] * len(group)
         rows, columns, signs = map(np.concatenate, zip(*entries, strict=True))
         return coo_array((signs.astype(float), (rows, columns)), (constant + 1, first)).tocsr()
 
     def machine(self, coefficients: Floats, precision: Any = np.float64) -> BoltzmannMachine:
-        own = coefficients.astype(precision)
-        return BoltzmannMachine(self, own[: self.weight_count].reshape(self.shape), own[self.weight_count : -1])
+        values = coefficients.astype(precision)
+        return BoltzmannMachine(self, values[: self.weight_count].reshape(self.shape), values[self.weight_count : -1])
 
     def statistics(self, states: Array, weights: Array) -> Floats:
         """Laid out as coefficients: the weighted sums of x[left] x[right]', of x and of 1."""
@@ -111,11 +110,11 @@ class BoltzmannMachine(NamedTuple):
         """(n, units of the colour): the log odds of each, given the other colours."""
         left, right = self.layers.left, self.layers.right
         if not self.layers.is_bipartite:
-            found = states @ (self.weights[:, colour] + self.weights[colour].T)
+            log_odds = states @ (self.weights[:, colour] + self.weights[colour].T)
         else:
-            found = states[:, right] @ self.weights.T if colour == left else states[:, left] @ self.weights
-        found += self.biases[colour]
-        return found
+            log_odds = states[:, right] @ self.weights.T if colour == left else states[:, left] @ self.weights
+        log_odds += self.biases[colour]
+        return log_odds
 
     def without(self, states: Array, colour: slice) -> Array:
         """(n,): the log weight of the terms that hold no unit of the colour."""
@@ -148,10 +147,10 @@ def cooled(machine: BoltzmannMachine, random: np.random.Generator, count: int = 
 
 
 def sigmoid(fields: Array) -> Array:
-    chances = fields.__array_namespace__().tanh(fields * 0.5)
-    chances *= 0.5
-    chances += 0.5
-    return chances
+    probs = fields.__array_namespace__().tanh(fields * 0.5)
+    probs *= 0.5
+    probs += 0.5
+    return probs
 
 
 def softplus(fields: Array) -> Array:

@@ -1,6 +1,6 @@
 """Sums a machine exactly over each row's hidden units: one colour in closed form, and the rest state by state.
 
-A row that shows nothing gives Z.
+A row with nothing observed gives Z.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ class _Pattern(NamedTuple):
 
 
 class Summer:
-    """`codes` are (n, units): 0, 1, or -1 for hidden. `cost` is about the nanoseconds of one run."""
+    """Sums out hidden units. `codes` are (n, units): 0, 1, or -1 for hidden. `cost` is about a run's nanoseconds."""
 
     def __init__(self, layers: Coloring, codes: Array) -> None:
         self.layers, self.codes, self.cost = layers, codes, 0.0
@@ -45,34 +45,27 @@ class Summer:
             self._patterns.append(_Pattern(rows, colour, is_hidden[colour], listed))
             self.cost += 1e5 + layers.weight_count + len(rows) * price * 2.0 ** min(int(starts[-1] - counts.max()), 200)
 
-    def run(
-        self,
-        machine: BoltzmannMachine,
-        weights: Floats | None = None,
-        with_means: bool = False,
-    ) -> UnitSums:
-        """The statistics are found only if there are weights."""
-        (count, units), total = (
-            self.codes.shape,
-            np.zeros(0 if weights is None else machine.weights.size + len(machine.biases) + 1),
-        )
+    def run(self, machine: BoltzmannMachine, weights: Floats | None = None, with_means: bool = False) -> UnitSums:
+        """Each row's sum. The expected statistics come only if the rows have weights."""
+        count, units = self.codes.shape
+        total = np.zeros(0 if weights is None else machine.weights.size + len(machine.biases) + 1)
         logs, means = np.full(count, -np.inf), np.zeros((count * with_means, units))
         most = 1 << (max(_FEWEST_AT_ONCE, _CELLS_AT_ONCE // units).bit_length() - 1)
         for pattern in self._patterns:
             settings = 1 << len(pattern.listed)
             for rows in np.array_split(pattern.rows, -(-len(pattern.rows) // max(1, most // settings))):
-                own = np.zeros(len(total))
+                stats = np.zeros(len(total))
                 for first in range(0, settings, most):  # more than once only for a single row
-                    states, found = self._states(machine, pattern, rows, np.arange(first, min(first + most, settings)))
-                    peak = found.max(axis=1)
-                    after = np.logaddexp(logs[rows], peak + np.log(np.exp(found - peak[:, None]).sum(axis=1)))
-                    shares, kept, logs[rows] = np.exp(found - after[:, None]), np.exp(logs[rows] - after), after
+                    states, terms = self._states(machine, pattern, rows, np.arange(first, min(first + most, settings)))
+                    peak = terms.max(axis=1)
+                    after = np.logaddexp(logs[rows], peak + np.log(np.exp(terms - peak[:, None]).sum(axis=1)))
+                    probs, kept, logs[rows] = np.exp(terms - after[:, None]), np.exp(logs[rows] - after), after
                     if weights is not None:
-                        own = own * kept[0] + self.layers.statistics(states, (shares * weights[rows, None]).ravel())
+                        stats = stats * kept[0] + self.layers.statistics(states, (probs * weights[rows, None]).ravel())
                     if with_means:
-                        sums = np.einsum("rs,rsu->ru", shares, states.reshape(*shares.shape, units))
+                        sums = np.einsum("rs,rsu->ru", probs, states.reshape(*probs.shape, units))
                         means[rows] = means[rows] * kept[:, None] + sums
-                total += own
+                total += stats
         return UnitSums(logs, total, means)
 
     def _states(
@@ -83,10 +76,10 @@ class Summer:
         states = np.repeat(self.codes[rows].astype(float), len(settings), axis=0)
         states[:, listed] = np.tile(settings[:, None] >> np.arange(len(listed)) & 1, (len(rows), 1))
         states[:, colour] = np.maximum(states[:, colour], 0)
-        fields, own = machine.fields(states, colour), states[:, colour]
+        fields, layer = machine.fields(states, colour), states[:, colour]
         logs, at = machine.without(states, colour), slice(None) if is_summed.all() else is_summed
-        logs += softplus(fields[:, at]).sum(axis=1) + (0 if is_summed.all() else (fields * own).sum(axis=1))
-        own[:, at] = sigmoid(fields[:, at])
+        logs += softplus(fields[:, at]).sum(axis=1) + (0 if is_summed.all() else (fields * layer).sum(axis=1))
+        layer[:, at] = sigmoid(fields[:, at])
         return states, logs.reshape(len(rows), -1)
 
 
@@ -104,7 +97,6 @@ def by_mean_field(machine: BoltzmannMachine, codes: Array) -> tuple[Floats, Floa
                 means[:, colour] = np.where(is_hidden, sigmoid(machine.fields(means, colour)), means[:, colour])
         if np.abs(means - before).max() < 1e-4:
             break
-    logs = machine.without(means, colours[-1]) + (machine.fields(means, colours[-1]) * means[:, colours[-1]]).sum(
-        axis=1
-    )
-    return logs - sum((own * np.log(np.maximum(own, 1e-300))).sum(axis=1) for own in (means, 1 - means)), means
+    last = colours[-1]
+    logs = machine.without(means, last) + (machine.fields(means, last) * means[:, last]).sum(axis=1)
+    return logs - sum((q * np.log(np.maximum(q, 1e-300))).sum(axis=1) for q in (means, 1 - means)), means

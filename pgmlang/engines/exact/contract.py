@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pgmlang.engines.exact.graph import FactorGraph
-from pgmlang.engines.exact.plan import (  # fmt: skip
+from pgmlang.engines.exact.plan import (
     LEFT,
     LOAD,
     MATMUL,
@@ -34,7 +34,7 @@ from pgmlang.execution.jit import helper, kernel
 from pgmlang.execution.workers import share
 from pgmlang.ir.arrays import Floats, Ints
 
-# A tensor's facts. It stands for exp(SCALE) times its cells, or times their exponentials if IN_LOGS.
+# A tensor's scaling. It stands for exp(SCALE) times its cells, or times their exponentials if IN_LOGS.
 # Otherwise its positive cells lie between 2^LOW and 2^HIGH.
 SCALE, IN_LOGS, LOW, HIGH = range(4)
 _SAFE_BITS = 1000
@@ -48,7 +48,7 @@ _unsigned = np.uint64
 
 class Tensors(NamedTuple):
     cells: Floats
-    facts: Floats
+    scaling: Floats
 
 
 def run(plan: Plan, graph: FactorGraph, factors: Ints, support: Support, threads: int) -> Tensors:
@@ -87,8 +87,8 @@ def _run(
     steps: Ints, axes: Ints, graph: FactorGraph, factors: Ints, support: Support, tensors: Tensors,
     first: int, end: int, part: int, parts: int,
 ) -> None:  # fmt: skip
-    """With parts == 1, whole steps. With 0, the last is only prepared. With more, a part of a prepared one."""
-    cells, facts = tensors
+    """Run steps: whole if parts == 1. With 0, the last is only prepared. With more, a part of a prepared one."""
+    cells, scaling = tensors
     cards = support.cards
     longest = MATMUL_ROWS
     for step in range(first, end):
@@ -108,22 +108,22 @@ def _run(
             tensor = cells[steps[step, OFFSET] : steps[step, OFFSET] + steps[step, SIZE]]
             _copy_live(graph.values, graph.offsets[factor], tensor, scope, graph.cards, support, digits, True)
             if graph.is_energy[factor]:
-                facts[step, IN_LOGS] = 1
+                scaling[step, IN_LOGS] = 1
                 for at in range(len(tensor)):
                     tensor[at] = -tensor[at]
-            facts[step, LOW] = -np.inf
+            scaling[step, LOW] = -np.inf
             continue
         if parts <= 1:
-            _prepare(steps, step, cells, facts)
+            _prepare(steps, step, cells, scaling)
         if parts == 0 and step == end - 1:
             break
-        is_matmul = steps[step, OP] == MATMUL and not facts[step, IN_LOGS]
+        is_matmul = steps[step, OP] == MATMUL and not scaling[step, IN_LOGS]
         _describe_loops(steps, axes, cards, step, is_matmul, loops)
         at_a, at_b, at_out = steps[a, OFFSET], steps[b, OFFSET], steps[step, OFFSET]
         if is_matmul:
             _multiply_matrices(cells, at_a, at_b, at_out, loops, offsets, panel, part, max(parts, 1))
         else:
-            is_max, in_logs = steps[step, OP] == MAX, facts[step, IN_LOGS] > 0
+            is_max, in_logs = steps[step, OP] == MAX, scaling[step, IN_LOGS] > 0
             _multiply_cells(cells, at_a, at_b, at_out, loops, offsets, is_max, in_logs, part, max(parts, 1))
 
 
@@ -164,76 +164,74 @@ def _copy_live(
 
 
 @helper
-def _prepare(steps: Ints, step: int, cells: Floats, facts: Floats) -> None:
-    """Bring the operands into a form in which the step loses nothing, and record the result's facts."""
+def _prepare(steps: Ints, step: int, cells: Floats, scaling: Floats) -> None:
+    """Bring the operands into a form in which the step loses nothing, and record the result's scaling."""
     a, b = steps[step, LEFT], steps[step, RIGHT]
     terms = math.log2(steps[step, WORK] / steps[step, SIZE])
     for attempt in range(4):
-        low, high = facts[a, LOW] + facts[b, LOW], facts[a, HIGH] + facts[b, HIGH] + terms
-        if low > -_SAFE_BITS and high < _SAFE_BITS and not facts[a, IN_LOGS] and not facts[b, IN_LOGS]:
-            facts[step, LOW], facts[step, HIGH] = low, high
+        low, high = scaling[a, LOW] + scaling[b, LOW], scaling[a, HIGH] + scaling[b, HIGH] + terms
+        if low > -_SAFE_BITS and high < _SAFE_BITS and not scaling[a, IN_LOGS] and not scaling[b, IN_LOGS]:
+            scaling[step, LOW], scaling[step, HIGH] = low, high
             break
         # Bounds loosen from step to step, so measure: first the operand that is known worse.
-        looser, other = (a, b) if facts[a, LOW] < facts[b, LOW] else (b, a)
+        looser, other = (a, b) if scaling[a, LOW] < scaling[b, LOW] else (b, a)
         if attempt == 0:
-            _tighten(steps, looser, cells, facts)
+            _tighten(steps, looser, cells, scaling)
             measured = looser
         elif attempt == 1:
-            _tighten(steps, a + b - measured, cells, facts)
+            _tighten(steps, a + b - measured, cells, scaling)
         else:
-            _take_logs(steps, looser, cells, facts)
-            _take_logs(steps, other, cells, facts)
-            facts[step, IN_LOGS], facts[step, LOW] = 1, -np.inf
+            _take_logs(steps, looser, cells, scaling)
+            _take_logs(steps, other, cells, scaling)
+            scaling[step, IN_LOGS], scaling[step, LOW] = 1, -np.inf
             break
-    facts[step, SCALE] = facts[a, SCALE] + facts[b, SCALE]
+    scaling[step, SCALE] = scaling[a, SCALE] + scaling[b, SCALE]
 
 
 @helper
-def _tighten(steps: Ints, tensor: int, cells: Floats, facts: Floats) -> None:
+def _tighten(steps: Ints, tensor: int, cells: Floats, scaling: Floats) -> None:
     """Measure a tensor and scale its largest cell to about 1. It ends in logs only if its range is wide."""
-    own = cells[steps[tensor, OFFSET] : steps[tensor, OFFSET] + steps[tensor, SIZE]]
-    zero = -np.inf if facts[tensor, IN_LOGS] else 0.0
+    values = cells[steps[tensor, OFFSET] : steps[tensor, OFFSET] + steps[tensor, SIZE]]
+    zero = -np.inf if scaling[tensor, IN_LOGS] else 0.0
     least, most = np.inf, zero
-    if facts[tensor, IN_LOGS]:
-        for at in range(len(own)):
-            least, most = min(least, own[at] if own[at] > zero else np.inf), max(most, own[at])
+    if scaling[tensor, IN_LOGS]:
+        for at in range(len(values)):
+            least, most = min(least, values[at] if values[at] > zero else np.inf), max(most, values[at])
     else:
         # Non-negative floats order as their bits do, and integers' minima vectorise.
-        bits = own.view(np.int64)
+        bits = values.view(np.int64)
         least_at, most_at = 0x7FF << 52, 0
         for at in range(len(bits)):
-            least_at, most_at = (
-                min(least_at, bits[at] if bits[at] > 0 else 0x7FF << 52),
-                max(most_at, bits[at]),
-            )
+            least_at = min(least_at, bits[at] if bits[at] > 0 else 0x7FF << 52)
+            most_at = max(most_at, bits[at])
         if most_at > 0:
             low, high = (least_at >> 52) - 1023, (most_at >> 52) - 1022
-            facts[tensor, LOW], facts[tensor, HIGH] = low, high
+            scaling[tensor, LOW], scaling[tensor, HIGH] = low, high
             if high - low > _SAFE_BITS or low < -_SAFE_BITS:
-                _take_logs(steps, tensor, cells, facts)
+                _take_logs(steps, tensor, cells, scaling)
             elif abs(high) > 32:
                 ratio = 2.0 ** float(-high)
-                for at in range(len(own)):
-                    own[at] *= ratio
-                facts[tensor, SCALE] += high * math.log(2)
-                facts[tensor, LOW], facts[tensor, HIGH] = low - high, 0
+                for at in range(len(values)):
+                    values[at] *= ratio
+                scaling[tensor, SCALE] += high * math.log(2)
+                scaling[tensor, LOW], scaling[tensor, HIGH] = low - high, 0
             return
     if most == zero:
-        own[:] = 0
-        facts[tensor, IN_LOGS] = facts[tensor, LOW] = facts[tensor, HIGH] = 0
+        values[:] = 0
+        scaling[tensor, IN_LOGS] = scaling[tensor, LOW] = scaling[tensor, HIGH] = 0
         return
     spread = (most - least) / math.log(2) + 1
     is_wide = spread > _SAFE_BITS / 2
-    for at in range(len(own)):
-        own[at] = own[at] - most if is_wide else math.exp(own[at] - most)
-    facts[tensor, SCALE] += most
-    facts[tensor, IN_LOGS], facts[tensor, LOW], facts[tensor, HIGH] = is_wide, -spread, 0
+    for at in range(len(values)):
+        values[at] = values[at] - most if is_wide else math.exp(values[at] - most)
+    scaling[tensor, SCALE] += most
+    scaling[tensor, IN_LOGS], scaling[tensor, LOW], scaling[tensor, HIGH] = is_wide, -spread, 0
 
 
 @helper
-def _take_logs(steps: Ints, tensor: int, cells: Floats, facts: Floats) -> None:
-    if not facts[tensor, IN_LOGS]:
-        facts[tensor, IN_LOGS], facts[tensor, LOW] = 1, -np.inf
+def _take_logs(steps: Ints, tensor: int, cells: Floats, scaling: Floats) -> None:
+    if not scaling[tensor, IN_LOGS]:
+        scaling[tensor, IN_LOGS], scaling[tensor, LOW] = 1, -np.inf
         for at in range(steps[tensor, OFFSET], steps[tensor, OFFSET] + steps[tensor, SIZE]):
             cells[at] = math.log(cells[at]) if cells[at] > 0 else -np.inf
 
@@ -328,12 +326,8 @@ def _multiply_cells(
             if not is_max and not in_logs and terms < width:
                 # Few terms: the long loop goes inside, two terms at a time.
                 for k in range(0, terms - 1, 2):
-                    a0, b0, a1, b1 = (
-                        a + offsets[2, k],
-                        b + offsets[3, k],
-                        a + offsets[2, k + 1],
-                        b + offsets[3, k + 1],
-                    )
+                    a0, b0 = a + offsets[2, k], b + offsets[3, k]
+                    a1, b1 = a + offsets[2, k + 1], b + offsets[3, k + 1]
                     for j in range(first, end):
                         ja, jb = offsets[0, j], offsets[1, j]
                         cells[out + j] += cells[a0 + ja] * cells[b0 + jb] + cells[a1 + ja] * cells[b1 + jb]
@@ -428,7 +422,7 @@ def _multiply_matrices(
 def _read_beliefs(
     steps: Ints, beliefs: Ints, scopes: Ints, graph: FactorGraph, support: Support, tensors: Tensors
 ) -> Floats:
-    cells, facts = tensors
+    cells, scaling = tensors
     ends, single, digits = np.zeros(len(beliefs) + 1, np.int64), np.empty(1, np.int64), np.empty(64, np.int64)
     for at in range(len(beliefs)):
         single[0], size = scopes[at, 0], 1
@@ -437,19 +431,19 @@ def _read_beliefs(
         ends[at + 1] = ends[at] + size
     tables = np.zeros(ends[-1])
     for at, tensor in enumerate(beliefs):
-        own = cells[steps[tensor, OFFSET] : steps[tensor, OFFSET] + steps[tensor, SIZE]]
-        if facts[tensor, IN_LOGS]:
-            facts[tensor, IN_LOGS], top = 0, -np.inf
-            for value in own:
+        values = cells[steps[tensor, OFFSET] : steps[tensor, OFFSET] + steps[tensor, SIZE]]
+        if scaling[tensor, IN_LOGS]:
+            scaling[tensor, IN_LOGS], top = 0, -np.inf
+            for value in values:
                 top = max(top, value)
-            for cell in range(len(own)):
-                own[cell] = math.exp(own[cell] - top)
+            for cell in range(len(values)):
+                values[cell] = math.exp(values[cell] - top)
         total = 0.0
-        for value in own:
+        for value in values:
             total += value
-        for cell in range(len(own)):
-            own[cell] /= total
+        for cell in range(len(values)):
+            values[cell] /= total
         single[0] = scopes[at, 0]
         scope = single if scopes[at, 1] < 0 else graph.members[scopes[at, 0] : scopes[at, 1]]
-        _copy_live(tables, ends[at], own, scope, graph.cards, support, digits, False)
+        _copy_live(tables, ends[at], values, scope, graph.cards, support, digits, False)
     return tables

@@ -13,7 +13,7 @@ NO_VALUES = -1
 
 
 class FactorGraph(NamedTuple):
-    """Factor f is over `members[starts[f]:starts[f + 1]]`; its cells begin at `values[offsets[f]]`."""
+    """Factors as flat arrays. Factor f is over `members[starts[f]:starts[f + 1]]`, from `values[offsets[f]]` on."""
 
     cards: Ints
     starts: Ints
@@ -32,13 +32,12 @@ class FactorGraph(NamedTuple):
 
     def extended(self, more: FactorGraph) -> FactorGraph:
         """With more factors, over the variables of `more`, which begin with these."""
+        offsets = np.where(more.offsets == NO_VALUES, NO_VALUES, more.offsets + len(self.values))
         return FactorGraph(
             more.cards,
             np.concatenate([self.starts, more.starts[1:] + len(self.members)]),
             np.concatenate([self.members, more.members]),
-            np.concatenate(
-                [self.offsets, np.where(more.offsets == NO_VALUES, NO_VALUES, more.offsets + len(self.values))]
-            ),
+            np.concatenate([self.offsets, offsets]),
             np.concatenate([self.values, more.values]),
             np.concatenate([self.is_energy, more.is_energy]),
             np.concatenate([self.has_zero, more.has_zero]),
@@ -58,15 +57,14 @@ def ancestry(graph: FactorGraph, usable: Bools, seeds: Ints) -> Ints:
 
 def joined_to(graph: FactorGraph, factors: Ints, blocked: Bools, seeds: Ints, marked: Bools) -> Bools:
     """Which of `factors` a path through unblocked variables joins to a seed, or to a marked factor."""
-    leaders = _leaders.costing(4 * len(graph.members))(
-        graph.starts, graph.members, factors, blocked, np.array(seeds), marked
-    )
-    return np.array(leaders[:-1] == leaders[-1])
+    find = _roots.costing(4 * len(graph.members))
+    roots = find(graph.starts, graph.members, factors, blocked, np.array(seeds), marked)
+    return np.array(roots[:-1] == roots[-1])
 
 
 def components(graph: FactorGraph, factors: Ints, blocked: Bools) -> Ints:
     """A label for each of `factors`, shared by those that paths through unblocked variables join."""
-    find, unmarked = _leaders.costing(4 * len(graph.members)), np.zeros(len(graph.child), bool)
+    find, unmarked = _roots.costing(4 * len(graph.members)), np.zeros(len(graph.child), bool)
     return find(graph.starts, graph.members, factors, blocked, NO_INTS, unmarked)[:-1]
 
 
@@ -86,8 +84,8 @@ def _ancestry(variables: int, starts: Ints, members: Ints, child: Ints, usable: 
             roots[root_count] = table_of[seed]
             root_count += 1
     cursor = np.full(len(child), -1)
-    stack, found = np.empty(len(child), np.int64), np.empty(len(child), np.int64)
-    found_count = 0
+    stack, ordered = np.empty(len(child), np.int64), np.empty(len(child), np.int64)
+    ordered_count = 0
     for root in roots[:root_count]:
         if cursor[root] >= 0:
             continue
@@ -95,8 +93,8 @@ def _ancestry(variables: int, starts: Ints, members: Ints, child: Ints, usable: 
         while depth:
             factor = stack[depth - 1]
             if cursor[factor] == starts[factor + 1]:
-                found[found_count] = factor
-                found_count += 1
+                ordered[ordered_count] = factor
+                ordered_count += 1
                 depth -= 1
                 continue
             above = table_of[members[cursor[factor]]]
@@ -104,31 +102,31 @@ def _ancestry(variables: int, starts: Ints, members: Ints, child: Ints, usable: 
             if above >= 0 and cursor[above] < 0:
                 cursor[above], stack[depth] = starts[above], above
                 depth += 1
-    return found[:found_count]
+    return ordered[:ordered_count]
 
 
 @helper
-def _leader(leaders: Ints, item: int) -> int:
-    while leaders[item] != item:
-        leaders[item] = leaders[leaders[item]]
-        item = leaders[item]
+def _root(roots: Ints, item: int) -> int:
+    while roots[item] != item:
+        roots[item] = roots[roots[item]]
+        item = roots[item]
     return item
 
 
 @kernel
-def _leaders(starts: Ints, members: Ints, factors: Ints, blocked: Bools, seeds: Ints, marked: Bools) -> Ints:
+def _roots(starts: Ints, members: Ints, factors: Ints, blocked: Bools, seeds: Ints, marked: Bools) -> Ints:
     """Union-find over the variables, then the factors, then one item for all that is sought."""
     first = len(blocked)
     sought = first + len(factors)
-    leaders = np.arange(sought + 1)
+    roots = np.arange(sought + 1)
     for seed in seeds:
-        leaders[seed] = sought
+        roots[seed] = sought
     for at, factor in enumerate(factors):
         if marked[factor]:
-            leaders[first + at] = sought
+            roots[first + at] = sought
         for member in range(starts[factor], starts[factor + 1]):
             if not blocked[members[member]]:
-                leaders[_leader(leaders, first + at)] = _leader(leaders, members[member])
+                roots[_root(roots, first + at)] = _root(roots, members[member])
     for item in range(first, sought + 1):
-        leaders[item] = _leader(leaders, item)
-    return leaders[first:]
+        roots[item] = _root(roots, item)
+    return roots[first:]

@@ -1,4 +1,4 @@
-"""Chooses the order in which variables are eliminated, with spent in proportion to what is at stake."""
+"""Chooses the order in which variables are eliminated, with effort in proportion to what is at stake."""
 
 import math
 from functools import partial
@@ -18,17 +18,17 @@ _MOST_TRIES = 400
 
 
 class Order(NamedTuple):
-    """`cells` is the total size of the tables that the order forms. Past HOPELESS, the order is cut short."""
+    """An elimination order. `cells` is the total size of its tables; past HOPELESS, the order is cut short."""
 
     variables: Ints
     cells: float
     widest: int
     largest: float
-    spent: int
+    work: int  # the steps taken to find it
 
 
-class Rule(NamedTuple):
-    """Next goes the variable with the least fill_power * log(fill) + size_power * log(table) + bias.
+class Heuristic(NamedTuple):
+    """A greedy heuristic. Next goes the variable with the least fill_power log(fill) + size_power log(table) + bias.
 
     Fill counts the pairs of neighbours not yet joined, each by the product of its two `weights`.
     A variable with no fill goes before all others of its stage.
@@ -42,17 +42,17 @@ class Rule(NamedTuple):
 
 def greedy(cards: Ints, stages: Ints, scopes: Scopes, ceiling: float) -> Order:
     """One pass by weighted fill, cut short once its tables pass `ceiling` cells."""
-    rule = Rule(np.minimum(cards, 256), 1.0, 0.01, np.zeros(len(cards)))
-    return _eliminate.costing(40 * len(scopes.axes))(cards, stages, scopes, float(ceiling), rule)
+    heuristic = Heuristic(np.minimum(cards, 256), 1.0, 0.01, np.zeros(len(cards)))
+    return _eliminate.costing(40 * len(scopes.axes))(cards, stages, scopes, float(ceiling), heuristic)
 
 
 def whole(cards: Ints, stages: Ints, scopes: Scopes, threads: int) -> Ints:
     """An order of every variable, however wide. Past tables of about 2^200 cells, the rest go breadth first."""
-    found = search(cards, stages, scopes, threads)
-    if len(found.variables) < len(cards):
-        found = greedy(cards, stages, scopes, 1e60)
-    rest = np.setdiff1d(np.arange(len(cards)), found.variables)
-    return np.append(found.variables, rest[np.lexsort((breadth_first(len(cards), scopes)[rest], stages[rest]))])
+    best = search(cards, stages, scopes, threads)
+    if len(best.variables) < len(cards):
+        best = greedy(cards, stages, scopes, 1e60)
+    rest = np.setdiff1d(np.arange(len(cards)), best.variables)
+    return np.append(best.variables, rest[np.lexsort((breadth_first(len(cards), scopes)[rest], stages[rest]))])
 
 
 def breadth_first(count: int, scopes: Scopes) -> Floats:
@@ -64,38 +64,38 @@ def search(cards: Ints, stages: Ints, scopes: Scopes, threads: int, effort: floa
     if (neighbours := _fewest_neighbours(len(cards), scopes)) > 60:
         return Order(NO_INTS, 2.0**60, neighbours, 2.0**60, 0)
     weights, best = np.minimum(cards, 256), greedy(cards, stages, scopes, HOPELESS)
-    spent, tries = best.spent, 0
-    while tries < _MOST_TRIES * effort and spent < effort * min(best.cells / _CELLS_PER_EFFORT, _MOST_EFFORT):
+    work, tries = best.work, 0
+    while tries < _MOST_TRIES * effort and work < effort * min(best.cells / _CELLS_PER_EFFORT, _MOST_EFFORT):
         if best.cells >= HOPELESS and tries >= 4:
             break
-        attempt = partial(_eliminate.costing(2 * best.spent), cards, stages, scopes, best.cells)
-        rules = [_rule(number, weights, scopes) for number in (tries, tries + 1)]
-        found = list(share(attempt, rules, threads if best.spent > 20_000 else 1))
-        spent += sum(order.spent for order in found)
-        best = min([best, *found], key=lambda order: order.cells)
+        attempt = partial(_eliminate.costing(2 * best.work), cards, stages, scopes, best.cells)
+        heuristics = [_heuristic(number, weights, scopes) for number in (tries, tries + 1)]
+        orders = list(share(attempt, heuristics, threads if best.work > 20_000 else 1))
+        work += sum(order.work for order in orders)
+        best = min([best, *orders], key=lambda order: order.cells)
         tries += 2
     return best
 
 
 def _fewest_neighbours(count: int, scopes: Scopes) -> int:
-    """Any order meets a variable with at least as many neighbours as there are distinct pairs for each variable."""
+    """A lower bound on the most neighbours that any order meets: the distinct pairs for each variable."""
     firsts = scopes.starts[:-1][np.diff(scopes.starts) > 1] if len(scopes.starts) > 60 * count else NO_INTS
     ends = np.sort([scopes.axes[firsts], scopes.axes[firsts + 1]], axis=0) if len(firsts) else None
     return 0 if ends is None else len(np.unique(ends[0] * count + ends[1])) // count
 
 
-def _rule(number: int, weights: Ints, scopes: Scopes) -> Rule:
+def _heuristic(number: int, weights: Ints, scopes: Scopes) -> Heuristic:
     """Plain min-fill and min-size; two sweeps, which suit grids and time; then random blends."""
     ones, zeros = np.ones_like(weights), np.zeros(len(weights))
     if number < 2:
-        return Rule(ones, 1.0, 0.01, zeros) if number == 0 else Rule(weights, 0.01, 1.0, zeros)
+        return Heuristic(ones, 1.0, 0.01, zeros) if number == 0 else Heuristic(weights, 0.01, 1.0, zeros)
     if number == 2:
-        return Rule(ones, 0.0, 0.0, np.arange(len(weights), dtype=float))
+        return Heuristic(ones, 0.0, 0.0, np.arange(len(weights), dtype=float))
     if number == 3:
-        return Rule(ones, 0.0, 0.0, breadth_first(len(weights), scopes))
+        return Heuristic(ones, 0.0, 0.0, breadth_first(len(weights), scopes))
     random = np.random.default_rng(number)
     noise = random.random(len(weights)) * random.choice([0.1, 0.3, 0.6, 1.0])
-    return Rule(weights if number % 2 else ones, 1.0, random.choice([0.0, 0.05, 0.3]), noise)
+    return Heuristic(weights if number % 2 else ones, 1.0, random.choice([0.0, 0.05, 0.3]), noise)
 
 
 @kernel
@@ -129,10 +129,11 @@ def _breadth_first(count: int, scopes: Scopes) -> Floats:
 # over its neighbours' weights and JOINED over the edges among them, so that an edge updates it locally.
 _HEAD, _DEGREE, _WEIGHT, _SUM, _SQUARES, _JOINED, _LOG_CARD, _LOG_SIZE, _GONE, _TOUCHED = range(10)
 _LOG_UNIT = 1 << 20
+_EDGES, _CHANGED, _WORK = range(3)  # what a pass counts: edges, touched variables, and steps taken
 
 
 @kernel
-def _eliminate(cards: Ints, stages: Ints, scopes: Scopes, ceiling: float, rule: Rule) -> Order:
+def _eliminate(cards: Ints, stages: Ints, scopes: Scopes, ceiling: float, heuristic: Heuristic) -> Order:
     """One greedy pass, given up once its tables pass `ceiling` cells."""
     starts = scopes.starts
     edges = 64
@@ -142,38 +143,39 @@ def _eliminate(cards: Ints, stages: Ints, scopes: Scopes, ceiling: float, rule: 
     while capacity < edges:
         capacity *= 2
     while True:
-        order = _try_within(capacity, cards, stages, scopes, rule, ceiling)
+        order = _try_within(capacity, cards, stages, scopes, heuristic, ceiling)
         if order.widest >= 0:
             return order
         capacity *= 4
 
 
 @helper
-def _try_within(capacity: int, cards: Ints, stages: Ints, scopes: Scopes, rule: Rule, ceiling: float) -> Order:
-    """The pass itself, with room for `capacity` edges. `widest` is -1 if that is too few."""
+def _try_within(room: int, cards: Ints, stages: Ints, scopes: Scopes, heuristic: Heuristic, ceiling: float) -> Order:
+    """The pass itself, with `room` for so many edges. `widest` is -1 if that is too few."""
     starts, axes = scopes
+    weights, fill_power, size_power, bias = heuristic
     nodes = np.zeros((len(cards), 10), np.int64)
-    links = np.empty((2 * capacity + 1, 2), np.int64)  # (neighbour, next); row 0 ends a list
-    edge_set = np.zeros(4 * capacity, np.int64)
+    links = np.empty((2 * room + 1, 2), np.int64)  # (neighbour, next); row 0 ends a list
+    edge_set = np.zeros(4 * room, np.int64)
     heap, keys = np.empty(len(cards), np.int64), np.empty(len(cards))
     places = np.full(len(cards), -1)
     touched, clique = np.empty(len(cards), np.int64), np.empty(len(cards), np.int64)
     order = np.empty(len(cards), np.int64)
-    tally = np.zeros(3, np.int64)  # edges, touched variables, spent
+    counts = np.zeros(3, np.int64)
     for variable in axes:
         if not nodes[variable, _TOUCHED]:
-            nodes[variable, _WEIGHT] = rule.weights[variable]
+            nodes[variable, _WEIGHT] = weights[variable]
             nodes[variable, _LOG_CARD] = int(math.log(cards[variable]) * _LOG_UNIT)
             nodes[variable, _LOG_SIZE] = nodes[variable, _LOG_CARD]
-            nodes[variable, _TOUCHED], touched[tally[1]] = 1, variable
-            tally[1] += 1
+            nodes[variable, _TOUCHED], touched[counts[_CHANGED]] = 1, variable
+            counts[_CHANGED] += 1
     for scope in range(len(starts) - 1):
-        _join_all(axes, starts[scope], starts[scope + 1], nodes, links, edge_set, touched, tally)
+        _join_all(axes, starts[scope], starts[scope + 1], nodes, links, edge_set, touched, counts)
 
     waiting = done = widest = 0
     cells = largest = 0.0
     while True:
-        for variable in touched[: tally[1]]:
+        for variable in touched[: counts[_CHANGED]]:
             nodes[variable, _TOUCHED] = 0
             if nodes[variable, _GONE]:
                 continue
@@ -182,15 +184,15 @@ def _try_within(capacity: int, cards: Ints, stages: Ints, scopes: Scopes, rule: 
                 waiting += 1
             fill, key = _fill(nodes, variable), nodes[variable, _LOG_SIZE] / _LOG_UNIT
             if fill:
-                key = 1e3 + rule.fill_power * math.log(fill) + rule.size_power * key + rule.bias[variable]
-            _settle(heap, keys, places, waiting, places[variable], variable, key + 1e8 * stages[variable])
-        tally[2] += 4 * tally[1]
-        tally[1] = 0
+                key = 1e3 + fill_power * math.log(fill) + size_power * key + bias[variable]
+            _sift(heap, keys, places, waiting, places[variable], variable, key + 1e8 * stages[variable])
+        counts[_WORK] += 4 * counts[_CHANGED]
+        counts[_CHANGED] = 0
         if waiting == 0:
             break
         variable = heap[0]
         waiting -= 1
-        _settle(heap, keys, places, waiting, 0, heap[waiting], keys[waiting])
+        _sift(heap, keys, places, waiting, 0, heap[waiting], keys[waiting])
 
         width, size, link = 0, float(cards[variable]), nodes[variable, _HEAD]
         while link:
@@ -204,16 +206,16 @@ def _try_within(capacity: int, cards: Ints, stages: Ints, scopes: Scopes, rule: 
         cells, largest, widest = cells + size, max(largest, size), max(widest, width + 1)
         if cells >= ceiling:
             break
-        if tally[0] + width * width // 2 > capacity:
+        if counts[_EDGES] + width * width // 2 > room:
             return Order(order, 0.0, -1, 0.0, 0)
         if _fill(nodes, variable):
-            _join_all(clique, 0, width, nodes, links, edge_set, touched, tally)
+            _join_all(clique, 0, width, nodes, links, edge_set, touched, counts)
         weight, nodes[variable, _GONE] = nodes[variable, _WEIGHT], 1
         for other in clique[:width]:
             nodes[other, _JOINED] -= weight * (nodes[variable, _SUM] - nodes[other, _WEIGHT])
             _count_neighbour(nodes, other, variable, -1)
-            _touch(nodes, other, touched, tally)
-    return Order(order[:done], cells, widest, largest, tally[2])
+            _touch(nodes, other, touched, counts)
+    return Order(order[:done], cells, widest, largest, counts[_WORK])
 
 
 @helper
@@ -223,11 +225,11 @@ def _fill(nodes: Ints, variable: int) -> int:
 
 @helper
 def _join_all(
-    group: Ints, first: int, end: int, nodes: Ints, links: Ints, edge_set: Ints, touched: Ints, tally: Ints
+    group: Ints, first: int, end: int, nodes: Ints, links: Ints, edge_set: Ints, touched: Ints, counts: Ints
 ) -> None:
     """Add the edges that `group[first:end]` lacks, and count the triangles that each one closes."""
     for i in range(first, end):
-        tally[2] += i - first
+        counts[_WORK] += i - first
         for j in range(first, i):
             a, b = group[i], group[j]
             slot = _slot(edge_set, a, b)
@@ -235,7 +237,7 @@ def _join_all(
                 continue
             if nodes[a, _DEGREE] > nodes[b, _DEGREE]:
                 a, b = b, a
-            tally[2] += nodes[a, _DEGREE]
+            counts[_WORK] += nodes[a, _DEGREE]
             link, previous = nodes[a, _HEAD], 0
             while link:
                 other, following = links[link, 0], links[link, 1]
@@ -249,11 +251,11 @@ def _join_all(
                         nodes[other, _JOINED] += nodes[a, _WEIGHT] * nodes[b, _WEIGHT]
                         nodes[a, _JOINED] += nodes[b, _WEIGHT] * nodes[other, _WEIGHT]
                         nodes[b, _JOINED] += nodes[a, _WEIGHT] * nodes[other, _WEIGHT]
-                        _touch(nodes, other, touched, tally)
+                        _touch(nodes, other, touched, counts)
                 link = following
             edge_set[slot] = (max(a, b) << 32) + min(a, b)
-            link = 2 * tally[0] + 1
-            tally[0] += 1
+            link = 2 * counts[_EDGES] + 1
+            counts[_EDGES] += 1
             links[link, 0], links[link, 1], nodes[a, _HEAD] = b, nodes[a, _HEAD], link
             links[link + 1, 0], links[link + 1, 1], nodes[b, _HEAD] = a, nodes[b, _HEAD], link + 1
             _count_neighbour(nodes, a, b, 1)
@@ -281,14 +283,14 @@ def _count_neighbour(nodes: Ints, variable: int, neighbour: int, sign: int) -> N
 
 
 @helper
-def _touch(nodes: Ints, variable: int, touched: Ints, tally: Ints) -> None:
+def _touch(nodes: Ints, variable: int, touched: Ints, counts: Ints) -> None:
     if not nodes[variable, _TOUCHED]:
-        nodes[variable, _TOUCHED], touched[tally[1]] = 1, variable
-        tally[1] += 1
+        nodes[variable, _TOUCHED], touched[counts[_CHANGED]] = 1, variable
+        counts[_CHANGED] += 1
 
 
 @helper
-def _settle(heap: Ints, keys: Floats, places: Ints, size: int, at: int, variable: int, key: float) -> None:
+def _sift(heap: Ints, keys: Floats, places: Ints, size: int, at: int, variable: int, key: float) -> None:
     """Put the variable into a binary heap whose place `at` is vacant."""
     while at and keys[(at - 1) >> 1] > key:
         above = (at - 1) >> 1

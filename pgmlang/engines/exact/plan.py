@@ -25,7 +25,7 @@ _FEW = 12
 
 
 class Plan(NamedTuple):
-    """Tensor t has the axes `axes[START:START + RANK]`, and lies at OFFSET in an arena of `cells`."""
+    """A program of steps. Tensor t has the axes `axes[START:START + RANK]`, and lies at OFFSET among `cells`."""
 
     steps: Ints
     axes: Ints
@@ -49,11 +49,11 @@ def build(
     widest = max(order.widest, int((stages[order.variables] == KEPT).sum()))
     steps, axes = np.empty((capacity, 9), np.int64), np.empty(capacity * widest, np.int64)
     flags, marks = np.zeros(len(cards), bool), np.zeros(len(cards), np.int64)
-    builder = _Draft(steps, axes, np.zeros(2, np.int64), cards, flags, marks)
+    builder = _PlanBuilder(steps, axes, np.zeros(2, np.int64), cards, flags, marks)
     return _build.costing(25 * capacity)(builder, stages, scopes, order.variables, variables, factors, traced)
 
 
-class _Draft(NamedTuple):
+class _PlanBuilder(NamedTuple):
     steps: Ints
     axes: Ints
     used: Ints  # steps, axes
@@ -64,7 +64,7 @@ class _Draft(NamedTuple):
 
 @kernel
 def _build(
-    builder: _Draft, stages: Ints, scopes: Scopes, order: Ints, variables: Ints, factors: Ints, traced: bool
+    builder: _PlanBuilder, stages: Ints, scopes: Scopes, order: Ints, variables: Ints, factors: Ints, traced: bool
 ) -> Plan:
     _finish(builder, LOAD, -1, ONE, 0, 1)
     tensor_of = np.empty(len(scopes.starts) - 1, np.int64)
@@ -78,7 +78,7 @@ def _build(
 
 
 @helper
-def _finish(builder: _Draft, op: int, left: int, right: int, rank: int, work: int) -> int:
+def _finish(builder: _PlanBuilder, op: int, left: int, right: int, rank: int, work: int) -> int:
     """Add the step whose axes were just written."""
     steps, axes, used, cards, _, _ = builder
     step, size = int(used[0]), 1
@@ -93,7 +93,7 @@ def _finish(builder: _Draft, op: int, left: int, right: int, rank: int, work: in
 
 
 @helper
-def _contract(builder: _Draft, op: int, a: int, b: int) -> int:
+def _contract(builder: _PlanBuilder, op: int, a: int, b: int) -> int:
     """Add the step that multiplies two tensors and keeps their wanted variables.
 
     The result follows the larger operand's order, so that both are walked in step. For a matrix product
@@ -143,7 +143,7 @@ def _span(steps: Ints, tensor: int) -> range:
 
 
 @helper
-def _forward(builder: _Draft, stages: Ints, scopes: Scopes, order: Ints, traced: bool, tensor_of: Ints) -> int:
+def _forward(builder: _PlanBuilder, stages: Ints, scopes: Scopes, order: Ints, traced: bool, tensor_of: Ints) -> int:
     """Bucket elimination, two tensors at a time. Gives the root, and fills in each factor's tensor."""
     steps, axes, used, cards, wanted, _ = builder
     leaves, last = len(tensor_of), len(order)
@@ -180,8 +180,8 @@ def _forward(builder: _Draft, stages: Ints, scopes: Scopes, order: Ints, traced:
             _sort_largest_first(steps, pool, count)
         elif count == 1 and bucket < last:
             pool[1], count = ONE, 2
-        own = order[bucket] if bucket < last else -1
-        stage = stages[own] if bucket < last else SUMMED
+        eliminated = order[bucket] if bucket < last else -1
+        stage = stages[eliminated] if bucket < last else SUMMED
         while count > 1:
             if 2 < count <= _FEW:
                 _move_cheapest_pair_last(builder, pool, count)
@@ -192,7 +192,7 @@ def _forward(builder: _Draft, stages: Ints, scopes: Scopes, order: Ints, traced:
             for tensor in (a, b):
                 for at in _span(steps, tensor):
                     variable = axes[at]
-                    may_go = variable == own or (not traced and stages[variable] == stage)
+                    may_go = variable == eliminated or (not traced and stages[variable] == stage)
                     wanted[variable] = holders[variable] > 0 or not may_go
             count -= 1
             pool[count - 1] = _contract(builder, MAX if stage == MAXIMISED else SUM, a, b)
@@ -200,7 +200,7 @@ def _forward(builder: _Draft, stages: Ints, scopes: Scopes, order: Ints, traced:
                 holders[axes[at]] += 1
         result, later = pool[0], last
         if bucket < last:
-            steps[result, REMOVED] = own
+            steps[result, REMOVED] = eliminated
             for at in _span(steps, result):
                 later = min(later, turn[axes[at]])
             waiting = heads[later] - leaves
@@ -215,7 +215,7 @@ def _forward(builder: _Draft, stages: Ints, scopes: Scopes, order: Ints, traced:
 
 
 @helper
-def _has_same_axes(builder: _Draft, a: int, b: int) -> bool:
+def _has_same_axes(builder: _PlanBuilder, a: int, b: int) -> bool:
     steps, axes = builder.steps, builder.axes
     shared = 0
     for in_a in _span(steps, a):
@@ -239,7 +239,7 @@ def _sort_largest_first(steps: Ints, pool: Ints, count: int) -> None:
 
 
 @helper
-def _move_cheapest_pair_last(builder: _Draft, pool: Ints, count: int) -> None:
+def _move_cheapest_pair_last(builder: _PlanBuilder, pool: Ints, count: int) -> None:
     steps, axes, _, cards, _, marks = builder
     least, first, second = np.inf, 0, 1
     for i in range(count - 1):
@@ -260,7 +260,7 @@ def _move_cheapest_pair_last(builder: _Draft, pool: Ints, count: int) -> None:
 
 
 @helper
-def _backward(builder: _Draft, root: int, variables: Ints, factors: Ints, tensor_of: Ints) -> Ints:
+def _backward(builder: _PlanBuilder, root: int, variables: Ints, factors: Ints, tensor_of: Ints) -> Ints:
     """Add the adjoints that the beliefs need, and the beliefs. Both are right only up to scale."""
     steps, axes, used, cards, wanted, _ = builder
     beliefs = np.full(len(variables) + len(factors), ONE)
@@ -269,20 +269,20 @@ def _backward(builder: _Draft, root: int, variables: Ints, factors: Ints, tensor
 
     # A variable's belief comes from the tensor that gives it most cheaply. A leaf's adjoint costs extra,
     # as nothing else needs it.
-    hosts, prices = np.full(len(cards), ONE), np.full(len(cards), np.inf)
+    sources, prices = np.full(len(cards), ONE), np.full(len(cards), np.inf)
     for step in range(1, root + 1):
         if steps[step, OP] != LOAD:
             for tensor in (steps[step, LEFT], steps[step, RIGHT]):
                 price = steps[tensor, SIZE] + (steps[step, WORK] if steps[tensor, OP] == LOAD else 0)
                 for at in _span(steps, tensor):
                     if price < prices[axes[at]]:
-                        hosts[axes[at]], prices[axes[at]] = tensor, price
-    first_guest, next_guest = np.full(root + 1, -1), np.empty(len(beliefs), np.int64)
+                        sources[axes[at]], prices[axes[at]] = tensor, price
+    first_belief, next_belief = np.full(root + 1, -1), np.empty(len(beliefs), np.int64)
     needed = np.zeros(root + 1, np.bool_)
-    for guest in range(len(beliefs)):
-        host = hosts[variables[guest]] if guest < len(variables) else tensor_of[factors[guest - len(variables)]]
-        if steps[host, RANK]:
-            next_guest[guest], first_guest[host], needed[host] = first_guest[host], guest, True
+    for belief in range(len(beliefs)):
+        source = sources[variables[belief]] if belief < len(variables) else tensor_of[factors[belief - len(variables)]]
+        if steps[source, RANK]:
+            next_belief[belief], first_belief[source], needed[source] = first_belief[source], belief, True
     for step in range(1, root + 1):
         if steps[step, OP] != LOAD and (needed[steps[step, LEFT]] or needed[steps[step, RIGHT]]):
             needed[step] = True
@@ -303,20 +303,20 @@ def _backward(builder: _Draft, root: int, variables: Ints, factors: Ints, tensor
                 adjoints[tensor] = _contract(builder, SUM, adjoints[step], sibling)
                 for at in _span(steps, tensor):
                     wanted[axes[at]] = False
-            guest = first_guest[tensor]
-            while guest >= 0:
-                rank = 1 if guest < len(variables) else steps[tensor, RANK]
+            belief = first_belief[tensor]
+            while belief >= 0:
+                rank = 1 if belief < len(variables) else steps[tensor, RANK]
                 for axis in range(rank):
-                    is_variable = guest < len(variables)
-                    axes[used[1] + axis] = variables[guest] if is_variable else axes[steps[tensor, START] + axis]
-                beliefs[guest] = _finish(builder, SUM, tensor, adjoints[tensor], rank, steps[tensor, SIZE])
-                guest = next_guest[guest]
+                    is_variable = belief < len(variables)
+                    axes[used[1] + axis] = variables[belief] if is_variable else axes[steps[tensor, START] + axis]
+                beliefs[belief] = _finish(builder, SUM, tensor, adjoints[tensor], rank, steps[tensor, SIZE])
+                belief = next_belief[belief]
     return beliefs
 
 
 @helper
 def _place(steps: Ints, traced: bool) -> int:
-    """Give each tensor an offset, reusing the room of those that are spent. Gives the arena's size."""
+    """Give each tensor an offset, reusing the room of those no longer needed. Gives the arena's size."""
     last_use = np.zeros(len(steps), np.int64)
     end = 0
     for step in range(len(steps)):

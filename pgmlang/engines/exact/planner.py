@@ -37,7 +37,7 @@ class Cost(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """exp(log_scale) times `cells`, or times their exponentials if `in_logs`."""
+    """A table of weights: exp(log_scale) times `cells`, or times their exponentials if `in_logs`."""
 
     cells: Floats
     log_scale: float
@@ -55,9 +55,8 @@ class Weights(NamedTuple):
 
     def over(self, total: Weights) -> Weights:
         """Divided by weights over the leading axes: NaN where those are zero."""
-        total = total._replace(
-            cells=total.cells.reshape(total.cells.shape + (1,) * (self.cells.ndim - total.cells.ndim))
-        )
+        shape = total.cells.shape + (1,) * (self.cells.ndim - total.cells.ndim)
+        total = total._replace(cells=total.cells.reshape(shape))
         with np.errstate(all="ignore"):
             if self.log_scale == total.log_scale and not self.in_logs and not total.in_logs:
                 ratio = self.cells / total.cells
@@ -66,7 +65,7 @@ class Weights(NamedTuple):
             return Weights(self.logs() - total.logs() + (self.log_scale - total.log_scale), 0.0, in_logs=True)
 
     def probabilities(self) -> Floats:
-        """Of a ratio. Rounding may not take one above 1."""
+        """The cells of a ratio, which rounding may not take above 1."""
         return np.minimum(np.exp(self.cells) if self.in_logs else self.cells, 1.0)
 
     def log_probabilities(self) -> Floats:
@@ -87,15 +86,15 @@ class Planner:
             return None
         support, scopes = reduced
         key = (*(array.tobytes() for array in (support.cards, *scopes, *goal[:-1])), goal.draws)
-        found = self._plans.pop(key, None) or self._plan(support.cards, scopes, goal)
-        self._plans[key] = found
+        entry = self._plans.pop(key, None) or self._plan(support.cards, scopes, goal)
+        self._plans[key] = entry
         if len(self._plans) > _CACHED_PLANS:
             del self._plans[next(iter(self._plans))]
-        return Job(graph, factors, support, scopes, goal, *found, self.threads)
+        return Job(graph, factors, support, scopes, goal, *entry, self.threads)
 
     def _plan(self, cards: Ints, scopes: Scopes, goal: Goal) -> tuple[Order, Plan | None]:
-        found = order.search(cards, stages_of(len(cards), goal), scopes, self.threads)
-        return found, planned(cards, scopes, found, goal)
+        ordering = order.search(cards, stages_of(len(cards), goal), scopes, self.threads)
+        return ordering, planned(cards, scopes, ordering, goal)
 
 
 def stages_of(count: int, goal: Goal) -> Ints:
@@ -104,12 +103,12 @@ def stages_of(count: int, goal: Goal) -> Ints:
     return stages
 
 
-def planned(cards: Ints, scopes: Scopes, found: Order, goal: Goal) -> Plan | None:
-    """A hopeless order gets no plan."""
-    if found.cells >= order.HOPELESS:
+def planned(cards: Ints, scopes: Scopes, ordering: Order, goal: Goal) -> Plan | None:
+    """The plan for an order, or None if it is hopeless."""
+    if ordering.cells >= order.HOPELESS:
         return None
     stages, traced = stages_of(len(cards), goal), goal.draws or len(goal.maximise) > 0
-    return plan.build(cards, stages, scopes, found, goal.marginals.copy(), goal.beliefs.copy(), traced)
+    return plan.build(cards, stages, scopes, ordering, goal.marginals.copy(), goal.beliefs.copy(), traced)
 
 
 @dataclass
@@ -145,9 +144,9 @@ class Outcome(NamedTuple):
     tensors: contract.Tensors
 
     def _root(self) -> Weights:
-        step, facts = self.program.steps[self.program.root], self.tensors.facts[self.program.root]
+        step, scaling = self.program.steps[self.program.root], self.tensors.scaling[self.program.root]
         cells = self.tensors.cells[step[plan.OFFSET] :][: step[plan.SIZE]]
-        return Weights(cells, float(facts[contract.SCALE]), bool(facts[contract.IN_LOGS]))
+        return Weights(cells, float(scaling[contract.SCALE]), bool(scaling[contract.IN_LOGS]))
 
     @property
     def is_possible(self) -> bool:

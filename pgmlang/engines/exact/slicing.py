@@ -13,14 +13,14 @@ from pgmlang.engines.exact.planner import Cost, Job, Outcome, Weights, planned, 
 from pgmlang.engines.exact.support import Scopes
 from pgmlang.ir.arrays import Floats, Ints, States, ranks_within
 
-_PATIENCE = 4  # times the usual search for an order
+_EFFORT = 4  # times the usual search for an order
 _OPERATIONS_A_SLICE, _OPERATIONS_A_STEP = 1e5, 200  # beyond the arithmetic
 _MOST_CUTS = 40
 
 
 @dataclass
 class Sliced:
-    """`job` has each `cut` variable in the first of its `counts` live states. `whole` is the cost uncut."""
+    """A sliced job. `job` has each `cut` variable in the first of `counts` states. Uncut, it costs `whole`."""
 
     job: Job
     cut: list[int]
@@ -30,7 +30,7 @@ class Sliced:
 
     @property
     def cost(self) -> Cost:
-        """Draws run a slice again, once its share is known."""
+        """The cost of all the slices. Draws run a slice again, once its probability is known."""
         each, graph, goal = self.job.cost, self.job.graph, self.job.goal
         steps = len(self.job.plan.steps) if self.job.plan else 0
         operations = each.operations + bool(self.cut) * (_OPERATIONS_A_SLICE + _OPERATIONS_A_STEP * steps)
@@ -44,15 +44,15 @@ class Sliced:
         states[firsts] = support.states[firsts + np.array(np.unravel_index(number, self.counts), np.int64)]
         return replace(self.job, support=support._replace(states=states))
 
-    def run(self) -> Summed:
-        found, count = Summed(self), prod(self.counts)
+    def run(self) -> SlicedOutcome:
+        outcome, count = SlicedOutcome(self), prod(self.counts)
         for number in range(count):
-            found.add(number, self.slice(number).run())
+            outcome.add(number, self.slice(number).run())
             self.progress(f"exact inference: slice {number + 1:,} of {count:,}")
-        return found
+        return outcome
 
 
-class Summed:
+class SlicedOutcome:
     """The slices' outcomes together, which reads as one outcome does."""
 
     def __init__(self, sliced: Sliced) -> None:
@@ -91,8 +91,8 @@ class Summed:
         return self._best
 
     def draws(self, rows: int, tables: Ints, random: np.random.Generator) -> Iterator[States]:
-        chances = np.exp(np.array(list(self._totals.values())) - self._logs)
-        chosen = random.choice(list(self._totals), rows, p=chances / chances.sum())
+        probs = np.exp(np.array(list(self._totals.values())) - self._logs)
+        chosen = random.choice(list(self._totals), rows, p=probs / probs.sum())
         cards = self._sliced.job.graph.cards
         states = np.empty((len(cards), rows), np.min_scalar_type(-cards.max()))
         for number in np.unique(chosen).tolist():
@@ -106,7 +106,7 @@ def within(start: Job | Sliced, memory_bytes: float, most_operations: float) -> 
     """A longer search for an order, and then one cut after another. None if that does not get there."""
     if start.cost.is_floor or start.cost.operations > most_operations:
         return None
-    sliced = start if isinstance(start, Sliced) else _reordered(Sliced(start, [], [], start.cost), _PATIENCE)
+    sliced = start if isinstance(start, Sliced) else _reordered(Sliced(start, [], [], start.cost), _EFFORT)
     while sliced.cost.operations <= most_operations and len(sliced.cut) <= _MOST_CUTS:
         if sliced.cost.memory_bytes <= memory_bytes:
             return sliced
@@ -114,15 +114,15 @@ def within(start: Job | Sliced, memory_bytes: float, most_operations: float) -> 
             break
         counts = [*sliced.counts, int(sliced.job.support.cards[variable])]
         cut = replace(sliced, job=_fixing(sliced.job, variable), cut=[*sliced.cut, variable], counts=counts)
-        sliced = _reordered(cut, 1 / _PATIENCE)
+        sliced = _reordered(cut, 1 / _EFFORT)
     return None
 
 
 def _reordered(sliced: Sliced, effort: float) -> Sliced:
     job, cards = sliced.job, sliced.job.support.cards
-    found = order.search(cards, stages_of(len(cards), job.goal), job.scopes, job.threads, effort)
-    other = replace(job, order=found, plan=planned(cards, job.scopes, found, job.goal))
-    return replace(sliced, job=min(job, other, key=lambda own: own.cost.memory_bytes * own.cost.operations))
+    ordering = order.search(cards, stages_of(len(cards), job.goal), job.scopes, job.threads, effort)
+    other = replace(job, order=ordering, plan=planned(cards, job.scopes, ordering, job.goal))
+    return replace(sliced, job=min(job, other, key=lambda choice: choice.cost.memory_bytes * choice.cost.operations))
 
 
 def _next_cut(job: Job) -> int | None:
@@ -131,8 +131,8 @@ def _next_cut(job: Job) -> int | None:
     steps, cards = job.plan.steps, job.support.cards
     ranks, sizes = steps[:, plan.RANK], steps[:, plan.SIZE].astype(float)
     axes = job.plan.axes[np.repeat(steps[:, plan.START], ranks) + ranks_within(ranks)]
-    shares = sizes**2 / (sizes**2).sum() + steps[:, plan.WORK] / steps[:, plan.WORK].sum() / 2
-    gains = np.bincount(axes, np.repeat(shares, ranks), len(cards)) / np.log(cards + 6)
+    fractions = sizes**2 / (sizes**2).sum() + steps[:, plan.WORK] / steps[:, plan.WORK].sum() / 2
+    gains = np.bincount(axes, np.repeat(fractions, ranks), len(cards)) / np.log(cards + 6)
     if len(job.goal.maximise):  # a sum cannot come outside a maximum
         gains *= stages_of(len(cards), job.goal) == plan.MAXIMISED
     return int(gains.argmax()) if gains.any() else None

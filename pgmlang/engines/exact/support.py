@@ -10,7 +10,7 @@ from pgmlang.ir.arrays import Bools, Ints, ranks_within, starts_of
 
 
 class Support(NamedTuple):
-    """Variable v can only be in `states[starts[v]:starts[v] + cards[v]]`: its live states."""
+    """The live states: variable v can only be in `states[starts[v]:starts[v] + cards[v]]`."""
 
     cards: Ints
     starts: Ints
@@ -27,7 +27,7 @@ class Support(NamedTuple):
 
 
 class Scopes(NamedTuple):
-    """Scope i is `axes[starts[i]:starts[i + 1]]`."""
+    """Lists of variables, end to end: scope i is `axes[starts[i]:starts[i + 1]]`."""
 
     starts: Ints
     axes: Ints

@@ -20,13 +20,7 @@ def best_states(plan: Plan, support: Support, tensors: Tensors) -> Ints:
 
 
 def draw_states(
-    plan: Plan,
-    support: Support,
-    tensors: Tensors,
-    graph: FactorGraph,
-    tables: Ints,
-    uniforms: Floats,
-    rows: int,
+    plan: Plan, support: Support, tensors: Tensors, graph: FactorGraph, tables: Ints, uniforms: Floats, rows: int
 ) -> States:
     """A state for each of `uniforms`, (variables, some of `rows`): from the plan, then down `tables`."""
     cost = 4.0 * len(uniforms) * rows
@@ -43,7 +37,7 @@ def descend(graph: FactorGraph, tables: Ints, uniforms: Floats, states: States) 
 def _trace(steps: Ints, axes: Ints, support: Support, tensors: Tensors, uniforms: Floats, best: bool) -> States:
     """Undo the steps from the root: given all later variables, v has the weights a[.., v] * b[.., v]."""
     cards, starts, live = support
-    cells, facts = tensors
+    cells, scaling = tensors
     rows = uniforms.shape[1]
     states, places = np.zeros(uniforms.shape, np.int32), np.empty((2, rows), np.int64)
     strides = np.zeros(2, np.int64)
@@ -61,7 +55,7 @@ def _trace(steps: Ints, axes: Ints, support: Support, tensors: Tensors, uniforms
                     for row in range(rows):
                         places[side, row] += stride * states[axes[at], row]
                 stride *= cards[axes[at]]
-        weights, in_logs = np.empty(cards[variable]), facts[a, IN_LOGS] > 0
+        weights, in_logs = np.empty(cards[variable]), scaling[a, IN_LOGS] > 0
         for row in range(rows):
             top = 0
             for state in range(len(weights)):
