@@ -90,7 +90,7 @@ def test_uai_holds_factors_functions_and_energies(folder):
 @pytest.mark.parametrize(
     ("program", "cause"),
     [
-        ("var x : real; P(x) = normal(0, sd = 1)", "the real variable x"),
+        ("var x : real; P(x) = normal(0, sd = 1)", "the numeric variable x"),
         ("time t; var x[t] : bit; P(x[t]) = [0.5, 0.5]", "the series x"),
         ("var A, B : bit; factor(A, B) = [[1, 2], [3, 4]]", "this factor"),
         ("var A, B : bit; A -> B", "has no"),
