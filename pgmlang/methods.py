@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -39,6 +39,15 @@ class MethodPlan(NamedTuple):
     why: str
     operations: float = 0
     memory_bytes: float = 0
+    is_preferred: bool = False  # `ranked` puts it first for this problem, whatever its rank
+
+
+REQUESTED = MethodPlan("it was asked for")
+
+
+def requested(problem: object) -> MethodPlan:
+    """The plan of a method that takes on any problem."""
+    return REQUESTED
 
 
 class Refusal(NamedTuple):
@@ -72,13 +81,20 @@ def options_by_method(topic: str) -> dict[str, tuple[str, ...]]:
     return {name: tuple(method.options) for name, method in METHODS[topic].items()}
 
 
+def _by_rank(topic: str) -> list[Method[Any, Any]]:
+    return sorted((method for method in METHODS[topic].values() if method.rank is not None), key=lambda m: m.rank or 0)
+
+
 def chosen(topic: str, name: str | None, problem: Any) -> tuple[Method[Any, Any], MethodPlan]:
     """The method of that name, or else the default; or the refusal, as an error."""
-    ranked = sorted(
-        (method for method in METHODS[topic].values() if method.rank is not None), key=lambda m: m.rank or 0
-    )
-    candidates: Iterable[Method[Any, Any]] = [METHODS[topic][name]] if name else ranked
-    for method in candidates:
+    for method in [METHODS[topic][name]] if name else _by_rank(topic):
         if isinstance(plan := method.plan(problem), MethodPlan):
             return method, plan
+    assert isinstance(plan, Refusal)
     raise Error(plan.message, None, plan.hint)
+
+
+def ranked(topic: str, problem: Any) -> list[tuple[Method[Any, Any], MethodPlan]]:
+    """All the default methods that accept the problem, best first, for a caller that tries them in turn."""
+    plans = [(method, plan) for method in _by_rank(topic) if isinstance(plan := method.plan(problem), MethodPlan)]
+    return sorted(plans, key=lambda pair: not pair[1].is_preferred)

@@ -1,4 +1,4 @@
-"""The queries: from a call's syntax to an inquiry, and from its arrays to a value."""
+"""The queries: from a call's syntax to a `Query`, and from its arrays to a value."""
 
 from __future__ import annotations
 
@@ -20,30 +20,31 @@ from pgmlang.ir.answer import Answer
 from pgmlang.ir.arrays import NO_INTS, Floats, Ints
 from pgmlang.ir.data import Column, Data
 from pgmlang.ir.model import Block, HorizonTooShort, Variables
-from pgmlang.query import questions
+from pgmlang.methods import options_by_method
+from pgmlang.query import choosing, questions
 from pgmlang.query.numeric import discretised
 from pgmlang.query.query import Query
 from pgmlang.runtime.call import Invocation, LabelledQuery
-from pgmlang.runtime.methods import FOR_BEST, FOR_DRAWS, FOR_MEANS, FOR_TOTALS, explained
+from pgmlang.runtime.methods import query_context
 from pgmlang.runtime.registry import BUILT_INS, built_in
 from pgmlang.syntax import tree
 
 
-@built_in("P(A, B = b | evidence)", methods=FOR_MEANS)
+@built_in("P(A, B = b | evidence)", methods=options_by_method("probability"))
 def probability(call: Invocation) -> LabelledQuery:
     turns = itertools.count()  # a sampler finishes many versions of its answer, of which the first counts
 
     def plain(ratio: Weights) -> Floats:
-        chances = ratio.probabilities()
-        if next(turns) == 0 and chances.ndim == 0 and chances < 1e-300 and ratio.logs() > -np.inf:
+        probs = ratio.probabilities()
+        if next(turns) == 0 and probs.ndim == 0 and probs < 1e-300 and ratio.logs() > -np.inf:
             power = float(ratio.logs()) / np.log(10)
             call.runtime.remark(f"this is 10^{power:.2f}, too small for a number; logP keeps it", call.node.span)
-        return chances
+        return probs
 
     return _probability(call, plain)
 
 
-@built_in("logP(A = a | evidence)", methods=FOR_MEANS)
+@built_in("logP(A = a | evidence)", methods=options_by_method("probability"))
 def log_probability(call: Invocation) -> LabelledQuery:
     return _probability(call, Weights.log_probabilities)
 
@@ -90,13 +91,13 @@ def _probability(call: Invocation, numbers: Callable[[Weights], Floats]) -> Labe
 
 def nested(leaves: list[Any], keys: Sequence[tuple[str, ...]], is_whole: bool = True) -> Any:
     """`{state: {state: leaf}}` from leaves in row-major order; unless `is_whole`, a list of as many as they make."""
-    for own in reversed(keys):
+    for states in reversed(keys):
         items = iter(leaves)
-        leaves = [dict(zip(own, items, strict=False)) for _ in range(len(leaves) // len(own))]
+        leaves = [dict(zip(states, items, strict=False)) for _ in range(len(leaves) // len(states))]
     return leaves[0] if is_whole else leaves
 
 
-@built_in("marginals(all | evidence)", methods=FOR_MEANS)
+@built_in("marginals(all | evidence)", methods=options_by_method("probability"))
 def marginals(call: Invocation) -> Query:
     evidence = call.evidence()
     targets = call.distinct(call.variables(call.arguments(1, None)[0], evidence, reals=True))
@@ -115,20 +116,20 @@ def _refuse_ranges(call: Invocation, evidence: ev.Evidence, wanted: Ints) -> Non
             raise Error(f"{call.node.name.text} cannot give {variables.name(real)} within a range", finding.span, hint)
 
 
-@built_in("argmax(A, B | evidence)", methods=FOR_BEST)
+@built_in("argmax(A, B | evidence)", methods=options_by_method("argmax"))
 def argmax(call: Invocation) -> Query:
     evidence = call.evidence()
     targets = call.variables(call.arguments(1, None)[0], evidence)
     return questions.most_probable(*discretised(call.network, evidence)[:2], call.distinct(targets))
 
 
-@built_in("logZ(evidence)", methods=FOR_TOTALS)
+@built_in("logZ(evidence)", methods=options_by_method("logZ"))
 def log_partition(call: Invocation) -> Query:
     evidence = call.evidence(call.node.arguments + call.node.given)
     return questions.log_partition(*discretised(call.network, evidence)[:2])
 
 
-@built_in("expect(expression | evidence)", methods=FOR_MEANS)
+@built_in("expect(expression | evidence)", methods=options_by_method("probability"))
 def expect(call: Invocation) -> Query:
     (node,), _ = call.arguments(1, 1)
     evidence, array = call.evidence(), values.as_numbers(call.evaluator.value(node), node.span)
@@ -146,7 +147,7 @@ def expect(call: Invocation) -> Query:
     return questions.expectation(network, evidence, expr, node.span, finish)
 
 
-@built_in("entropy(A, B | evidence)", methods=FOR_MEANS)
+@built_in("entropy(A, B | evidence)", methods=options_by_method("probability"))
 def entropy(call: Invocation) -> Query:
     """H(A | C) = H(A, C) - H(C)."""
     evidence, given = call.conditions(call.node.given)
@@ -156,7 +157,7 @@ def entropy(call: Invocation) -> Query:
     )
 
 
-@built_in("information(A, B | evidence)", methods=FOR_MEANS)
+@built_in("information(A, B | evidence)", methods=options_by_method("probability"))
 def information(call: Invocation) -> Query:
     """I(A; B | C) = H(A, C) + H(B, C) - H(A, B, C) - H(C)."""
     evidence, given = call.conditions(call.node.given)
@@ -165,7 +166,7 @@ def information(call: Invocation) -> Query:
     return questions.entropies(*discretised(call.network, evidence)[:2], groups)
 
 
-@built_in("sample(n | evidence)", methods=FOR_DRAWS)
+@built_in("sample(n | evidence)", methods=options_by_method("sample"))
 def sample(call: Invocation) -> Query:
     (node,), options = call.arguments(1, 1, ("seed", "steps"))
     rows, model = call.count(node, "the number of rows", 0), call.runtime.state.declared.model
@@ -180,8 +181,8 @@ def sample(call: Invocation) -> Query:
     _refuse_ranges(call, evidence, call.network.variables.declared)
     network, evidence, _, _, measured = discretised(call.network, evidence)
     call.seed = options.get("seed")
-    inquiry = questions.samples(network, evidence, rows, call.random(options), measured)
-    return inquiry._replace(finish=lambda found: _as_data(model.variables, inquiry.finish(found), rows, call.steps))
+    query = questions.samples(network, evidence, rows, call.random(options), measured)
+    return query._replace(finish=lambda readings: _as_data(model.variables, query.finish(readings), rows, call.steps))
 
 
 def _as_data(variables: Variables, drawn: list[NDArray[Any]], count: int, steps: int) -> Data:
@@ -224,8 +225,8 @@ def explain(call: Invocation) -> Answer:
         call.evaluator.value(node) if isinstance(node, tree.Call) and node.name.text not in BUILT_INS else None
         raise Error("explain needs a query", node.span, "write explain(P(A | B = b))")
     runtime = call.runtime
-    query, before = Invocation(node, call.evaluator), runtime.state
-    inquiry = query.query().inquiry
-    plan = UNKNOWN if runtime.is_check else explained(query, inquiry)
+    inner, before = Invocation(node, call.evaluator), runtime.state
+    query = inner.query().inquiry
+    plan = UNKNOWN if runtime.is_check else choosing.explain(query_context(inner, query))
     runtime.state = before  # a plan draws no random numbers
     return Answer(plan, is_inferred=False)

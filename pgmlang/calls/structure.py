@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from pgmlang.execution.checkpoint import NO_CHECKPOINT, Checkpoint
@@ -11,44 +9,35 @@ from pgmlang.ir.answer import Answer
 from pgmlang.ir.learned import LearnedEdges
 from pgmlang.lower.encoding import EncodedData, encode
 from pgmlang.lower.streaming import encode_in_parts
+from pgmlang.methods import chosen, options_by_method
 from pgmlang.runtime.call import Invocation, Options
 from pgmlang.runtime.checkpoints import checkpoint_of
 from pgmlang.runtime.declared import Declared
-from pgmlang.runtime.methods import options_of
 from pgmlang.runtime.registry import built_in
+from pgmlang.structure.averaging import GraphPosterior
+from pgmlang.structure.learning import Learner, Search
+from pgmlang.structure.nodes import arcs_of
 
-if TYPE_CHECKING:
-    from pgmlang.structure.learning import Learner, Search
-
-_TIMED = ("seconds", "seed")
-SEARCHES = {
-    "hill_climb": (), "tabu": _TIMED, "iterated": _TIMED, "beam": ("width", *_TIMED), "genetic": _TIMED,
-    "branch_and_bound": _TIMED,
-}  # fmt: skip
+SEARCHES = options_by_method("structure")
 SEARCH_OPTIONS = ("by", "max_parents", "seed")
 
 
 def search_of(call: Invocation, options: Options) -> Search:
-    from pgmlang.structure.learning import Search
-
-    call.seed, method = options.get("seed"), call.method[0]
+    call.seed, name = options.get("seed"), call.method[0] if call.method[0] in SEARCHES else None
     by = call.word(options.get("by"), ("log_marginal", "bic", "aic")) or "log_marginal"
     most = call.count(options["max_parents"], "the most parents", 0) if "max_parents" in options else None
-    return Search(method if method in SEARCHES else "iterated", by, most, options_of(call), call.fixed_seed())
+    method, _ = chosen("structure", name, None)
+    return Search(method.name, by, most, call.settings("structure") if name else {}, call.fixed_seed())
 
 
 def _learner(
     call: Invocation, declared: Declared, encoded: EncodedData, checkpoint: Checkpoint = NO_CHECKPOINT
 ) -> Learner:
-    from pgmlang.structure.learning import Learner
-
     return Learner(call.context(declared)._replace(checkpoint=checkpoint), encoded)
 
 
 @built_in("score(data)", is_query=False, reads="declarations")
 def score(call: Invocation) -> Answer:
-    from pgmlang.structure.nodes import arcs_of
-
     data = call.data(call.arguments(1, 1)[0][0])
     declared = call.runtime.state.declared
     learner = _learner(call, declared, encode_in_parts(declared.model, data))
@@ -81,14 +70,9 @@ def bootstrap(call: Invocation) -> Answer:
     return learner.bootstrap(search, count, call.random(options))
 
 
-@built_in(
-    "graph_posterior(data)", is_query=False, reads="declarations", methods={"exact": (), "mcmc": ("steps", "seed")}
-)
+@built_in("graph_posterior(data)", is_query=False, reads="declarations", methods=options_by_method("graph_posterior"))
 def graph_posterior(call: Invocation) -> Answer:
-    from pgmlang.structure.averaging import Averager
-
     (node,), options = call.arguments(1, 1, ("max_parents", "seed"))
-    search, data = search_of(call, options), call.data(node)
-    steps, search = search.options, search._replace(options={})
+    search, settings, data = search_of(call, options), call.settings("graph_posterior"), call.data(node)
     learner = _learner(call, declared := call.runtime.state.declared, encode(declared.model, data))
-    return Averager(learner, search).answer(call.method[0], steps.get("steps"))
+    return GraphPosterior(learner, search, call.method[0], settings).answer()

@@ -19,7 +19,7 @@ from pgmlang.passes.tabulate import ROW_TOLERANCE
 from pgmlang.query import questions
 from pgmlang.query.numeric import discretised
 from pgmlang.runtime.call import Invocation
-from pgmlang.runtime.methods import asking_of
+from pgmlang.runtime.methods import query_context
 from pgmlang.runtime.registry import built_in
 
 _USAGE = "write {A: [0.3, 0.7], B: {yes: 0.6, no: 0.4}}, or pass the value of marginals"
@@ -37,15 +37,15 @@ def elbo(call: Invocation) -> Answer:
         )
     q = _product(call, values.to_python(given), node.span)
 
-    from pgmlang.query.methods.elbo import terms
+    from pgmlang.query.elbo import terms
 
-    inquiry = questions.log_partition(*discretised(call.network, evidence)[:2], np.array(list(q), np.int64))
+    query = questions.log_partition(*discretised(call.network, evidence)[:2], np.array(list(q), np.int64))
     normaliser = questions.log_partition(*discretised(call.network, tuple(filter(ev.is_imposed, evidence)))[:2])
-    found = terms(asking_of(call, inquiry, is_own=True), normaliser, q)
-    call.vet(inquiry.posterior)
-    if found["elbo"] is None:
+    value = terms(query_context(call, query, is_own=True), normaliser, q)
+    call.vet(query.posterior)
+    if value["elbo"] is None:
         call.remark("the null terms are past the budget; `logZ(...) using mean_field` gives a bound that needs no Z")
-    return Answer(found)
+    return Answer(value)
 
 
 def _product(call: Invocation, given: dict[str, Any], span: Span) -> dict[int, Floats]:
@@ -62,25 +62,25 @@ def _product(call: Invocation, given: dict[str, Any], span: Span) -> dict[int, F
     ids |= {block.name: list(block.ids) for block in variables.blocks}
     q: dict[int, Floats] = {}
     for key, rows in given.items():
-        if (own := ids.get(key.replace(", ", ",") if key.endswith("]") else key)) is None:
+        if (members := ids.get(key.replace(", ", ",") if key.endswith("]") else key)) is None:
             raise Error(f"there is no variable {key}", span, did_you_mean(key, ids, _USAGE))
-        if not variables.dims[own[0]]:
-            q |= zip(own, _rows(key, rows, variables.domain(own[0]), len(own), span), strict=True)
+        if not variables.dims[members[0]]:
+            q |= zip(members, _rows(key, rows, variables.domain(members[0]), len(members), span), strict=True)
     return q
 
 
 def _rows(name: str, rows: Any, domain: Domain, count: int, span: Span) -> Floats:
     if isinstance(rows, dict):
-        for stranger in rows.keys() - set(domain.keys):
-            raise Error(f"{name} has no state {stranger}", span, domain.suggest(stranger))
+        for unknown in rows.keys() - set(domain.keys):
+            raise Error(f"{name} has no state {unknown}", span, domain.suggest(unknown))
         rows = [rows.get(state) for state in domain.keys]
     try:
-        chances = np.array(rows, float)
-        chances = np.broadcast_to(chances.reshape(-1, chances.shape[-1]), (count, len(domain)))
+        probs = np.array(rows, float)
+        probs = np.broadcast_to(probs.reshape(-1, probs.shape[-1]), (count, len(domain)))
     except (ValueError, TypeError, IndexError):
-        chances = np.array([[np.nan]])
-    sums = chances.sum(axis=1, keepdims=True)
-    if not ((chances >= 0).all() and (np.abs(sums - 1) <= ROW_TOLERANCE).all()):
+        probs = np.array([[np.nan]])
+    sums = probs.sum(axis=1, keepdims=True)
+    if not ((probs >= 0).all() and (np.abs(sums - 1) <= ROW_TOLERANCE).all()):
         hint = f"give a probability for each of {listing(domain.keys)}, summing to 1"
         raise Error(f"this is no distribution for {name}", span, hint)
-    return np.array(chances / sums)
+    return np.array(probs / sums)

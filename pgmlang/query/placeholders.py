@@ -22,6 +22,8 @@ from pgmlang.ir.model import Kind, Plate, Variables
 from pgmlang.lower.budget import Budget, TooCostly
 from pgmlang.lower.conditioning import Posterior, Slice
 from pgmlang.lower.network import ones
+from pgmlang.query.choosing import approximate
+from pgmlang.query.context import QueryContext
 from pgmlang.query.numeric import Measured
 from pgmlang.query.query import Query, Run
 from pgmlang.query.questions import ratio_of
@@ -162,22 +164,23 @@ class _Passage:
 
     def _probabilities(self, event: ev.Evidence) -> Floats:
         """For each setting of what is given: NaN if that is impossible."""
-        inquiry = ratio_of(self.posterior, event, NO_INTS, lambda ratio: ratio.probabilities().ravel().tolist())
-        return np.array(self._solve(inquiry))
+        query = ratio_of(self.posterior, event, NO_INTS, lambda ratio: ratio.probabilities().ravel().tolist())
+        return np.array(self._solve(query))
 
-    def _exactly(self, inquiry: Query) -> Any:
+    def _exactly(self, query: Query) -> Any:
         budget = self.budget._replace(operations=_QUICK_OPERATIONS) if self.method else self.budget
-        return inquiry.answer(self.resources.planner, budget)
+        return query.answer(self.resources.planner, budget)
 
-    def _solve(self, inquiry: Query) -> Any:
+    def _solve(self, query: Query) -> Any:
         if self.is_exact:
             with suppress(TooCostly):
-                return self._exactly(inquiry)
-        from pgmlang.query.methods.choosing import answer
-        from pgmlang.query.methods.reduced import QueryContext
-
+                return self._exactly(query)
         self.is_exact, why = False, "the chance of passing through a setting with no data is past the exact budget"
-        return answer(QueryContext(inquiry, self.resources, self.budget), self.method, {}, why).value
+        resources = self.resources
+        context = QueryContext(
+            query, self.budget, resources.planner, resources.progress, lambda: resources, self.method
+        )
+        return approximate(context, why).value
 
 
 def _percent(chance: float) -> str:

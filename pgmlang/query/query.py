@@ -21,13 +21,18 @@ _WORTH_SLICING = 4  # times the operations of the whole
 
 
 class Task(Enum):
-    """What an approximate method has to find."""
+    """What a query computes."""
 
     TOTAL = "the total weight"
     MEANS = "probabilities"
     ENTROPY = "the entropy of all that is unknown"
     DRAWS = "samples"
     BEST = "the best states"
+
+    @property
+    def topic(self) -> str:
+        """Under which the registry lists the methods for it."""
+        return {Task.TOTAL: "logZ", Task.DRAWS: "sample", Task.BEST: "argmax"}.get(self, "probability")
 
 
 class Run(NamedTuple):

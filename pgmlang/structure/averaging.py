@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,7 +12,8 @@ from pgmlang.engines.approximate.driver import Unreliable
 from pgmlang.errors import Error
 from pgmlang.ir.answer import Answer
 from pgmlang.ir.arrays import Floats
-from pgmlang.structure import families, incomplete, mcmc, posterior
+from pgmlang.methods import SEED, Method, MethodPlan, Refusal, chosen, whole
+from pgmlang.structure import families, incomplete, posterior
 from pgmlang.structure.incomplete import Judge
 from pgmlang.structure.learning import Learner, Search
 from pgmlang.structure.moves import Graph
@@ -18,41 +21,100 @@ from pgmlang.structure.nodes import arcs_of
 from pgmlang.structure.scoring import Dag, ScoredData, Scorer
 from pgmlang.structure.searches import Effort
 
+if TYPE_CHECKING:
+    from pgmlang.structure.mcmc import Sampled
+
 _SUMMED_NODES, _MOST_SUMMED_NODES, _SUMMING_WORK = 4, 8, 3e10
 _FEW_ROWS = 60  # too few for Laplace's method, and few enough for any holes to mix
 _SLOW = 5.0  # rows for each that shows the three emptiest columns, past which drawn holes mix slowly
 _START_SHARE = 1 / 4  # of a search's usual work
 
 
-class Averager:
-    def __init__(self, learner: Learner, search: Search) -> None:
+class GraphPosterior:
+    """The posterior over graphs, to be summed by the `method` after `using` with its `options`."""
+
+    def __init__(self, learner: Learner, search: Search, method: str | None, options: Mapping[str, Any]) -> None:
         self.learner, self.search, self.nodes = learner, search, learner.nodes
+        self.method, self.steps = method, options.get("steps")
         self.space, self.fits = self.nodes.space(None, search.most_parents), learner.fits(search.seed)
         self.effort = Effort(np.random.default_rng([search.seed, 0, 3]), learner.progress, 1, None)
         self.present = tuple(self.nodes.parents(arcs_of(learner.model)))
 
-    def answer(self, method: str | None, steps: int | None) -> Answer:
-        learner, nodes, size = self.learner, self.nodes, len(self.nodes.ids)
-        if size > (most := posterior.MOST_NODES if method == "exact" else families.MOST_NODES):
-            hint = "use mcmc" if method == "exact" else "use bootstrap"
-            raise Error(f"{method or 'mcmc'} takes at most {most} variables, and there are {size}", None, hint)
-        if nodes.has_row_priors():
-            raise Error(
-                "a prior for each setting of some parents suits only one graph", None, "give one row of counts, or bdeu"
-            )
-        table = learner.table
+    def answer(self) -> Answer:
+        method: Method[GraphPosterior, Answer] = chosen("graph_posterior", self.method, self)[0]
+        if self.nodes.has_row_priors():
+            hint = "give one row of counts, or bdeu"
+            raise Error("a prior for each setting of some parents suits only one graph", None, hint)
+        if self.nodes.functions and self._has_missing:
+            hint = "leave out the variables that `:=` defines, or use bootstrap"
+            raise Error("with holes in the data, every table must be free to take other parents", None, hint)
         try:
-            if set(np.flatnonzero((table.codes < 0).any(axis=1)).tolist()) - nodes.functions:
-                return self._with_holes(method, steps)
-            if learner.has_holes:  # only what `:=` works out from the other cells
-                table = self.fits.imputed(self.present, self.effort.random, None)
-            scorer = learner.scorer(table, "log_marginal")
-            if method == "exact" or (method is None and size <= posterior.EASY_NODES):
-                return self._exact(scorer)
-            start = Graph(scorer, self.space, self.space.fixed_parents())
-            return self._sampled(mcmc.sample(start, self.effort, self.present, steps))
+            return method.run(self)
         except Unreliable as fault:
             raise Error(f"mcmc gives no answer here: {fault.reason}", None, fault.hint) from None
+
+    def plan_exact(self) -> MethodPlan | Refusal:
+        """Imputing missing cells is right in the long run, which is very long if they are most of the data. Scoring the
+        graphs one by one does not mind that, but can reach only a few thousand."""
+        if (size := len(self.present)) > posterior.MOST_NODES:
+            return Refusal(f"exact takes at most {posterior.MOST_NODES} variables, and there are {size}", "use mcmc")
+        is_easy = size <= posterior.EASY_NODES
+        if self._has_missing:
+            mixes_slowly = self._slowness > _SLOW or not self.fits.can_impute()
+            is_easy = size <= (_MOST_SUMMED_NODES if mixes_slowly else _SUMMED_NODES) and self.learner.total > _FEW_ROWS
+        return MethodPlan("the variables are few") if is_easy or self.method else Refusal("sampling is quicker")
+
+    def plan_mcmc(self) -> MethodPlan | Refusal:
+        if (size := len(self.present)) > families.MOST_NODES:
+            return Refusal(f"mcmc takes at most {families.MOST_NODES} variables, and there are {size}", "use bootstrap")
+        return MethodPlan("the graphs are too many to sum")
+
+    def by_sum(self) -> Answer:
+        if not self._has_missing:
+            return self._exact(self._complete_scorer())
+        if answer := self._summed(self._best):
+            return answer
+        if self.method:
+            raise Error("with these holes, too many graphs are likely to score them all", None, "use mcmc or bootstrap")
+        return self.by_mcmc()
+
+    def by_mcmc(self) -> Answer:
+        from pgmlang.structure import mcmc
+
+        if not self._has_missing:
+            start = Graph(self._complete_scorer(), self.space, self.space.fixed_parents())
+            return self._sampled(mcmc.sample(start, self.effort, self.present, self.steps))
+        learner, best = self.learner, self._best
+        if not self.fits.can_impute():
+            raise Error("mcmc draws each individual's holes, and these weights are too large", None, "use bootstrap")
+
+        def impute(dag: Dag, given: ScoredData | None) -> tuple[Scorer, float]:
+            imputed, work = self.fits.imputed(dag, self.effort.random, given), self.fits.imputing_work()
+            return Scorer(imputed, self.nodes.rules("log_marginal", learner.total), learner.context.threads), work
+
+        holes = mcmc.Holes(impute, Judge(lambda dag: self.fits.score(dag, "log_marginal")), self._slowness)
+        return self._sampled(mcmc.sample_with_holes(holes, best, self.space, self.effort, self.present, self.steps))
+
+    @cached_property
+    def _has_missing(self) -> bool:
+        """Whether cells are missing that `:=` does not work out from the others."""
+        return bool(set(np.flatnonzero((self.learner.table.codes < 0).any(axis=1)).tolist()) - self.nodes.functions)
+
+    @cached_property
+    def _slowness(self) -> float:
+        """The rows there are for each in which the three emptiest columns are all observed."""
+        is_observed, weights = self.learner.table.codes >= 0, self.learner.table.weights
+        emptiest = np.argsort(is_observed @ weights, kind="stable")[:3]
+        return float((self.learner.total + 1) / (is_observed[emptiest].all(axis=0) @ weights + 1))
+
+    @cached_property
+    def _best(self) -> Dag:
+        return tuple(self.learner.find(self.search, self.space, _START_SHARE)[0].parents)
+
+    def _complete_scorer(self) -> Scorer:
+        learner = self.learner
+        table = self.fits.imputed(self.present, self.effort.random, None) if learner.has_holes else learner.table
+        return learner.scorer(table, "log_marginal")
 
     def _named(self, current: float, edges: Floats) -> dict[str, Any]:
         ids, pairs = self.nodes.ids.tolist(), np.argwhere(self.space.allowed).tolist()
@@ -71,40 +133,12 @@ class Averager:
         value = self._named(min(1.0, np.exp(score - log_total)), chances)
         return Answer(value, "exact", "exact" if self.learner.is_exact else "approximate", {})
 
-    def _sampled(self, chains: mcmc.Sampled) -> Answer:
+    def _sampled(self, chains: Sampled) -> Answer:
         floor = len(self.present) / chains.diagnostics["steps"]
         shares = chains.current, chains.edges
         errors = self._named(*(np.hypot(own.std(axis=0, ddof=1), floor) / np.sqrt(len(own)) for own in shares))
         quality = "estimate" if self.learner.is_exact else "approximate"
         return Answer(self._named(*(own.mean(axis=0) for own in shares)), "mcmc", quality, chains.diagnostics, errors)
-
-    def _with_holes(self, method: str | None, steps: int | None) -> Answer:
-        """Drawing the holes is right in the long run, which is very long if they are most of the data. Scoring the
-        graphs one by one does not mind that, but can reach only a few thousand."""
-        learner, table, size = self.learner, self.learner.table, len(self.present)
-        if self.nodes.functions:
-            hint = "leave out the variables that `:=` defines, or use bootstrap"
-            raise Error("with holes in the data, every table must be free to take other parents", None, hint)
-        is_shown = table.codes >= 0
-        emptiest = np.argsort(is_shown @ table.weights, kind="stable")[:3]
-        slowness = (learner.total + 1) / (is_shown[emptiest].all(axis=0) @ table.weights + 1)
-        best = tuple(learner.find(self.search, self.space, _START_SHARE)[0].parents)
-        is_hard = slowness > _SLOW or not self.fits.can_impute()
-        is_summed = size <= (_MOST_SUMMED_NODES if is_hard else _SUMMED_NODES) and learner.total > _FEW_ROWS
-        if (method == "exact" or (method is None and is_summed)) and (answer := self._summed(best)):
-            return answer
-        if method == "exact":
-            raise Error("with these holes, too many graphs are likely to score them all", None, "use mcmc or bootstrap")
-        if not self.fits.can_impute():
-            raise Error("mcmc draws each individual's holes, and these weights are too large", None, "use bootstrap")
-
-        def impute(dag: Dag, given: ScoredData | None) -> tuple[Scorer, float]:
-            imputed, work = self.fits.imputed(dag, self.effort.random, given), self.fits.imputing_work()
-            return Scorer(imputed, self.nodes.rules("log_marginal", learner.total), learner.context.threads), work
-
-        judge = Judge(lambda dag: self.fits.score(dag, "log_marginal"))
-        holes = mcmc.Holes(impute, judge, float(slowness))
-        return self._sampled(mcmc.sample_with_holes(holes, best, self.space, self.effort, self.present, steps))
 
     def _summed(self, best: Dag) -> Answer | None:
         def evidence(dag: Dag) -> tuple[float, float]:
@@ -122,3 +156,10 @@ class Averager:
                 edges[child, list(own)] += chance
         value = self._named(chances.get(self.present, 0.0), edges.clip(0, 1))
         return Answer(value, "exact", "approximate", {"graphs": len(chances)})
+
+
+Method(
+    "graph_posterior", "exact", "Sums over all graphs.", {}, GraphPosterior.plan_exact, GraphPosterior.by_sum, rank=1
+)
+_OPTIONS = {"steps": whole("steps", 100, 1e10), "seed": SEED}
+Method("graph_posterior", "mcmc", "Samples graphs.", _OPTIONS, GraphPosterior.plan_mcmc, GraphPosterior.by_mcmc, rank=2)

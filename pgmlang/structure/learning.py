@@ -19,16 +19,16 @@ from pgmlang.ir.data import Data
 from pgmlang.ir.model import FIRST
 from pgmlang.lower.context import ModelContext
 from pgmlang.lower.encoding import EncodedData
-from pgmlang.structure import incomplete
+from pgmlang.methods import METHODS
+from pgmlang.structure import incomplete, optimum  # noqa: F401  (registers its search)
 from pgmlang.structure.available import Available
 from pgmlang.structure.counting import ScoreRule
 from pgmlang.structure.fits import Fits, TableFits, criteria
 from pgmlang.structure.incomplete import Judge
 from pgmlang.structure.moves import Graph, Space
 from pgmlang.structure.nodes import Edge, Nodes, arcs_of, class_of, edge_names
-from pgmlang.structure.optimum import branch_and_bound
 from pgmlang.structure.scoring import Dag, ScoredData, Scorer
-from pgmlang.structure.searches import SEARCHES, Effort
+from pgmlang.structure.searches import Effort, SearchProblem, SearchResult
 
 _TIMED_ROUNDS = 10  # of structural EM, among which `seconds` are divided
 _EDGE_PRICE = 0.005  # nats, so that an edge of which the rows say nothing loses the tie
@@ -36,13 +36,13 @@ _ROUND_SHARE, _BOOTSTRAP_SHARE = 1 / 4, 1 / 8  # of a search's usual work
 
 
 class Search(NamedTuple):
-    """All that is needed to run it again on other rows."""
+    """A structure search's method, score and options: all that is needed to run it again on other rows."""
 
-    method: str = "iterated"
-    by: str = "log_marginal"
-    most_parents: int | None = None
-    options: Mapping[str, Any] = {}
-    seed: int = 0
+    method: str
+    by: str
+    most_parents: int | None
+    options: Mapping[str, Any]
+    seed: int
 
 
 class Learner:
@@ -95,16 +95,15 @@ class Learner:
     def available(self, by: str) -> Scorer:
         return Available(self.table, self.nodes.rules(by, self.total), self.context.threads)
 
-    def find(self, search: Search, space: Space, share: float = 1) -> tuple[Graph, float | None]:
+    def find(self, search: Search, space: Space, share: float = 1) -> SearchResult:
         """With the gap of a bound, if the search has one."""
         random, options = np.random.default_rng([search.seed, 0, 2]), dict(search.options)
         seconds = options.pop("seconds", None)
 
-        def run(graph: Graph, times: float = 1, rounds: int = 1) -> tuple[Graph, float | None]:
+        def run(graph: Graph, times: float = 1, rounds: int = 1) -> SearchResult:
             effort = Effort(random, self.progress, share * times, seconds and seconds / rounds)
-            if search.method == "branch_and_bound":
-                return branch_and_bound(graph, effort)
-            return SEARCHES[search.method](graph, effort, **options), None
+            result: SearchResult = METHODS["structure"][search.method].run(SearchProblem(graph, effort, options))
+            return result
 
         if not self.has_holes:
             return run(Graph(self.scorer(self.table, search.by), space, space.fixed_parents()))

@@ -10,9 +10,10 @@ import numpy as np
 
 from pgmlang.execution.jit import helper, kernel
 from pgmlang.ir.arrays import Floats, Ints
+from pgmlang.methods import Method, requested
 from pgmlang.structure.families import MOST_NODES, Lists, extensions, mask_of, parents_of
 from pgmlang.structure.moves import Graph
-from pgmlang.structure.searches import Effort, iterated
+from pgmlang.structure.searches import TIMED, Effort, SearchProblem, iterated
 
 _LISTING_WORK = 2.5e10
 _MOST_SUBSETS, _ALL_SUBSETS = 400_000, 4_000_000  # in one layer, and in all
@@ -20,8 +21,9 @@ _GROUP = 16
 _SLACK = 1e-6
 
 
-def branch_and_bound(graph: Graph, effort: Effort) -> tuple[Graph, float]:
+def branch_and_bound(problem: SearchProblem) -> tuple[Graph, float]:
     """The best graph found, and by how much at most the best of all scores higher."""
+    graph, effort, _ = problem
     deadline, effort.deadline = effort.deadline, None
     best = iterated(graph, effort)
     effort.deadline, size = deadline, graph.scorer.size
@@ -165,3 +167,13 @@ def _rest(lists: Lists, group: Ints) -> Floats:
             if not placed >> at & 1:
                 rest[placed] = max(rest[placed], rest[placed | 1 << at] + _first_within(lists, node, mask))
     return rest
+
+
+Method(
+    "structure",
+    "branch_and_bound",
+    "Finds the best graph, or bounds the gap to it.",
+    TIMED,
+    requested,
+    branch_and_bound,
+)

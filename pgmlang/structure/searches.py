@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from time import monotonic
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from pgmlang.methods import SEED, Method, Option, requested, whole
 from pgmlang.structure.moves import LEAST_GAIN, Graph, Move
 
 _LEAST_WORK, _CLIMBS, _MOST_WORK = 5.5e8, 14, 1e11  # a search may do this much, or the work of so many first climbs
 _TENURE, _TABU_PATIENCE = 30, 300
 _BEAM_PATIENCE = 40
 _POPULATION = 10
+
+TIMED = {"seconds": Option("seconds", 1e-3, 1e9), "seed": SEED}
+SearchResult = tuple[Graph, float | None]  # with how much higher the best of all graphs can score, if that is known
 
 
 class Effort:
@@ -39,6 +44,14 @@ class Effort:
     def lasts(self, best: Graph) -> bool:
         self.progress(f"searching: best score {best.score:,.1f}")
         return best.scorer.work < self._limit if self.deadline is None else not self.is_late()
+
+
+class SearchProblem(NamedTuple):
+    """What a method of the topic "structure" is given."""
+
+    start: Graph
+    effort: Effort
+    options: Mapping[str, Any]
 
 
 def hill_climb(graph: Graph, effort: Effort) -> Graph:
@@ -156,6 +169,17 @@ def genetic(graph: Graph, effort: Effort) -> Graph:
     return population[0]
 
 
-SEARCHES: dict[str, Callable[..., Graph]] = {
-    search.__name__: search for search in (hill_climb, tabu, beam, iterated, genetic)
-}
+def _register(
+    search: Callable[..., Graph], summary: str, options: Mapping[str, Option], rank: int | None = None
+) -> None:
+    def run(problem: SearchProblem) -> SearchResult:
+        return search(problem.start, problem.effort, **problem.options), None
+
+    Method("structure", search.__name__, summary, options, requested, run, rank)
+
+
+_register(hill_climb, "Adds, removes or reverses the best edge until none helps.", {})
+_register(tabu, "Hill climbing that goes on past a peak, and does not undo recent moves.", TIMED)
+_register(iterated, "Hill climbing again and again from perturbed graphs.", TIMED, rank=1)
+_register(beam, "Keeps the best few graphs at each step.", {"width": whole("width", 1, 1000), **TIMED})
+_register(genetic, "Crosses and climbs a population of graphs.", TIMED)

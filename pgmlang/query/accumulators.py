@@ -16,7 +16,7 @@ from pgmlang.engines.exact.support import propagate
 from pgmlang.ir import evidence as ev
 from pgmlang.ir import expr as ex
 from pgmlang.ir.arrays import Bools, Floats, Ints, States, starts_of
-from pgmlang.query.methods.reduced import QueryContext, ReducedModel, Summary
+from pgmlang.query.context import QueryContext, ReducedModel, Summary
 from pgmlang.query.query import Run
 
 _STATES_AT_ONCE = 1 << 20
@@ -27,11 +27,11 @@ _FEW = 10  # effective samples in a cell, below which their spread says little a
 class Reader:
     """Takes samples of the core on to one run: draws its other tables, weighs by its other factors, and counts."""
 
-    def __init__(self, asking: QueryContext, core: ReducedModel, run: Run) -> None:
-        whole, factors = asking.beyond(core, run)
-        graph, goal, self.run, self.core = whole.graph, run.goal, run, core
+    def __init__(self, context: QueryContext, reduced: ReducedModel, run: Run) -> None:
+        whole, factors = context.beyond(reduced, run)
+        graph, goal, self.run, self.reduced = whole.graph, run.goal, run, reduced
         probes, is_new = goal.beliefs, whole.seen >= 0
-        is_new[np.flatnonzero(asking.posterior.base.seen >= 0)] = False
+        is_new[np.flatnonzero(context.posterior.base.seen >= 0)] = False
         self._seen = np.flatnonzero(is_new)
         counted = np.concatenate([goal.marginals, graph.members[cells_of(graph.starts, probes)], goal.keep])
         widths = np.r_[np.ones(len(goal.marginals), np.int64), np.diff(graph.starts)[probes], len(goal.keep)]
@@ -50,10 +50,10 @@ class Reader:
                     graph.cells(factor)
                 )
         self.counter = self._field(widths, counted)
-        asking.budget.require(Cost(0, 16.0 * LANES * len(self.counter.logs)), "counting the samples")
+        context.budget.require(Cost(0, 16.0 * LANES * len(self.counter.logs)), "counting the samples")
 
-        complete = asking.posterior.filled(run.whole, run.wanted, asking.budget)
-        self._complete, self._network, self.cells = complete, asking.posterior.network, len(self.counter.logs)
+        complete = context.posterior.filled(run.whole, run.wanted, context.budget)
+        self._complete, self._network, self.cells = complete, context.posterior.network, len(self.counter.logs)
         reduced = propagate(complete.graph, complete.needed(run.wanted), complete.allowed)
         self.is_possible = reduced is not None
         self.is_live: Bools = np.zeros(len(self.counter.logs), bool)  # for each cell: not plainly impossible
@@ -66,7 +66,7 @@ class Reader:
 
     def count(self, watched: Ints, states: States, weights: Floats, sums: Floats, random: np.random.Generator) -> None:
         full = np.zeros((len(self.used), len(weights)), np.int32)
-        self.core.compact.restore(watched, states, self.used, full)
+        self.reduced.compact.restore(watched, states, self.used, full)
         if len(self._tables):
             trace.descend(self._graph, self._tables, random.random(full.shape), full)
         if len(self._seen) or len(self._weigher.logs):
@@ -97,9 +97,11 @@ class Reader:
 class Averager(Reader):
     """Evaluates an expression on each sample, so that it needs no table."""
 
-    def __init__(self, asking: QueryContext, core: ReducedModel, expr: ex.Expr) -> None:
+    def __init__(self, context: QueryContext, reduced: ReducedModel, expr: ex.Expr) -> None:
         variables = ex.variables_in(expr)
-        super().__init__(asking, core, Run(asking.posterior.base, Goal(marginals=variables), variables, lambda _: None))
+        super().__init__(
+            context, reduced, Run(context.posterior.base, Goal(marginals=variables), variables, lambda _: None)
+        )
         self.expr, self.cells = ex.rename(expr, lambda ids: np.searchsorted(self.used, ids)), ex.lane_count(expr)
 
     def _tally(self, states: States, weights: Floats, sums: Floats) -> None:
@@ -113,10 +115,10 @@ class Averager(Reader):
 
 
 class Tallies(Weighing):
-    def __init__(self, readers: list[Reader], core: ReducedModel, random: np.random.Generator) -> None:
+    def __init__(self, readers: list[Reader], reduced: ReducedModel, random: np.random.Generator) -> None:
         super().__init__()
         self.readers, self.random = readers, random
-        self.watched = np.flatnonzero(np.isin(core.compact.variables, np.concatenate([r.used for r in readers])))
+        self.watched = np.flatnonzero(np.isin(reduced.compact.variables, np.concatenate([r.used for r in readers])))
         self.sums = [np.zeros((reader.cells, LANES)) for reader in readers]
 
     def _take(self, states: States, weights: Floats, ratio: float) -> None:
@@ -135,7 +137,7 @@ class Tallies(Weighing):
             columns.append(
                 np.column_stack([own, own[:, 0] + one * (reader.may_occur(own[:, 0] == 0) & (own[:, 0] < _FEW * one))])
             )
-        log_scale = self.peak - np.log(self.count) + self.readers[0].core.compact.log_scale
+        log_scale = self.peak - np.log(self.count) + self.readers[0].reduced.compact.log_scale
         for at in range(LANES + 2):
             pairs = zip(self.readers, columns, strict=True)
             yield [reader.summary(own[:, at], log_scale) if reader.is_possible else None for reader, own in pairs]
@@ -144,9 +146,14 @@ class Tallies(Weighing):
 class Reservoir(Weighing):
     """Each of its rows is an independent pick from all the samples, by weight."""
 
-    def __init__(self, core: ReducedModel, graph: FactorGraph, rows: int, random: np.random.Generator) -> None:
+    def __init__(self, reduced: ReducedModel, graph: FactorGraph, rows: int, random: np.random.Generator) -> None:
         super().__init__()
-        self.core, self.graph, self.random, self.watched = core, graph, random, np.arange(len(core.compact.variables))
+        self.reduced, self.graph, self.random, self.watched = (
+            reduced,
+            graph,
+            random,
+            np.arange(len(reduced.compact.variables)),
+        )
         self.states = np.zeros((len(self.watched), rows), np.min_scalar_type(int(graph.cards.max(initial=1))))
 
     def _take(self, states: States, weights: Floats, ratio: float) -> None:
@@ -160,6 +167,6 @@ class Reservoir(Weighing):
         for first in range(0, rows, step := max(16, _STATES_AT_ONCE // len(everyone))):
             own = self.states[:, first : first + step]
             full = np.zeros((len(everyone), own.shape[1]), np.int32)
-            self.core.compact.restore(self.watched, own, everyone, full)
+            self.reduced.compact.restore(self.watched, own, everyone, full)
             trace.descend(self.graph, tables, random.random(full.shape), full)
             yield full

@@ -16,26 +16,26 @@ from pgmlang.errors import Error, listing
 from pgmlang.ir.arrays import Floats
 from pgmlang.lower.budget import TooCostly
 from pgmlang.query.conflict import impossible
-from pgmlang.query.methods.reduced import QueryContext
+from pgmlang.query.context import QueryContext
 from pgmlang.query.query import Query
 
 _MOST_ENUMERATED_CELLS = 1 << 18
 
 
-def terms(asking: QueryContext, normaliser: Query, q: Mapping[int, Floats]) -> dict[str, float | None]:
-    """`asking` is for the total weight of the evidence, and `normaliser` for that of the model."""
-    posterior, planner, budget = asking.posterior, asking.resources.planner, asking.budget
+def terms(context: QueryContext, normaliser: Query, q: Mapping[int, Floats]) -> dict[str, float | None]:
+    """`context` is for the total weight of the evidence, and `normaliser` for that of the model."""
+    posterior, planner, budget = context.posterior, context.resources.planner, context.budget
 
-    def exactly(inquiry: Query) -> float | None:
+    def exactly(query: Query) -> float | None:
         try:
-            return float(inquiry.answer(planner, budget))
+            return float(query.answer(planner, budget))
         except TooCostly:
             return None
 
-    total, whole = exactly(asking.inquiry), exactly(normaliser)
+    total, whole = exactly(context.query), exactly(normaliser)
     entropy = sum(map(mean_field.entropy, q.values()), 0.0)
     try:
-        weight, kl = _against_the_model(asking, q)
+        weight, kl = _against_the_model(context, q)
     except NoWeight:
         raise impossible(posterior.network, posterior.evidence, planner, budget) from None
     except TooCostly:
@@ -52,16 +52,16 @@ def terms(asking: QueryContext, normaliser: Query, q: Mapping[int, Floats]) -> d
     }
 
 
-def _against_the_model(asking: QueryContext, q: Mapping[int, Floats]) -> tuple[float | None, float | None]:
+def _against_the_model(context: QueryContext, q: Mapping[int, Floats]) -> tuple[float | None, float | None]:
     """E_q[log weight]; and the KL as a sum over all joint states, where those are few."""
-    core = asking.core(asking.posterior.targets, collapses=True)
-    field, log_scale, variables, support = core.compact
-    if lacking := [v for v in variables[~core.is_helper].tolist() if v not in q]:
-        names = listing(map(asking.posterior.network.variables.name, lacking[:100]))
+    reduced = context.reduce(context.posterior.targets, collapses=True)
+    field, log_scale, variables, support = reduced.compact
+    if lacking := [v for v in variables[~reduced.is_helper].tolist() if v not in q]:
+        names = listing(map(context.posterior.network.variables.name, lacking[:100]))
         raise Error(f"q has no distribution for {names}", None, "give one for every variable that is not observed")
     if any(np.delete(chances, support.of(variable)).any() for variable, chances in q.items()):
         return -np.inf, np.inf
-    if core.is_helper.any():
+    if reduced.is_helper.any():
         return None, None
     flat, everyone = (
         np.concatenate([np.zeros(0), *(q[v][support.of(v)] for v in variables.tolist())]),
@@ -69,7 +69,7 @@ def _against_the_model(asking: QueryContext, q: Mapping[int, Floats]) -> tuple[f
     )
     weight = mean_field.expected_log_weight(field, flat) + log_scale
     is_small = len(variables) > 0 and prod(field.cards[:64].tolist()) <= _MOST_ENUMERATED_CELLS
-    outcome = is_small and solved(field, asking.resources, Goal(keep=everyone), asking.budget.operations)
+    outcome = is_small and solved(field, context.resources, Goal(keep=everyone), context.budget.operations)
     if not outcome:
         return weight, np.inf if weight == -np.inf else None
     table, chances = (

@@ -1,8 +1,10 @@
-"""The part of a question that an approximate method takes on, and what is left to do with its findings."""
+"""What a query method is given: the query, its options, and the reduced model that it has to approximate."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from math import prod
 from typing import Any, NamedTuple
 
@@ -11,14 +13,14 @@ import numpy as np
 from pgmlang.engines.approximate.driver import NoWeight, Resources
 from pgmlang.engines.approximate.field import Compact, cells_of, compact
 from pgmlang.engines.exact.graph import FactorGraph, components
-from pgmlang.engines.exact.planner import Cost, Goal, Weights
-from pgmlang.ir.arrays import Bools, Floats, Ints, equal_rows
+from pgmlang.engines.exact.planner import Cost, Goal, Planner, Weights
+from pgmlang.ir.arrays import NO_INTS, Bools, Floats, Ints, equal_rows
 from pgmlang.ir.evidence import mentioned
 from pgmlang.ir.model import Kind, Plate
 from pgmlang.lower.budget import Budget
 from pgmlang.lower.conditioning import Posterior, Slice
 from pgmlang.lower.network import NOWHERE, flatten
-from pgmlang.query.query import Query, Run
+from pgmlang.query.query import Query, Run, Task
 
 _BYTES_PER_MEMBER = 400  # of the working copies that the methods keep
 _MOST_COLLAPSED_CELLS = 1 << 16
@@ -51,15 +53,38 @@ class ReducedModel(NamedTuple):
 
 @dataclass(frozen=True)
 class QueryContext:
-    inquiry: Query
-    resources: Resources
+    """A query, with the `method` and `options` that follow its `using`, and the means to answer it.
+
+    `get_resources` gives the same value every time. It is not called until needed, as it takes a random stream.
+    """
+
+    query: Query
     budget: Budget
+    planner: Planner
+    progress: Callable[[str], None]
+    get_resources: Callable[[], Resources]
+    method: str | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    given_model: ReducedModel | None = None
+
+    @property
+    def resources(self) -> Resources:
+        return self.get_resources()
+
+    @cached_property
+    def model(self) -> ReducedModel:
+        """What the evidence alone needs, from which a sampler draws."""
+        return self.given_model or self.reduce(NO_INTS)
+
+    def for_total(self, model: ReducedModel) -> QueryContext:
+        """The context of a query for that model's log Z, with no `using`."""
+        return replace(self, query=self.query._replace(task=Task.TOTAL), method=None, options={}, given_model=model)
 
     @property
     def posterior(self) -> Posterior:
-        return self.inquiry.posterior
+        return self.query.posterior
 
-    def core(self, wanted: Ints, whole: Slice | None = None, collapses: bool = False) -> ReducedModel:
+    def reduce(self, wanted: Ints, whole: Slice | None = None, collapses: bool = False) -> ReducedModel:
         """What the `wanted` variables and the evidence need. If it `collapses`, narrow helpers are summed out."""
         whole = whole or self.posterior.base
         filled = self.posterior.filled(whole, wanted, self.budget)
@@ -81,7 +106,7 @@ class QueryContext:
             if len(group) == 1 or prod(graph.cards[scope].tolist()) > _MOST_COLLAPSED_CELLS:
                 kept.append(factors[group])
                 continue
-            job = self.resources.planner.job(graph, own, whole.allowed, Goal(keep=scope))
+            job = self.planner.job(graph, own, whole.allowed, Goal(keep=scope))
             if job is None:
                 raise NoWeight
             self.budget.require(job.cost)
@@ -106,12 +131,12 @@ class QueryContext:
             usable=usable
         )
 
-    def beyond(self, core: ReducedModel, run: Run) -> tuple[Slice, Ints]:
+    def beyond(self, reduced: ReducedModel, run: Run) -> tuple[Slice, Ints]:
         """The run's slice, and its factors that the core does not stand for, parents' tables first."""
         usable = run.whole.usable.copy()
-        usable[core.factors] = False
+        usable[reduced.factors] = False
         whole = self.posterior.filled(run.whole._replace(usable=usable), run.wanted, self.budget)
         return whole, whole.needed(run.wanted)
 
     def finish(self, runs: list[Run], findings: list[Any]) -> Any:
-        return self.inquiry.finish([found and run.read(found) for run, found in zip(runs, findings, strict=True)])
+        return self.query.finish([found and run.read(found) for run, found in zip(runs, findings, strict=True)])

@@ -3,83 +3,81 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from pgmlang.engines.approximate.annealing import ais
 from pgmlang.engines.approximate.driver import Diagnostics, NoWeight, Trial, Unreliable
-from pgmlang.engines.approximate.gibbs import gibbs
-from pgmlang.engines.approximate.importance import importance
 from pgmlang.engines.approximate.loops import LANES
 from pgmlang.engines.approximate.search import solved
 from pgmlang.engines.approximate.sinks import Weighing, leaving_out, spread
-from pgmlang.engines.boltzmann import annealing
-from pgmlang.engines.boltzmann.fields import layered
 from pgmlang.engines.exact.planner import Goal, Weights
 from pgmlang.ir.answer import Answer
 from pgmlang.ir.arrays import NO_INTS, Floats
 from pgmlang.ir.expr import Expr
 from pgmlang.lower.budget import TooCostly
-from pgmlang.query.methods.reduced import QueryContext, ReducedModel, Summary
-from pgmlang.query.methods.tallies import Averager, Reader, Reservoir, Tallies
+from pgmlang.query.accumulators import Averager, Reader, Reservoir, Tallies
+from pgmlang.query.context import QueryContext, ReducedModel, Summary
 from pgmlang.query.query import Run, Task
 
-SAMPLERS: dict[str, Callable[..., Trial]] = {"gibbs": gibbs, "importance": importance, "ais": ais}
+Sampler = Callable[..., Trial]  # (field, resources, new_sink, effective size, **options)
 _WANTED_SIZE = 40_000  # effective samples, which put a probability's error below 0.0025
 _RARE = 0.25  # the relative error at which an event counts as too rare to be found by chance
 
 
+@dataclass(frozen=True)
 class Sampling:
-    def __init__(self, asking: QueryContext, method: str, options: dict[str, Any]) -> None:
-        self.asking, self.method, self.options = asking, method, options
+    """Answers a query from the samples of one method, which is run to `total_size` effective ones for a log Z."""
+
+    context: QueryContext
+    method: str
+    sampler: Sampler
+    total_size: float = _WANTED_SIZE
 
     def answer(self) -> Answer:
-        asking, task = self.asking, self.asking.inquiry.task
-        core = asking.core(NO_INTS)
+        context, task = self.context, self.context.query.task
+        reduced = context.model
         if task is Task.TOTAL:
-            logs, diagnostics = self.log_totals(core)
+            logs, diagnostics = self.log_totals(reduced)
             return Answer(float(logs[0]), self.method, "estimate", diagnostics, float(spread(logs)))
         try:
-            runs = list(asking.inquiry.runs(asking.budget))
-            readers = [] if task is Task.DRAWS else [Reader(asking, core, run) for run in runs]
+            runs = list(context.query.runs(context.budget))
+            readers = [] if task is Task.DRAWS else [Reader(context, reduced, run) for run in runs]
         except TooCostly:
-            if asking.inquiry.average is None:
+            if context.query.average is None:
                 raise
-            return self._averaged(core, *asking.inquiry.average)
-        return self._draws(core, runs[0]) if task is Task.DRAWS else self._means(core, readers)
+            return self._averaged(reduced, *context.query.average)
+        return self._draws(reduced, runs[0]) if task is Task.DRAWS else self._means(reduced, readers)
 
-    def _averaged(self, core: ReducedModel, expr_of: Callable[[], Expr], finish: Callable[[Floats], Any]) -> Answer:
-        reader = Averager(self.asking, core, expr_of())
-        trial = self._run(core, lambda: Tallies([reader], core, self.asking.resources.random), _WANTED_SIZE / 4)
+    def _averaged(self, reduced: ReducedModel, expr_of: Callable[[], Expr], finish: Callable[[Floats], Any]) -> Answer:
+        reader = Averager(self.context, reduced, expr_of())
+        trial = self._run(reduced, lambda: Tallies([reader], reduced, self.context.resources.random), _WANTED_SIZE / 4)
         means = leaving_out(trial.sink.sums[0]) / leaving_out(trial.sink.totals)
         if (means == means[:, :1]).all() and not means.any():
             raise Unreliable("it is 0 in every sample, and may only be rare", "ask about a likelier event")
         return self._with_errors(map(finish, [*means.T, means[:, 0]]), trial)
 
-    def _run(self, core: ReducedModel, new_sink: Callable[[], Weighing], size: float = _WANTED_SIZE) -> Trial:
-        field, resources = core.compact.field, self.asking.resources
-        if self.method == "ais" and (found := layered(field)):
-            return annealing.ais(found.layers, found.transform @ field.logs, resources, new_sink, size, **self.options)
-        return SAMPLERS[self.method](field, resources, new_sink, size, **self.options)
+    def _run(self, reduced: ReducedModel, new_sink: Callable[[], Weighing], size: float = _WANTED_SIZE) -> Trial:
+        return self.sampler(reduced.compact.field, self.context.resources, new_sink, size, **self.context.options)
 
-    def log_totals(self, core: ReducedModel) -> tuple[Floats, Diagnostics]:
-        trial = self._run(core, Weighing, 0 if self.method == "ais" else _WANTED_SIZE)
-        return trial.sink.log_means() + core.compact.log_scale, trial.diagnostics
+    def log_totals(self, reduced: ReducedModel) -> tuple[Floats, Diagnostics]:
+        trial = self._run(reduced, Weighing, self.total_size)
+        return trial.sink.log_means() + reduced.compact.log_scale, trial.diagnostics
 
-    def _draws(self, core: ReducedModel, run: Run) -> Answer:
-        rows, random = self.asking.inquiry.rows, self.asking.resources.random
-        trial = self._run(core, lambda: Reservoir(core, run.whole.graph, rows, random), max(1000, 4 * rows))
+    def _draws(self, reduced: ReducedModel, run: Run) -> Answer:
+        rows, random = self.context.query.rows, self.context.resources.random
+        trial = self._run(reduced, lambda: Reservoir(reduced, run.whole.graph, rows, random), max(1000, 4 * rows))
         size = trial.diagnostics["ess"]
         notes = (f"these rows are worth about {size:,.0f} independent ones",) if size < rows else ()
         return Answer(
-            self.asking.finish([run], [trial.sink]), self.method, "approximate", trial.diagnostics, notes=notes
+            self.context.finish([run], [trial.sink]), self.method, "approximate", trial.diagnostics, notes=notes
         )
 
-    def _means(self, core: ReducedModel, readers: list[Reader]) -> Answer:
+    def _means(self, reduced: ReducedModel, readers: list[Reader]) -> Answer:
         runs = [reader.run for reader in readers]
-        trial = self._run(core, lambda: Tallies(readers, core, self.asking.resources.random))
+        trial = self._run(reduced, lambda: Tallies(readers, reduced, self.context.resources.random))
         tallies, last = trial.sink, runs[-1]
         versions: Iterator[list[Any]] = tallies.versions(trial.diagnostics["ess"])
         hits = tallies.sums[-1].sum(axis=0)
@@ -87,8 +85,8 @@ class Sampling:
             if self.method == "gibbs" or len(last.goal.keep):
                 hint = "ask about the event alone, `using importance` or `using ais`"
                 raise Unreliable("the event is too rare for its samples", hint)
-            versions = self._by_ratio(tallies.log_means() + core.compact.log_scale, last)
-        return self._with_errors((self.asking.finish(runs, own) for own in versions), trial)
+            versions = self._by_ratio(tallies.log_means() + reduced.compact.log_scale, last)
+        return self._with_errors((self.context.finish(runs, own) for own in versions), trial)
 
     def _with_errors(self, values: Iterator[Any], trial: Trial) -> Answer:
         """From the value with all the groups, without each, and with one more sample where there are few."""
@@ -104,12 +102,12 @@ class Sampling:
     def _by_ratio(self, totals: Floats, run: Run) -> Iterator[list[Summary | None]]:
         """A rare event's own total weight is found afresh."""
         try:
-            core = self.asking.core(NO_INTS, run.whole)
-            exact = solved(core.compact.field, self.asking.resources, Goal(), self.asking.budget.operations)
+            reduced = self.context.reduced(NO_INTS, run.whole)
+            exact = solved(reduced.compact.field, self.context.resources, Goal(), self.context.budget.operations)
             if exact:
-                own = np.full(1 + LANES, exact.log_total() + core.compact.log_scale)
+                own = np.full(1 + LANES, exact.log_total() + reduced.compact.log_scale)
             else:
-                own, diagnostics = self.log_totals(core)
+                own, diagnostics = self.log_totals(reduced)
                 if "unseen" in diagnostics:  # too wide an error to carry through a ratio
                     raise Unreliable("its samples of the event miss a mode", "try `logZ(event) using bounds`")
         except NoWeight:
