@@ -16,7 +16,8 @@ _OPS = {
     "minimum": "min", "maximum": "max", "equal": "==", "not_equal": "!=", "less": "<", "less_equal": "<=",
     "greater": ">", "greater_equal": ">=", "bitwise_and": "and", "bitwise_or": "or", "expit": "sigmoid",
 }  # fmt: skip
-_ALWAYS_POSITIVE = ("exp", "sigmoid")
+_SYMMETRIC_CDFS = ("sigmoid", "normal_cdf")  # F(-x) = 1 - F(x), and each has a primitive for its log
+_ALWAYS_POSITIVE = ("exp", *_SYMMETRIC_CDFS)
 
 
 class Node(NDArrayOperatorsMixin):
@@ -74,8 +75,8 @@ class Node(NDArrayOperatorsMixin):
         graph, op, args = self.graph, self.op, self.args
         if op == "exp":
             return args[0]
-        if op == "sigmoid":
-            return graph.apply("log_sigmoid", args[0])
+        if op in _SYMMETRIC_CDFS:
+            return graph.apply(f"log_{op}", args[0])
         if op == "take":
             return args[0].log().take(self.detail)
         if op == "pick":
@@ -87,8 +88,8 @@ class Node(NDArrayOperatorsMixin):
         if op in ("*", "/") and any(arg.is_positive for arg in args):
             return graph.apply("+" if op == "*" else "-", args[0].log(), args[1].log())
         is_complement = op == "not" or (op == "-" and args[0].op == "const" and (args[0].detail == 1).all())
-        if is_complement and args[-1].op == "sigmoid" and args[-1].lanes == self.lanes:
-            return graph.apply("log_sigmoid", graph.apply("negate", args[-1].args[0]))
+        if is_complement and args[-1].op in _SYMMETRIC_CDFS and args[-1].lanes == self.lanes:
+            return graph.apply(f"log_{args[-1].op}", graph.apply("negate", args[-1].args[0]))
         return graph.apply("log", self)
 
     @property

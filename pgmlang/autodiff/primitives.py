@@ -69,6 +69,12 @@ _PARTIALS: dict[str, tuple[Callable[..., Any] | None, ...]] = {
     "cos": (lambda _, a: -np.sin(a),),
     "tanh": (lambda y, a: 1 - y * y,),
     "sigmoid": (lambda y, a: y * ELEMENTWISE["sigmoid"](-a),),
+    "normal_cdf": (lambda _, a: np.exp(-a * a / 2) / np.sqrt(2 * np.pi),),
+    "log_factorial": (lambda _, a: special("digamma")(a + 1),),
+    "log_rising": (
+        lambda _, a, x: ELEMENTWISE["log_rising_slope"](a, x),
+        lambda _, a, x: special("digamma")(a + x) - np.log(a),
+    ),
 }
 # The language's own arithmetic also cleans up rounding, which a smooth function has no use for.
 _PLAIN: dict[str, Callable[..., Any]] = {"+": np.add, "-": np.subtract, "/": np.divide, "log": _log}
@@ -76,6 +82,7 @@ _PLAIN: dict[str, Callable[..., Any]] = {"+": np.add, "-": np.subtract, "/": np.
 PRIMITIVES = {op: Primitive(_PLAIN.get(op, ELEMENTWISE[op]), partials) for op, partials in _PARTIALS.items()} | {
     "square": Primitive(np.square, (lambda _, a: 2 * a,)),
     "log_sigmoid": Primitive(_log_sigmoid, (lambda y, a: -np.expm1(y),)),
+    "log_normal_cdf": Primitive(special("log_ndtr"), (lambda y, a: np.exp(-a * a / 2 - y) / np.sqrt(2 * np.pi),)),
     "times_log": Primitive(_times_log, (lambda _, a, b: b, lambda _, a, b: a)),
     "gammaln": Primitive(special("gammaln"), (lambda _, a: special("digamma")(a),)),
 }

@@ -146,7 +146,7 @@ class Evaluator(ABC):
             hint = did_you_mean(
                 node.text,
                 [*NAMED_DOMAINS, *SUPPORTS],
-                "write {yes, no}, 1..6, bit, spin, bool, real, count or vector(2)",
+                "write {yes, no}, 1..6, bit, spin, bool, real, positive, unit, count or vector(2)",
             )
             raise Error(f"there is no domain {node.text}", node.span, hint)
         if isinstance(node, tree.Range):

@@ -5,12 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
+from pgmlang import limits
 from pgmlang.elaborate import operators, values
 from pgmlang.elaborate.arguments import refuse_query_parts, require_count, split_options
 from pgmlang.elaborate.evaluator import Evaluator
 from pgmlang.elaborate.values import UNKNOWN, Array, Deferred, Value, as_numbers, elementwise, reduce_last
 from pgmlang.errors import Error, Span
 from pgmlang.ir.data import Data
+from pgmlang.ir.domain import state_named
+from pgmlang.ir.operations import ELEMENTWISE
 from pgmlang.syntax import tree
 
 
@@ -107,12 +112,71 @@ def _noisy_or(node: tree.Call, given: list[Given]) -> Array:
     return elementwise("abs", [elementwise("expm1", [reduce_last("+", array)], node.span)], node.span)
 
 
+def _pair(node: tree.Call, given: list[Given], ranks: tuple[int, int], what: str) -> tuple[Array, Array]:
+    arrays = [one.numbers() for one in given]
+    if tuple(len(array.shape) for array in arrays) != ranks:
+        raise Error(f"{node.name.text} takes {what}", node.span, f"it is written {FUNCTIONS[node.name.text].usage}")
+    return arrays[0], arrays[1]
+
+
+def _ordinal(node: tree.Call, given: list[Given]) -> Array:
+    """F(c_k - s) - F(c_(k-1) - s) for the sigmoid F, as F(c_k - s) F(s - c_(k-1)) (1 - exp(c_(k-1) - c_k))."""
+    score, cuts = _pair(node, given, (0, 1), "one score, and a list of cuts")
+    if cuts.is_constant and (np.diff(cuts.values) <= 0).any():
+        raise Error("the cuts must increase", given[1].span, "for cuts that are learned, declare the param `ordered`")
+
+    def of(op: str, *arrays: Array) -> Array:
+        return elementwise(op, arrays, node.span)
+
+    def part(array: Array, at: slice) -> Array:
+        return array.pick(array.places()[:, at])
+
+    below, above, lower, upper = of("-", cuts, score), of("-", score, cuts), slice(None, -1), slice(1, None)
+    below, above = of("sigmoid", below), of("sigmoid", above)
+    parts = [part(below, slice(1)), part(above, slice(-1, None))]
+    if cuts.size > 1:
+        gaps = of("negate", of("expm1", of("-", part(cuts, lower), part(cuts, upper))))
+        parts.insert(1, of("*", part(below, upper), of("*", part(above, lower), gaps)))
+    return values.concatenate(parts, node.span)
+
+
+def _binomial(node: tree.Call, given: list[Given]) -> Array:
+    """The probabilities of 0..n, as exp(log C(n, k) + k log p + (n - k) log(1 - p))."""
+    trials, p = _pair(node, given, (0, 0), "a number of trials, and a probability")
+    if not trials.is_constant or not 1 <= (n := float(values.uniform(trials))) <= limits.STATES or n % 1:
+        hint = "where it varies, declare the variable as a `count`"
+        raise Error("over states, the number of trials is a constant whole number above 0", given[0].span, hint)
+    k, log_factorial, span = np.arange(n + 1), ELEMENTWISE["log_factorial"], node.span
+    logs = values.numbers((log_factorial(n) - log_factorial(k) - log_factorial(n - k))[None])
+    for power, base in ((k, p), (n - k, elementwise("not", [p], span))):
+        term = elementwise("*", [values.numbers(power[None]), elementwise("log", [base], span)], span)
+        term = elementwise("if", [values.numbers(power[None] > 0), term, values.number(0)], span)
+        logs = elementwise("+", [logs, term], span)
+    return elementwise("exp", [logs], span)
+
+
+def _states(node: tree.Call, given: list[Given]) -> Array:
+    """The distinct values of a column, in order, with numbers before names."""
+    value, span = given[0]
+    if value is UNKNOWN:
+        raise Deferred
+    cells = values.to_python(value) if values.is_plain(value) else None
+    if not isinstance(cells, list) or not all(isinstance(cell, int | float | str | None) for cell in cells):
+        raise Error(f"expected a column, but this is {values.describe(value)}", span, "write states(d.county)")
+    spelt = {str(cell).lower() if isinstance(cell, bool) else cell for cell in cells if cell is not None}
+    states = {state_named(c) if isinstance(c, str) else str(c) if c % 1 or abs(c) >= 1e15 else int(c) for c in spelt}
+    return values.states(sorted(states, key=lambda state: (isinstance(state, str), state)), (len(states),))
+
+
 FUNCTIONS = {
     **{
         name: MathFunction(f"{name}(x)", _elementwise)
-        for name in ("exp", "log", "sqrt", "abs", "sin", "cos", "tanh", "sigmoid")
+        for name in ("exp", "log", "sqrt", "abs", "sin", "cos", "tanh", "sigmoid", "normal_cdf")
     },
     "softmax": MathFunction("softmax([a, b, c])", _softmax),
+    "ordinal": MathFunction("ordinal(score, cuts)", _ordinal, 2),
+    "binomial": MathFunction("binomial(n, p)", _binomial, 2),
+    "states": MathFunction("states(d.column)", _states),
     "sum": MathFunction("sum([a, b, c])", _sum),
     "min": MathFunction("min(a, b) or min([a, b])", _extreme, None),
     "max": MathFunction("max(a, b) or max([a, b])", _extreme, None),

@@ -33,9 +33,17 @@ _TABLE_PRIORS = {
     "beta": "beta(2, 2)",
     NORMAL_WISHART: "normal_wishart()",
 }
-_PRIORS = {name: family.usage for name, family in FAMILIES.items() if family.support != "count"} | _TABLE_PRIORS
+_PRIORS = {
+    name: family.usage for name, family in FAMILIES.items() if family.support not in ("", "count")
+} | _TABLE_PRIORS
 _PRIORS["normal"] = "normal(0, sd = 1)"
-_WIDER = {"real": ("real",), "positive": ("positive", "real"), "unit": ("unit", "simplex"), "simplex": ("simplex",)}
+_WIDER = {  # the supports of the families that suit each kind of param
+    "real": ("real",),
+    "ordered": ("real",),
+    "positive": ("positive", "real"),
+    "unit": ("unit", "simplex", "positive", "real"),
+    "simplex": ("simplex",),
+}
 
 
 def read_param(evaluator: Evaluator, node: tree.ParamDecl) -> Param:
@@ -50,8 +58,9 @@ def read_param(evaluator: Evaluator, node: tree.ParamDecl) -> Param:
     shape = tuple(
         len(over) if over else read_shape(evaluator, [length])[0] for over, length in zip(axes, node.shape, strict=True)
     )
-    if kind == "simplex" and not shape:
-        raise Error("a simplex needs an axis", node.name.span, f"write param {node.name.text}[3] : simplex")
+    if PARAM_KINDS[kind].joins_last_axis and not shape:
+        what = "a simplex" if kind == "simplex" else "an ordered param"
+        raise Error(f"{what} needs an axis", node.name.span, f"write param {node.name.text}[3] : {kind}")
     first = sum(prod(param.shape) for param in evaluator.context.builder.params.values())
     limits.require(first + prod(shape), limits.ELEMENTS, "params", node.span)
     limits.require(len(shape), limits.AXES, "axes", node.span)
@@ -209,10 +218,11 @@ def _on_table(evaluator: Evaluator, call: tree.Call, child: int) -> TablePrior:
     parents = evaluator.context.builder.parents_of(child)
     axes = table_axes(evaluator.context.builder.variables(), [*parents, child], "normal_wishart")
     name, domain, _, leaf = axes[-1]
-    if (support := evaluator.context.builder.variables().domain(child).support) not in ("", "real"):
-        hint = (
-            f"name its numbers with `param`, as in P({name}) = {families_for(support)[0].usage}, and give those priors"
-        )
+    if (support := evaluator.context.builder.variables().domain(child).support) not in ("", "real") or (
+        evaluator.context.builder.reals.intersection(parents)
+    ):
+        example = f", as in P({name}) = {families_for(support)[0].usage}" if support else ""
+        hint = f"name its numbers with `param`{example}, and give those priors"
         raise Error(f"the table of {name} takes no prior", call.span, hint)
     _require_suits(call, (leaf,) if leaf else ("dirichlet", "bdeu", "beta")[: 2 + (len(domain) == 2)], name)
     if leaf:

@@ -1,6 +1,7 @@
 """The sets that a param or an argument may lie in, each with its map from unconstrained numbers.
 
-Values are (rows, width), where a row is the last axis of a param. Only a simplex cares where its rows end.
+Values are (rows, width), where a row is the last axis of a param. Only a simplex and an ordered param care
+where their rows end.
 """
 
 from typing import Any
@@ -101,6 +102,61 @@ class Unit(Constraint):
         return np.clip(step, -_LONGEST_LOGIT_STEP, _LONGEST_LOGIT_STEP)
 
 
+class Interval(Unit):
+    """value = low + (high - low) sigmoid(z): all that a uniform prior allows. The ends are (rows, 1)."""
+
+    def __init__(self, low: Floats, high: Floats) -> None:
+        self.low, self.length, self.words = low, high - low, "within its prior's range"
+
+    def holds(self, values: Floats) -> Any:
+        return super().holds((values - self.low) / self.length)
+
+    def neutral(self, width: int) -> Floats:
+        return self.low + self.length / 2
+
+    def constrain(self, z: Floats) -> Floats:
+        return self.low + self.length * super().constrain(z)
+
+    def unconstrain(self, values: Floats) -> Floats:
+        return super().unconstrain((values - self.low) / self.length)
+
+    def pull_back(self, values: Floats, gradient: Floats) -> Floats:
+        return super().pull_back((values - self.low) / self.length, gradient * self.length)
+
+    def log_jacobian(self, values: Floats) -> tuple[float, Floats]:
+        total, gradient = super().log_jacobian((values - self.low) / self.length)
+        return total + float(np.log(self.length).sum()), gradient
+
+
+class Ordered(Constraint):
+    """values = the running sum of [z_1, exp(z_2), exp(z_3), ...]."""
+
+    words, joins_last_axis = "increasing along the last axis", True
+
+    def holds(self, values: Floats) -> Any:
+        return np.isfinite(values) & (np.diff(values, prepend=-np.inf) > 0)
+
+    def neutral(self, width: int) -> Floats:
+        """The cuts that make an ordinal's states equally likely."""
+        return UNIT.unconstrain(np.arange(1, width + 1) / (width + 1))
+
+    def constrain(self, z: Floats) -> Floats:
+        return np.cumsum(np.column_stack([z[:, :1], POSITIVE.constrain(z[:, 1:])]), axis=1)
+
+    def unconstrain(self, values: Floats) -> Floats:
+        return np.column_stack([values[:, :1], POSITIVE.unconstrain(np.diff(values))])
+
+    def pull_back(self, values: Floats, gradient: Floats) -> Floats:
+        slopes = np.column_stack([np.ones(len(values)), np.diff(values)])
+        return np.array(np.cumsum(gradient[..., ::-1], axis=-1)[..., ::-1] * slopes)
+
+    def log_jacobian(self, values: Floats) -> tuple[float, Floats]:
+        return float(np.log(np.diff(values)).sum()), np.ones(values.shape) * (np.arange(values.shape[1]) > 0)
+
+    def damped(self, step: Floats) -> Floats:
+        return np.column_stack([step[:, :1], NON_NEGATIVE.damped(step[:, 1:])])
+
+
 class Simplex(Constraint):
     """values = softmax([z, 0])."""
 
@@ -140,6 +196,15 @@ class Simplex(Constraint):
         return np.array(centred[:, :-1] - centred[:, -1:])
 
 
+class Proportion(Constraint):
+    """A set for data. A density on it may be infinite at either end, so those are left out."""
+
+    words = "above 0 and below 1"
+
+    def holds(self, values: Floats) -> Any:
+        return (values > 0) & (values < 1)
+
+
 class Count(Constraint):
     """0, 1, 2, ...: a set for data, which no param can have."""
 
@@ -152,5 +217,5 @@ class Count(Constraint):
 REAL, UNIT, SIMPLEX, COUNT = Constraint(), Unit(), Simplex(), Count()
 POSITIVE, NON_NEGATIVE = Positive(power=2), Positive(power=1, allows_zero=True)
 
-PARAM_KINDS = {"real": REAL, "positive": POSITIVE, "unit": UNIT, "simplex": SIMPLEX}
-SUPPORTS = {"real": REAL, "count": COUNT}  # of the numeric domains
+PARAM_KINDS = {"real": REAL, "positive": POSITIVE, "unit": UNIT, "simplex": SIMPLEX, "ordered": Ordered()}
+SUPPORTS = {"real": REAL, "positive": POSITIVE, "unit": Proportion(), "count": COUNT}  # of the numeric domains

@@ -6,7 +6,7 @@ import numpy as np
 
 from pgmlang.families.constraints import NON_NEGATIVE
 from pgmlang.families.family import Array, Family, Information, scipy_stats
-from pgmlang.ir.operations import special
+from pgmlang.ir.operations import operation, special
 
 
 class Poisson(Family):
@@ -14,7 +14,7 @@ class Poisson(Family):
     arguments = {"mean": NON_NEGATIVE}
 
     def log_prob(self, x: Array, mean: Array) -> Array:
-        return special("xlogy")(x, mean) - mean - special("gammaln")(x + 1)
+        return special("xlogy")(x, mean) - mean - operation("log_factorial")(x)
 
     def information(self, x: Array, mean: Array) -> Information:
         return [(np.log(mean), mean)]

@@ -21,6 +21,32 @@ def special(name: str) -> Callable[..., Any]:
     return call
 
 
+def operation(op: str) -> Callable[..., Any]:
+    """One of `ELEMENTWISE`, for arrays or for the nodes of a tape's graph."""
+
+    def call(*arguments: Any) -> Any:
+        graph = next((argument.graph for argument in arguments if hasattr(argument, "graph")), None)
+        return graph.apply(op, *map(graph.node, arguments)) if graph else ELEMENTWISE[op](*arguments)
+
+    return call
+
+
+def _over_counts(function: Callable[[Floats], Floats], x: Floats) -> Floats:
+    """function(x), through a table if x is many small counts."""
+    if np.size(x) > 256 and x.min() >= 0 and x.max() < x.size / 4 and ((whole := x.astype(np.intp)) == x).all():
+        return function(np.arange(whole.max() + 1.0))[whole]
+    return function(x)
+
+
+def _rising(exact: Callable[..., Floats], stirling: Callable[..., Floats]) -> Callable[[Floats, Floats], Floats]:
+    """A function of (a, x), by Stirling's series where a is so large that a difference of log gammas would cancel."""
+
+    def of_pair(a: Floats, x: Floats) -> Floats:
+        return np.where(a < 1e4, exact(a, x), stirling(a, x))
+
+    return lambda a, x: _over_counts(lambda x: of_pair(np.ravel(a)[0], x), x) if np.size(a) == 1 else of_pair(a, x)
+
+
 def _comparison(test: Callable[[Floats, Floats], Any]) -> Callable[[Floats, Floats], Floats]:
     def compare(a: Floats, b: Floats) -> Floats:
         gap = np.abs(a - b)
@@ -80,6 +106,17 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "cos": np.cos,
     "tanh": np.tanh,
     "sigmoid": _sigmoid,
+    "normal_cdf": special("ndtr"),
+    "log_factorial": lambda a: _over_counts(lambda n: special("gammaln")(n + 1), a),
+    # log(Gamma(a + x) / (Gamma(a) a^x)), and its derivative by a.
+    "log_rising": _rising(
+        lambda a, x: special("gammaln")(a + x) - special("gammaln")(a) - x * np.log(a),
+        lambda a, x: (a + x - 0.5) * np.log1p(x / a) - x - x / (12 * a * (a + x)),
+    ),
+    "log_rising_slope": _rising(
+        lambda a, x: special("digamma")(a + x) - special("digamma")(a) - x / a,
+        lambda a, x: np.log1p(x / a) - x / a + x / (2 * a * (a + x)) + (a**-2.0 - (a + x) ** -2.0) / 12,
+    ),
 }
 
 # Each maps (lanes, width) to (lanes,), as its namesake above would if applied along the row.
