@@ -91,7 +91,7 @@ def loglik(
 def _plan_exact(scoring: Scoring) -> MethodPlan | Refusal:
     """Where Z is 1, or cannot be annealed, the engine itself refuses what is past its budget."""
     layout, most_cost = scoring.lowered.layout, INSISTED_COST if scoring.method else MOST_EXACT_COST
-    marginalizer, can_anneal = scoring.marginalizer, layout.in_factors.any() and not layout.model.variables.has_time
+    marginalizer, can_anneal = scoring.marginalizer, layout.has_one_z
     cost = marginalizer.cost if isinstance(marginalizer, BoltzmannMarginalizer) else marginalizer.model_cost
     return Refusal(_PAST, "leave out `using exact`") if can_anneal and cost > most_cost else MethodPlan("")
 

@@ -35,7 +35,9 @@ def perturbed(context: ModelContext) -> ModelContext | None:
     for child, table in placeholders_of(context.model, learned).items():
         values, d = table.values.copy(), int(context.model.variables.dims[child])
         rows = values[table.placeholders]
-        if d:
+        if table.numeric:
+            rows[:, 0] += random.uniform(0.5, 1, len(rows))
+        elif d:
             rows[:, :d] += np.sqrt(np.abs(rows[:, -1:])) * random.uniform(0.5, 1, (len(rows), d))
         else:
             rows *= random.uniform(0.2, 1, rows.shape)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from functools import cached_property
 from typing import ClassVar
 
@@ -24,9 +24,10 @@ from pgmlang.engines.rows.model import Potentials, Requested
 from pgmlang.engines.rows.patterns import row_engine
 from pgmlang.errors import Error
 from pgmlang.ir.arrays import NO_INTS, Floats, Ints, States, ranks_within, starts_of
+from pgmlang.ir.model import BEFORE
 from pgmlang.ir.rows import Rows
 from pgmlang.lower.encoding import EncodedData
-from pgmlang.lower.labels import Target, without
+from pgmlang.lower.labels import Target, only_given, without
 from pgmlang.lower.layout import Layout
 
 _MOST_BLANKED = 400  # columns of a pseudolikelihood with anything hidden
@@ -67,9 +68,11 @@ class TableMarginalizer(Marginalizer):
 
     @cached_property
     def _blank(self) -> RowEngine | None:
-        """On as many rows, or series of the same lengths, with nothing shown; None if Z is 1."""
+        """On as many rows, or series of the same lengths, that show nothing but their inputs; None if Z is 1."""
         if not self.layout.in_factors.any():
             return None
+        if self.layout.is_conditional:
+            return self.engine_for(only_given(self.data), max_exact_cost=np.inf)
         rows, firsts = self.data.rows, np.flatnonzero(self.data.rows.is_first)
         lengths, inverse = np.unique(np.diff(firsts, append=rows.size), return_inverse=True)
         weights, size = np.repeat(np.bincount(inverse, rows.weights[firsts]).astype(float), lengths), int(lengths.sum())
@@ -141,6 +144,7 @@ class TableMarginalizer(Marginalizer):
             if not is_wanted.any():
                 continue
             left_out |= set() if block.is_series else {variable}  # the engine leaves out only a step's own cell
+            self._require_no_dependents(variable, left_out, given)
             is_run = slice(None) if is_wanted.all() else np.isin(series, series[is_wanted])
             rows = without(variables, data, left_out).take(is_run)
             engine = self.engine_for(rows, Requested(-1 if dims else variable, columns, only_past=given == "past"))
@@ -154,6 +158,25 @@ class TableMarginalizer(Marginalizer):
                 return Prediction(answers, None if dims else states)
             values[:, is_wanted], best[is_wanted] = answers[:, is_wanted[is_run]], states[is_wanted[is_run]]
         return Prediction(values, None if dims else best)
+
+    def _require_no_dependents(self, target: int, left_out: Set[int], given: str) -> None:
+        """A number that is left out cannot be summed over for its children. A forecast may use the step before."""
+        steps, variables = self.layout.steps, self.layout.model.variables
+        if self.data.is_given[target] or any(
+            p.family == "point" and target in p.scopes[:, -1] for p in self.layout.model.plates
+        ):
+            hint = "ask for a variable that has a distribution"
+            raise Error(f"{variables.name(target)} is an input or a defined number, so it is not predicted", None, hint)
+        plates = [member.plate for member in self.layout.termed if member.is_needed]
+        for plate in plates + [plate for plate in self.layout.model.plates if plate.family == "point"]:
+            for parent in plate.scopes[:, list(plate.numeric)].ravel().tolist():
+                now, is_forecast = int(steps.now[parent]), steps.copy[parent] == BEFORE and given == "past"
+                if now in left_out or (now == target and not is_forecast):
+                    hint = "leave their columns out of the data; in a series, forecast with given = past, own = true"
+                    error = Error(
+                        f"{variables.name(now)} is a number that others depend on, so it cannot be left out", None, hint
+                    )
+                    raise error.note("this depends on it", plate.span)
 
     def impute(self, logs: Floats, rows: Rows) -> Rows:
         rows = self.engine_for(rows).completed(potentials := self.parameters.potentials(logs))
@@ -187,8 +210,8 @@ class TableMarginalizer(Marginalizer):
     def _flat(self) -> tuple[LogFactorGraph, Ints]:
         """A field with a flat factor for each variable, and then the model's own; and the places of their cells."""
         model = self.layout.row_model
-        if model.later or not all(emission.columns for emission in model.first.emissions):
-            what = "in time" if model.later else "with a table that is computed for each row"
+        if model.later or self.layout.is_conditional or not all(e.columns for e in model.first.emissions):
+            what = "in time" if model.later else "with inputs, or with a table that is computed for each row,"
             raise Error(f"a model {what} is run only by its exact likelihood", None, "leave out `using`")
         count, members = len(self._variables), [v for factor in model.first.factors for v in factor.scope]
         widths = np.array([1] * count + [len(factor.scope) for factor in model.first.factors], np.int64)

@@ -67,6 +67,7 @@ class ModelBuilder:
     params: dict[str, Param] = field(default_factory=dict)
     priors: dict[int | str | None, tuple[Site | TablePrior, int]] = field(default_factory=dict)  # each with its turn
     reals: set[int] = field(default_factory=set)
+    inputs: set[int] = field(default_factory=set)
     has_time: bool = False
     made: dict[int, list[Made]] = field(default_factory=dict)  # by the id() of the statement
     bases: dict[int, Basis] = field(default_factory=dict)  # likewise
@@ -143,6 +144,8 @@ class ModelBuilder:
         self.blocks[block.name] = block = block if first == block.first else block._replace(first=first)
         if block.domain.dims:
             self.reals.update(block.ids)
+        if block.is_input:
+            self.inputs.update(block.ids)
         self.define(block.name, block, block.span)
         return block
 
@@ -167,13 +170,10 @@ class ModelBuilder:
         block = self.variables().block_of(variable)
         return block is not None and block.is_from_data
 
-    def refuse_reals(self, ids: Ints, span: Span) -> None:
-        for real in sorted(self.reals.intersection(ids.ravel().tolist()))[:1] if self.reals else ():
-            name = self.variables().name(real)
-            hint = "a numeric variable is a leaf; to use it so, give it states such as {low, high}"
-            raise Error(
-                f"{name} is numeric: giving it children, or putting it in a factor, is not supported", span, hint
-            )
+    def refuse_inputs(self, children: Ints, span: Span) -> None:
+        for child in sorted(self.inputs.intersection(children.ravel().tolist()))[:1] if self.inputs else ():
+            message = f"{self.variables().name(child)} is an input, so it has no parents and no table"
+            raise Error(message, span, "to model it, declare it with `var`")
 
     def add_helpers(self, count: int, card: int, span: Span) -> int:
         """Reserve ids, and give the first."""
@@ -193,6 +193,7 @@ class ModelBuilder:
         self.plate_turns.append(self.turn)
 
     def _claim_children(self, plate: Plate) -> None:
+        self.refuse_inputs(plate.scopes[:, -1], plate.span)
         children = plate.scopes[:, -1].tolist()
         claimed = dict.fromkeys(children, len(self.plates))
         if len(claimed) < len(children):
@@ -205,13 +206,18 @@ class ModelBuilder:
                 raise error.note("its first table is here", self.plates[earlier].span)
             self.has_replaced_tables = True
         for *parents, child in plate.scopes.tolist() if self.parents else ():
-            if child in self.parents and self.parents[child].keys() != set(parents):
+            if child in self.parents and self.parents[child].keys() != set(parents := self._heads(parents)):
                 raise self._disagreement(child, parents, set(self.parents[child]), plate.span)
         self.table_of.update(claimed)
         if not isinstance(self.statement, tree.Import):
             self.record(list(zip(repeat("table"), children)))
 
+    def _heads(self, ids: list[int]) -> list[int]:
+        """As edges name them, with one id for a vector."""
+        return self.variables().heads(np.array(ids)).tolist() if self.reals.intersection(ids) else ids
+
     def add_arcs(self, edges: Edges) -> None:
+        self.refuse_inputs(edges.pairs[:, 1], edges.span)
         tabled: dict[int, dict[int, list[int]]] = {}
         for parent, child in edges.pairs.tolist():
             self.parents.setdefault(child, {})[parent] = None

@@ -111,6 +111,8 @@ class Declarer:
 
     def _mark_latent(self, ids: set[int], span: Span) -> None:
         blocks = self.context.builder.blocks
+        if ids & self.context.builder.inputs:
+            raise Error("an input cannot be latent", span, "declare it with `latent` in place of `input`")
         for name, block in blocks.items():
             if block.first in ids and ids.issuperset(block.ids[: block.size : block.domain.dims or 1]):
                 blocks[name] = block._replace(latent=True)
@@ -169,7 +171,9 @@ def read_edges(evaluator: Evaluator, node: tree.EdgesDecl) -> Edges:
         limits.require(tails.size * heads.shape[1], limits.ELEMENTS, "edges", node.span)
         pairs.append(np.stack(np.broadcast_arrays(tails[:, :, None], heads[:, None, :]), axis=-1).reshape(-1, 2))
     edges = np.concatenate(pairs)
-    evaluator.context.builder.refuse_reals(edges[:, 0] if node.directed else edges, node.span)
+    for number in [] if node.directed else sorted(evaluator.context.builder.reals.intersection(edges.flat))[:1]:
+        name, hint = evaluator.context.builder.variables().name(number), "write its energy, with params"
+        raise Error(f"{name} is numeric, so it cannot be in a free factor", node.span, hint)
     if (loop := edges[edges[:, 0] == edges[:, 1]]).size:
         name = evaluator.context.builder.variables().name(int(loop[0, 0]))
         hint = "remove it; in a loop over pairs, add: where i < j"

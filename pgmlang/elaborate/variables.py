@@ -1,4 +1,4 @@
-"""Elaborates `var` and `latent`, whether the states are written or come from data."""
+"""Elaborates `var`, `latent` and `input`, whether the states are written or come from data."""
 
 from __future__ import annotations
 
@@ -48,7 +48,9 @@ def read_variable(evaluator: Evaluator, node: tree.Variable) -> Block:
         message = f"{node.name.text} needs {count(0 if node.latent else prod(shape), 'column')}, not {len(columns)}"
         raise Error(message, node.columns[0].span.to(node.columns[-1].span), "list one for each, or write first..last")
     name = evaluator.scope.prefix + node.name.text
-    return Block(name, shape, domain, 0, node.name.span, node.latent, is_series, columns, is_span)
+    return Block(
+        name, shape, domain, 0, node.name.span, node.latent, is_series, columns, is_span, is_input=node.is_input
+    )
 
 
 def _column_name(evaluator: Evaluator, node: tree.Expr) -> str:
@@ -90,7 +92,7 @@ def from_data(evaluator: Evaluator, node: tree.FromData, remark: Callable[[str, 
 
     domains = zip(wanted, domains_of(data, [at for _, at, _, _ in wanted]), strict=True)
     blocks = [
-        Block(name, (), domain, 0, span, is_series=is_series, is_from_data=True)
+        Block(name, (), domain, 0, span, is_series=is_series, is_from_data=True, is_input=node.is_input)
         for (name, _, span, is_series), domain in domains
     ]
     reals = [block.name for block in blocks if block.domain.dims]

@@ -20,7 +20,7 @@ from pgmlang.ir import expr as ex
 from pgmlang.ir.arrays import Ints
 from pgmlang.ir.model import Circuit, Formula, Kind, Plate
 from pgmlang.passes.decompose import Decomposer
-from pgmlang.passes.tabulate import BadCell, Group, OutOfScope, by_scope, formula_over, make_plate
+from pgmlang.passes.tabulate import BadCell, Group, OutOfScope, by_scope, formula_over, with_cells
 from pgmlang.passes.terms import summands
 from pgmlang.syntax import tree
 
@@ -41,20 +41,27 @@ def table(evaluator: Evaluator, node: tree.TableDecl) -> list[Plate]:
     copies = np.repeat(np.arange(evaluator.scope.lanes), children.shape[1])
     scopes = _distinct(evaluator, np.column_stack([parents[copies], children.ravel()]), node.head.span)
     shape = tuple(len(axis.domain) for axis in (*axes, child))
+    numeric = _numeric(axes)
+    listed = [axis for axis in axes if not axis.domain.dims]  # lists and rows have no axis for a numeric parent
     with _reporting(evaluator, node, (*axes, child) if node.state is None else axes):
         if node.state is None:
-            cells = read_cells(evaluator, node.value, (*axes, child))
+            cells = read_cells(evaluator, node.value, (*listed, child))
         else:
             on = _named_state(evaluator, node.state, child)
-            if isinstance(node.value, tree.Call) and node.value.name.text == "noisy_or":
+            if isinstance(node.value, tree.Call) and node.value.name.text == "noisy_or" and not numeric:
                 return _noisy_or(evaluator, node.value, scopes, shape, copies, on, node.span)
-            chance = read_cells(evaluator, node.value, axes)
+            chance = read_cells(evaluator, node.value, listed)
             formula_over(parents, chance.broadcast(len(parents), chance.shape).expr, chance.size)
             cells = _with_complement(chance, on, node.span)
         expr = _spread(cells, copies, node.span).expr
         if family:
             formula_over(scopes[:, :-1], expr, cells.size)
-        return [make_plate(kind, scopes, shape, formula_over(scopes, expr, cells.size), node.span, family)]
+        formula = formula_over(scopes, expr, cells.size)
+        return [with_cells(Plate(kind, scopes, shape, formula, node.span, family=family, numeric=numeric))]
+
+
+def _numeric(axes: Sequence[Beside]) -> tuple[int, ...]:
+    return tuple(at for at, axis in enumerate(axes) if axis.domain.dims)
 
 
 def _spread(array: Array, lanes: Ints, span: Span) -> Array:
@@ -71,17 +78,16 @@ def _child(evaluator: Evaluator, node: tree.Expr) -> tuple[Ints, Beside]:
 
 
 def _axes(evaluator: Evaluator, nodes: Sequence[tree.Expr]) -> tuple[Ints, list[Beside]]:
-    """(lanes, k) ids, and a name and domain for each column."""
-    arrays, axes = [], []
+    """(lanes, k) ids, and a name and domain for each column. A vector has a column for each component."""
+    columns, axes = [evaluator.ids([])], []
     for node in nodes:
         for array in evaluator.variables([node]):
             assert array.labels is not None
-            arrays.append(array)
-            assert isinstance(array.expr, ex.Var)
-            evaluator.context.builder.refuse_reals(array.expr.ids, node.span)
+            ids = evaluator.ids([array])[:, :, None] + np.arange(max(array.labels.dims, 1))
+            columns.append(ids.reshape(len(ids), -1))
             names = [f"{node.span.brief}[{i + 1}]" for i in range(array.size)] if array.shape else [node.span.brief]
             axes += [Beside(name, array.labels, is_fixed=True) for name in names]
-    return evaluator.ids(arrays), axes
+    return np.concatenate(columns, axis=1), axes
 
 
 def _distinct(evaluator: Evaluator, scopes: Ints, span: Span) -> Ints:
@@ -104,8 +110,8 @@ def _named_state(evaluator: Evaluator, node: tree.Expr, child: Beside) -> int:
 def _with_complement(chance: Array, on: int, span: Span) -> Array:
     """[p, 1 - p] along a new last axis, with p at `on`."""
     match chance.expr:
-        case ex.Apply("sigmoid", (logit,)):  # 1 - sigmoid(40) would round to 0
-            rest = Array(ex.apply("sigmoid", ex.apply("negate", logit)), chance.lanes, chance.shape)
+        case ex.Apply("sigmoid" | "normal_cdf" as cdf, (score,)):  # 1 - sigmoid(40) would round to 0
+            rest = Array(ex.apply(cdf, ex.apply("negate", score)), chance.lanes, chance.shape)
         case _:
             rest = values.elementwise("not", [chance], span)
     pair = values.stack([rest, chance] if on else [chance, rest], span)
@@ -145,16 +151,16 @@ def function(evaluator: Evaluator, node: tree.Function) -> list[Plate]:
     if isinstance(node.value, tree.NamedRows):
         raise Error("`:=` takes an expression, not rows", node.value.span, "write: if A == a then ... else ...")
     result = values.as_array(evaluator.value(node.value, child), node.value.span)
-    if child.domain.dims or ex.has_params(result.expr):
+    if child.domain.is_vector or ex.has_params(result.expr):
         hint = "write a table, P(...) = ..., which may be a distribution and may use params"
-        raise Error("`:=` gives a discrete variable from others, with no params", node.span, hint)
-    builder.refuse_reals(ex.variables_in(result.expr), node.value.span)
+        raise Error("`:=` gives a state or a number from other variables, with no params", node.span, hint)
     target = evaluator.variables([node.child])[0]
     if result.shape not in ((), target.shape):
         message = f"{child.name} is {values.describe(target)}, but this is {values.describe(result)}"
         raise Error(message, node.value.span, "to add up an array, write sum(...)")
     result = result.broadcast(len(children), target.shape, node.span)
-    position = values.as_positions(result, child.domain, node.span).expr
+    span, is_number = node.span, bool(child.domain.dims)
+    position = (values.as_numbers(result, span) if is_number else values.as_positions(result, child.domain, span)).expr
 
     children = children.ravel()
     lanes, ids = ex.mentions(position)
@@ -164,7 +170,12 @@ def function(evaluator: Evaluator, node: tree.Function) -> list[Plate]:
     for group in by_scope(position, builder.cards):
         scopes = np.column_stack([group.scopes, children[group.lanes]])
         try:
-            plates += Decomposer(builder.cards, node.span).over(
+            if is_number:
+                plates += _decomposer(evaluator, span).whole(
+                    Kind.DENSITY, Group(group.expr, scopes, (*group.shape, 1), group.lanes)
+                )
+                continue
+            plates += _decomposer(evaluator, span).over(
                 Kind.TABLE,
                 Group(group.expr, scopes, (*group.shape, len(child.domain)), group.lanes),
                 lambda value, own: ex.apply("==", value, ex.Var(own)),
@@ -172,6 +183,10 @@ def function(evaluator: Evaluator, node: tree.Function) -> list[Plate]:
         except BadCell as bad:
             raise _not_a_state(evaluator, bad, result, children, child, node.value.span) from None
     return [plate._replace(is_function=True) for plate in plates]
+
+
+def _decomposer(evaluator: Evaluator, span: Span) -> Decomposer:
+    return Decomposer(evaluator.context.builder.cards, span, reals=evaluator.context.builder.reals)
 
 
 def _not_a_state(evaluator: Evaluator, bad: BadCell, result: Array, children: Ints, child: Beside, span: Span) -> Error:
@@ -193,6 +208,9 @@ def _not_a_state(evaluator: Evaluator, bad: BadCell, result: Array, children: In
 def factor(evaluator: Evaluator, node: tree.FactorDecl) -> list[Plate]:
     scopes, axes = _axes(evaluator, node.scope)
     scopes, shape = _distinct(evaluator, scopes, node.span), tuple(len(axis.domain) for axis in axes)
+    if node.value is None and (numeric := _numeric(axes)):
+        message = f"{axes[numeric[0]].name} is numeric, so it cannot be in a free factor"
+        raise Error(message, node.span, "write its energy, with params")
     if node.value is None:
         return [Plate(Kind.FACTOR, scopes, shape, None, node.span)]
     # exp(x) is kept as the energy -x, which cannot overflow or underflow.
@@ -206,13 +224,13 @@ def factor(evaluator: Evaluator, node: tree.FactorDecl) -> list[Plate]:
             _reporting(evaluator, node, axes),
             np.errstate(under="raise" if kind is Kind.FACTOR else "ignore"),
         ):
-            cells = read_cells(evaluator, value, axes)
+            cells = read_cells(evaluator, value, [axis for axis in axes if not axis.domain.dims])
             cells = cells.broadcast(len(scopes), cells.shape, node.span)
             formula = formula_over(scopes, cells.expr, cells.size)
             if cells.shape:
-                return [make_plate(kind, scopes, shape, formula, node.span)]
+                return [with_cells(Plate(kind, scopes, shape, formula, node.span, numeric=_numeric(axes)))]
             group = Group(cells.expr, scopes, shape, np.arange(len(scopes)))
-            return Decomposer(evaluator.context.builder.cards, node.span).over(kind, group)
+            return _decomposer(evaluator, node.span).over(kind, group)
     except FloatingPointError:
         hint = "write the weight as an energy, which is minus its log"
         raise Error("part of this factor is too small for a number, and would become 0", value.span, hint) from None
@@ -223,8 +241,7 @@ def energy(evaluator: Evaluator, node: tree.Energy) -> list[Plate]:
     if total.shape:
         hint = f"add up its elements: sum({node.value.span.brief})"
         raise Error(f"an energy is one number, but this is {values.describe(total)}", node.value.span, hint)
-    evaluator.context.builder.refuse_reals(ex.mentions(total.expr)[1], node.value.span)
-    wiring = Decomposer(evaluator.context.builder.cards, node.span)
+    wiring = _decomposer(evaluator, node.span)
     with _reporting(evaluator, node, ()):
         terms = summands(total.broadcast(evaluator.scope.lanes, ()).expr)
         return [plate for term, _ in terms for plate in wiring.plates(Kind.ENERGY, term)]
@@ -254,6 +271,6 @@ def _reporting(
                 f"a strength is not a probability when {listing(builder.variables().setting(bad.scope, bad.states))}"
             )
             raise Error(message, node.value.span, "each lies between 0 and 1") from None
-        is_located = len(bad.scope) >= len(axes) > 0 and evaluator.scope.lanes == 1
+        is_located = len(bad.scope) >= len(axes) > 0 and not _numeric(axes[:-1]) and evaluator.scope.lanes == 1
         span = locate(evaluator, node.value, axes, bad.states[: len(axes)]) if is_located else node.value.span
         raise bad.error(builder.variables(), span) from None

@@ -9,7 +9,7 @@ import numpy as np
 from pgmlang.families.constraints import POSITIVE, REAL
 from pgmlang.families.family import Array, Discretised, Family, Information, between, interval_logs, scipy_stats
 from pgmlang.ir.arrays import Bools, Floats
-from pgmlang.ir.operations import special
+from pgmlang.ir.operations import operation, special
 
 VARIANCE_FLOOR = 1e-6  # of the column's
 _HIGHEST_DEGREE = 15
@@ -111,6 +111,22 @@ class Normal(Family):
             nodes, weights = np.sqrt(d) * np.concatenate([np.eye(d), -np.eye(d)]), np.full(2 * d, 1 / (2 * d))
         points = mean[:, None] + nodes @ _root(cov).swapaxes(1, 2)
         return Discretised(np.tile(np.log(weights), (k, 1)), points, np.zeros(len(nodes)))
+
+
+def by_components(x: list[Array], cells: list[Array]) -> tuple[Array, Information]:
+    """A vector's log density and information, as the product of p(x_i | those before it). A NaN is summed out."""
+    d, normal, total, information = len(x), Normal(), 0, list[tuple[Array, Array]]()
+    mean, cov = cells[:d], [cells[d + i * d : d + i * d + d] for i in range(d)]
+    for i in range(d):
+        is_observed = 1 - operation("is_nan")(x[i])
+        value = np.where(is_observed, x[i], mean[i])
+        total = np.where(is_observed, normal.log_prob(value, mean[i], cov[i][i]), 0) + total
+        information += [(mean[i] - value, is_observed / cov[i][i]), (np.log(cov[i][i]), is_observed / 2)]
+        for j in range(i + 1, d):
+            gain = is_observed * cov[j][i] / cov[i][i]
+            mean[j] = mean[j] + gain * (value - mean[i])
+            cov[j][i + 1 : j + 1] = [cov[j][k] - gain * cov[k][i] for k in range(i + 1, j + 1)]
+    return total, information
 
 
 def _shown(x: Floats) -> Any:

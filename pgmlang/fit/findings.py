@@ -106,7 +106,9 @@ class Findings:
     def _of_term(self, member: Member, theta: Floats) -> Floats:
         """A free row term's numbers, with an axis for each parent."""
         parts = [theta[p.entries].reshape(p.shape[0], -1) for p in self.parameters.params if p.child == member.child]
-        return np.column_stack(parts).reshape(*member.plate.shape[:-1], -1)
+        return np.column_stack([np.zeros((prod(member.plate.shape[:-1]), 0)), *parts]).reshape(
+            *member.plate.shape[:-1], -1
+        )
 
     def _unseen_names(self) -> list[str]:
         variables, names, total = self.layout.model.variables, list[str](), 0
@@ -127,6 +129,7 @@ class Findings:
             member.written and member.written.span,
             is_unseen.reshape(plate.shape[:-1]) if is_made_up and is_unseen is not None else None,
             plate.family,
+            plate.numeric,
         )
 
     def learned(self) -> Learned:

@@ -91,7 +91,7 @@ class GradientFit:
         marginalizer, layout = self.marginalizer, self.parameterization.layout
         cells, theta = self.parameterization.constrain(z)
         logs, loglik, error = self.parameterization.logs(z)[0], None, None
-        if marginalizer.cost <= MOST_EXACT_COST / 10 or self.problem.context.model.variables.has_time:
+        if marginalizer.cost <= MOST_EXACT_COST / 10 or not self.problem.layout.has_one_z:
             loglik, impossible = marginalizer.loglik(logs)
             self.problem.require_possible(impossible)
         elif marginalizer.data_cost <= MOST_EXACT_COST:

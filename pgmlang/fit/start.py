@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from pgmlang.families.constraints import REAL, SIMPLEX, UNIT, Positive
+from pgmlang.families.constraints import REAL, SIMPLEX, UNIT, Interval, Positive, Simplex, Unit
 from pgmlang.ir.arrays import Bools, Floats
 from pgmlang.ir.model import Kind
 from pgmlang.lower.parameters import FitError, Parameter, ParameterLayout, Role, Table
@@ -76,7 +76,7 @@ class Starts:
             if merit[0] == 0:
                 break
         free = [p for p in self.layout.params if p.start is None and not p.constraint.joins_last_axis]
-        for param in [p for p in free if p.constraint is not UNIT and best[p.entries].any()][:_MOST_SCALED]:
+        for param in [p for p in free if not isinstance(p.constraint, Unit) and best[p.entries].any()][:_MOST_SCALED]:
             base = best
             for scale in _SCALES:
                 if merit[1] == 0:
@@ -108,6 +108,8 @@ class Starts:
                 rows /= rows.sum(axis=1, keepdims=True)
             elif isinstance(param.constraint, Positive):
                 rows = (rows + 0.5) * param.of(theta)
+            elif isinstance(param.constraint, Interval):
+                rows = param.constraint.low + param.constraint.length * rows
             elif param.constraint is not UNIT:
                 rows = np.sort(rows * (scale or self.scale)) + param.of(theta) * keeps_densities
             param.of(theta)[:] = rows
@@ -158,4 +160,4 @@ class Starts:
 
 def may_diverge(param: Parameter) -> bool:
     """Whether an infinite value would be a fault, and not merely a probability of 0."""
-    return param.constraint not in (UNIT, SIMPLEX) and param.child is None
+    return not isinstance(param.constraint, Unit | Simplex) and (param.child is None or param.is_coefficient)

@@ -22,6 +22,7 @@ class LearnedTable(NamedTuple):
     replaces: Span | None
     placeholders: Bools | None = None
     family: str = ""  # of a numeric variable, whose arguments are then the values' last axis
+    numeric: tuple[int, ...] = ()  # the places of numeric parents; with any, the last axis has a linear table's numbers
 
 
 class LearnedParam(NamedTuple):

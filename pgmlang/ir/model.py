@@ -15,7 +15,7 @@ import numpy as np
 
 from pgmlang.errors import Span
 from pgmlang.ir import expr as ex
-from pgmlang.ir.arrays import Floats, Ints, ranks_within
+from pgmlang.ir.arrays import Bools, Floats, Ints, ranks_within
 from pgmlang.ir.domain import Domain, spell
 from pgmlang.ir.expr import Expr
 
@@ -48,6 +48,7 @@ class Block(NamedTuple):
     columns: tuple[str, ...] = ()
     is_span: bool = False
     is_from_data: bool = False  # its states are a column's, and so in no order that the user chose
+    is_input: bool = False  # always given, and never modelled
 
     @property
     def size(self) -> int:
@@ -87,6 +88,7 @@ class Formula:
     """Cells that are computed when needed.
 
     Cell c of member i is lane `i * width + c % width`, and a `Var` holds a column of the scope, not an id.
+    A numeric parent has an axis of length 1, and its `Var` stands for its value.
     """
 
     expr: Expr
@@ -118,6 +120,7 @@ class Plate(NamedTuple):
     span: Span
     is_function: bool = False  # from `:=`
     family: str = ""  # of a DENSITY
+    numeric: tuple[int, ...] = ()  # the columns of its scope that are numeric parents, so that it stays a formula
 
     def members(self, kept: Ints) -> Plate:
         values = self.values
@@ -175,6 +178,17 @@ class Variables:
                 dims[block.ids.start : block.ids.stop] = -1
                 dims[block.ids.start : block.ids.stop : block.domain.dims] = block.domain.dims
         return dims
+
+    @cached_property
+    def is_input(self) -> Bools:
+        marks = np.zeros(len(self.cards), bool)
+        for block in (block for block in self.blocks if block.is_input):
+            marks[block.ids.start : block.ids.stop] = True
+        return marks
+
+    def with_components(self, ids: Iterable[int]) -> list[int]:
+        """The ids, with all of a vector's components in the place of its first."""
+        return [variable + at for variable in ids for at in range(max(self.dims[variable], 1))]
 
     def heads(self, ids: Ints) -> Ints:
         """The ids, with a vector's first component in the place of each of its others."""

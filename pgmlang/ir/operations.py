@@ -88,6 +88,7 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "and": lambda a, b: np.where((a == 0) | (b == 0), 0.0, a * b),
     "or": lambda a, b: np.where((a == 1) | (b == 1), 1.0, a + b),
     "not": lambda a: 1 - a,
+    "is_nan": lambda a: np.isnan(a) * 1.0,
     "truth": lambda a: np.where((a == 0) | (a == 1), a, np.nan),
     "probability": lambda a: np.where((a >= 0) & (a <= 1), a, np.nan),
     "positive": lambda a: np.where(a > 0, a, np.nan),

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from pgmlang.engines.exact.graph import NO_VALUES, FactorGraph, ancestry, joined_to
 from pgmlang.engines.exact.planner import Cost, Goal, Job, Planner
-from pgmlang.errors import Error
+from pgmlang.errors import Error, listing
 from pgmlang.ir import evidence as ev
 from pgmlang.ir.arrays import NO_INTS, Bools, Ints, starts_of
 from pgmlang.ir.model import Formula, Kind, Plate, Variables
@@ -30,7 +30,22 @@ class NoValues(Error):
     """A table or a factor is needed that has no numbers yet."""
 
 
-def no_values(variables: Variables, plate: Plate, member: int = 0) -> NoValues:
+def _not_given(variables: Variables, lacking: list[int]) -> NoValues:
+    lacking = sorted(set(lacking))
+    inputs = [variable for variable in lacking if variables.is_input[variable]]
+    names, first = listing(map(variables.name, inputs or lacking)), (inputs or lacking)[0]
+    example = f"{variables.name(first)} = ..."
+    if inputs:
+        message = f"this depends on the input{'s' * (len(inputs) > 1)} {names}, which must be given"
+        return NoValues(message, None, f"put it after the |, as in {example}")
+    hint = f"a number that others depend on is not summed out: give it, as in {example}; or use `sample`"
+    return NoValues(f"this depends on {names}, which must be given", None, hint)
+
+
+def no_values(variables: Variables, plate: Plate, member: int = 0, is_bound: bool = False) -> NoValues:
+    """If the plate `is_bound` to a query's evidence, its numeric parents are those that were not given."""
+    if plate.numeric and is_bound:
+        return _not_given(variables, plate.scopes[member, list(plate.numeric)].tolist())
     names = [variables.name(variable) for variable in plate.scopes[member].tolist()]
     names = names if len(names) <= 8 else [*names[:6], "...", names[-1]]
     head = f"factor({', '.join(names)})"
@@ -160,9 +175,14 @@ class Posterior:
             if missed.any() and not self.is_absolute:
                 walls = blocked.copy()
                 walls[self.given] = True
-                missed &= joined_to(graph, factors, walls, self.targets, np.zeros(len(is_free), bool))
+                missed &= joined_to(
+                    graph, factors, walls, np.append(self.targets, self.numeric), np.zeros(len(is_free), bool)
+                )
             if missed.any():
-                plate, member = whole.origin(int(factors[missed.argmax()]))
+                origins = [whole.origin(factor) for factor in factors[missed][:50].tolist()]
+                if lacking := [v for plate, at in origins for v in plate.scopes[at, list(plate.numeric)].tolist()]:
+                    raise _not_given(self.network.variables, lacking)
+                plate, member = origins[0]
                 raise no_values(self.network.variables, plate, member)
             whole.usable[factors[is_free[factors]]] = False
         if not self.is_absolute:

@@ -10,17 +10,20 @@ from numpy.typing import NDArray
 
 from pgmlang.data.columns import bad_cell, columns_of, numbers_in, series_of, states_in, weights_of
 from pgmlang.engines.rows.parts import Partitions
-from pgmlang.errors import Error, listing
+from pgmlang.errors import Error, did_you_mean, listing
 from pgmlang.families.constraints import SUPPORTS
-from pgmlang.ir.arrays import Bools, Floats, Ints
+from pgmlang.ir.arrays import NO_INTS, Bools, Floats, Ints
 from pgmlang.ir.data import Column, Data
-from pgmlang.ir.model import Model
+from pgmlang.ir.model import BEFORE, Model, Variables
 from pgmlang.ir.rows import Rows
+from pgmlang.passes.tabulate import at_rows
+from pgmlang.passes.unroll import STATIC, Steps, in_order
 
 
 class EncodedData(NamedTuple):
     """`places` gives each row's place in `data`. By id: `source` is a variable's column there, and `column_of`
-    its row of `rows.codes` or, for a real component, of `rows.reals`; both -1 if it has none.
+    its row of `rows.codes` or, for a real component, of `rows.reals`; both -1 if it has none. A number of the step
+    before has a row of its own.
 
     `absent` are the variables that could have had a column and do not, each as (id, the column's name).
     """
@@ -33,6 +36,7 @@ class EncodedData(NamedTuple):
     absent: list[tuple[int, str]]
     is_real: Bools
     column_names: list[str]
+    is_given: Bools  # by id: the inputs, and the numbers that are defined from them alone
     parts: Partitions | None = None  # where the rows truly are, if `rows` only stand for them
 
     @property
@@ -86,6 +90,7 @@ def encode(model: Model, data: Data) -> EncodedData:
         names = block.names()
         wanted = list(block.columns) if block.columns and not block.is_span else names
         for variable, at in enumerate(columns_of(block, data), block.first):
+            at = -1 if block.domain.dims and variable in defined else at  # it is computed
             source[variable], name = at, names[variable - block.first]
             if at < 0 and not block.latent and variable not in defined:
                 absent.append((variable, "..".join(block.columns) if block.is_span else wanted[variable - block.first]))
@@ -112,9 +117,68 @@ def encode(model: Model, data: Data) -> EncodedData:
         np.ones(data.rows, bool),
     )
     encoded = EncodedData(
-        data, rows, np.arange(data.rows), source, column_of, absent, variables.dims != 0, list(data.names)
+        data,
+        rows,
+        np.arange(data.rows),
+        source,
+        column_of,
+        absent,
+        variables.dims != 0,
+        list(data.names),
+        variables.is_input,
     )
-    return _as_series(encoded, statics) if variables.has_time and data.rows else encoded
+    encoded = _as_series(encoded, statics) if variables.has_time and data.rows else encoded
+    _require_inputs(variables, encoded)
+    return with_derived(model, encoded)
+
+
+def with_derived(model: Model, encoded: EncodedData) -> EncodedData:
+    """With the numbers that `:=` defines, and those of the step before that a table uses. Either may be NaN."""
+    variables, defining = model.variables, [plate for plate in model.plates if plate.family == "point"]
+    if not defining and not (variables.has_time and encoded.is_real.any()):
+        return encoded
+    steps, rows, is_given = Steps(variables), encoded.rows, encoded.is_given.copy()
+    reals, column_of = rows.reals.copy() if defining else rows.reals, encoded.column_of.copy()
+
+    def cells(variable: int) -> Floats:
+        at = column_of[steps.now[variable]]
+        codes = rows.codes[at] if at >= 0 and not encoded.is_real[variable] else np.full(rows.size, -1)
+        now = reals[at] if encoded.is_real[variable] else np.where(codes < 0, np.nan, codes)
+        return np.roll(now, 1) if steps.copy[variable] == BEFORE else now
+
+    members = [(one, *when) for plate, *when in steps.timed(defining) for one in plate.each()]
+    for at in in_order([plate for plate, *_ in members], steps):
+        plate, is_first, is_later = members[at]
+        *parents, child = plate.scopes[0].tolist()
+        columns, child = np.reshape(list(map(cells, parents)), (len(parents), rows.size)), int(steps.now[child])
+        is_static = steps.copy[child] == STATIC
+        holds = (np.where(rows.is_first, is_first, is_later) | is_static) & ~np.isnan(columns).any(axis=0)
+        numbers, support = at_rows(plate, columns[:, holds])[:, 0], SUPPORTS[variables.domain(child).support]
+        if (is_wrong := ~support.holds(numbers)).any():
+            where, name = encoded.place(np.flatnonzero(holds)[is_wrong]), variables.name(child)
+            value = "undefined" if np.isnan(wrong := numbers[is_wrong][0]) else f"{wrong:g}"
+            error = Error(f"{where}: {name} would be {value}", None, f"it must be {support.words}")
+            raise error.note("it is defined here", plate.span)
+        reals[column_of[child], holds], is_given[steps.now == child] = numbers, is_given[parents].all()
+    used = np.concatenate([NO_INTS, *(p.scopes for p in model.plates), *(e.pairs for e in model.arcs)], axis=None)
+    lagged = sorted(set(variables.with_components(used[encoded.is_real[used] & (steps.copy[used] == BEFORE)].tolist())))
+    lags = list(map(cells, lagged))
+    column_of[lagged] = len(reals) + np.arange(len(lagged))
+    rows = rows._replace(reals=np.vstack([reals, *lags]) if lags else reals)
+    return encoded._replace(rows=rows, column_of=column_of, is_given=is_given)
+
+
+def _require_inputs(variables: Variables, encoded: EncodedData) -> None:
+    data, rows = encoded.data, encoded.rows
+    for variable in variables.declared[variables.is_input[variables.declared]].tolist():
+        at, source, name = encoded.column_of[variable], encoded.source[variable], variables.name(variable)
+        if source < 0:
+            column = dict(encoded.absent)[variable]
+            hint = did_you_mean(column, data.names, f"it has {listing(data.names)}; `columns` names a variable's own")
+            raise Error(f"the data has no column {column}, which is an input", None, hint)
+        if (is_missing := np.isnan(rows.reals[at]) if encoded.is_real[variable] else rows.codes[at] < 0).any():
+            hint = "an input is always given: drop such rows, or declare it with `var`, which models it"
+            raise Error(f"{encoded.place(is_missing)}: the input {name} is missing", None, hint)
 
 
 def _numbers(data: Data, column: Column, support: str, name: str) -> Floats:

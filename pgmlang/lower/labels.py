@@ -61,6 +61,16 @@ def without(variables: Variables, encoded: EncodedData, hidden: Iterable[int]) -
     return rows
 
 
+def only_given(encoded: EncodedData) -> Rows:
+    """The rows, with every cell empty but those of the inputs."""
+    rows, is_kept = encoded.rows, encoded.is_given & (encoded.column_of >= 0)
+    codes, reals = np.full_like(rows.codes, -1), np.full_like(rows.reals, np.nan)
+    for blank, full, is_kind in ((codes, rows.codes, ~encoded.is_real), (reals, rows.reals, encoded.is_real)):
+        columns = encoded.column_of[is_kept & is_kind]
+        blank[columns] = full[columns]
+    return rows._replace(codes=codes, reals=reals)
+
+
 class _Definitions:
     """The `:=` statements whose values follow from the data alone. One with an unobserved input is a measurement."""
 

@@ -15,19 +15,18 @@ from pgmlang.engines.exact.planner import Cost
 from pgmlang.engines.rows.model import Emission, Factor, RowModel, TimeSlice
 from pgmlang.engines.rows.normals import NormalEmission
 from pgmlang.errors import Error
-from pgmlang.families.constraints import PARAM_KINDS
+from pgmlang.families.constraints import PARAM_KINDS, Constraint, Interval
 from pgmlang.families.normal_wishart import for_components
-from pgmlang.families.registry import FAMILIES
 from pgmlang.ir import expr as ex
 from pgmlang.ir.arrays import Floats, Ints
-from pgmlang.ir.model import BEFORE, Formula, Kind, Plate
+from pgmlang.ir.model import BEFORE, Formula, Kind, Param, Plate, Site
 from pgmlang.lower.conditioning import no_values
 from pgmlang.lower.context import FitOptions, ModelContext
 from pgmlang.lower.encoding import EncodedData
 from pgmlang.lower.members import Member
 from pgmlang.lower.parameters import FitError, Parameter, ParameterLayout, Role, Table, cells_of
 from pgmlang.lower.row_terms import RowTerm
-from pgmlang.passes import tabulate
+from pgmlang.passes import linear, tabulate
 from pgmlang.passes.complete import learned_params, theta_of
 from pgmlang.passes.unroll import Steps
 from pgmlang.passes.usage import entries_in
@@ -58,6 +57,7 @@ class Layout:
         for member in members:
             if not member.plate.kind.has_child:
                 self.in_factors[self.steps.now[member.plate.scopes]] = True
+        self.in_factors &= ~data.is_given
         wanted = self.model.variables.heads(
             np.array([*np.flatnonzero(self._is_shown | self.in_factors), *seeds], np.int64)
         )
@@ -70,12 +70,39 @@ class Layout:
         self.termed: list[Member] = []
         for member in members:
             is_needed = not member.plate.kind.has_child or self.steps.now[member.child] in needed
+            if member.plate.family == "point":
+                continue
             if is_needed or member.is_free or member.plate.has_params:
                 for part in [member] if member.plate.parts[0] is member.plate else self._parts(member):
                     (self.termed if self._is_by_row(part.plate) else self.tabled).append(
                         part._replace(is_needed=is_needed)
                     )
+        self.is_conditional = bool(self.in_factors.any() and data.is_given.any())  # then each row has its own Z
+        for member in self.termed:
+            self._require_computable(member)
         self.parameters = self._lay_out()
+
+    def _require_computable(self, member: Member) -> None:
+        plate, data, name = member.plate, self.data, self.model.variables.name
+        if plate.values is None and plate.family == "beta":
+            hint = f"write P({name(member.child)}) = beta(a, b), with `positive` params a and b"
+            error = Error(f"{name(member.child)} is a `unit` variable, so it must name its family", None, hint)
+            raise error.note("it is declared here", plate.span)
+        for parent in self.steps.now[plate.scopes[0, list(plate.numeric)]].tolist() if member.is_needed else ():
+            if self.model.variables.is_input[parent]:
+                continue
+            if not data.is_given[parent] and self.in_factors.any() and not plate.family:
+                message = f"a model with factors cannot sum over {name(parent)}, which is numeric"
+                raise Error(message, None, "declare it with `input`").note("it is used here", plate.span)
+            if (is_missing := np.isnan(data.rows.reals[data.column_of[parent]])).any():
+                where = "" if data.parts or is_missing.all() else f"{data.place(is_missing)}: "
+                hint = "a number that others depend on must be in every row: drop such rows, or give it states"
+                raise Error(f"{where}{name(parent)} is missing", None, hint).note("this depends on it", plate.span)
+
+    @property
+    def has_one_z(self) -> bool:
+        """Whether there is a Z, and all rows share it: only then can sampling stand in for it."""
+        return bool(self.in_factors.any()) and not self.is_conditional and not self.model.variables.has_time
 
     @staticmethod
     def _parts(member: Member) -> list[Member]:
@@ -86,7 +113,9 @@ class Layout:
         for member in members:
             if member.plate.kind.has_child:
                 *above, child = self.steps.now[member.plate.scopes[0]].tolist()
-                parents.setdefault(child, []).extend(above)
+                parents.setdefault(child, []).extend(
+                    self.model.variables.heads(np.array(above, np.int64)).tolist() if member.plate.numeric else above
+                )
         reached = set()
         while pending:
             if (variable := pending.pop()) not in reached:
@@ -96,7 +125,7 @@ class Layout:
 
     def _is_by_row(self, plate: Plate) -> bool:
         """Whether it is computed for each row. One table for all is kept wherever that is smaller than the data."""
-        if plate.family not in ("", "normal"):
+        if plate.numeric or plate.family not in ("", "normal"):
             return True
         if not isinstance(plate.values, Formula) or self.in_factors.any() or (plate.family and plate.shape[-1] > 2):
             return False
@@ -193,20 +222,19 @@ class Layout:
         elif isinstance(plate.values, np.ndarray):
             plate = plate._replace(values=Formula(ex.Const(plate.values.ravel()), plate.values.size))
         now = self.steps.now[scope]
-        return RowTerm(plate, self.own_ids(scope), np.where(self.data.is_real[now], self.data.column_of[now], -1))
+        ids = self.own_ids(scope)
+        return RowTerm(plate, ids, np.where(self.data.is_real[now], self.data.column_of[list(ids)], -1))
 
     def _freed(self, member: Member) -> Formula:
-        """A formula whose every argument, for each setting of the parents, is a param."""
+        """A formula whose every number, for each setting of the discrete parents, is a param."""
         plate, first, settings = member.plate, len(self._theta), prod(member.plate.shape[:-1])
-        start = plate.values.reshape(settings, -1).T if isinstance(plate.values, np.ndarray) else None
-        for at, (name, constraint) in enumerate(FAMILIES[plate.family].arguments.items()):
-            name, own = f"the {name} of {self.model.variables.name(member.child)}", None if start is None else start[at]
-            self._free_params.append(
-                Parameter(name, first + at * settings, (settings,), constraint, own, child=member.child)
-            )
-        self._theta = np.append(self._theta, np.full(settings * plate.shape[-1], np.nan) if start is None else start)
-        index = first + np.arange(settings)[:, None] + settings * np.arange(plate.shape[-1])
-        return Formula(ex.Theta(ex.Const(index.ravel().astype(float))), index.size)
+        starts = linear.split(plate, plate.values) if isinstance(plate.values, np.ndarray) else None
+        for at, (part, width, constraint) in enumerate(linear.parts_of(plate)):
+            name, start = f"the {part} of {self.model.variables.name(member.child)}", starts and starts[at]
+            param = Parameter(name, len(self._theta), (settings, width), constraint, start, None, True, member.child)  # type: ignore[arg-type]
+            self._free_params.append(param._replace(is_coefficient=part == "coefficients"))
+            self._theta = np.append(self._theta, starts[at] if starts else np.full(settings * width, np.nan))
+        return linear.formula_of(plate, lambda at: ex.Theta(ex.apply("+", at, ex.constant(first, ex.lane_count(at)))))
 
     def _params(self, exprs: list[tuple[Plate, ex.Expr]]) -> tuple[np.ndarray, tuple[Parameter, ...]]:
         """Which entries of theta are in use, and the params that have any."""
@@ -220,9 +248,10 @@ class Layout:
             if is_used[param.cells].any():
                 start, prior = None if np.isnan(values).any() else values, self.model.sites.get(param.name)
                 directed = bool(is_directed[param.cells].any())
-                params.append(
-                    Parameter(param.name, param.first, param.shape, PARAM_KINDS[param.kind], start, prior, directed)
-                )
+                constraint = _constraint(param, prior if self.options and self.options.estimate != "mle" else None)
+                if isinstance(constraint, Interval) and not constraint.holds(values.reshape(-1, 1)).all():
+                    start = None
+                params.append(Parameter(param.name, param.first, param.shape, constraint, start, prior, directed))
                 continue
             for plate, expr in exprs if self.options and not is_named.any() else ():
                 is_named[entries_in(expr, list(plate.shape), smoothly=False)] = True
@@ -319,6 +348,17 @@ class Layout:
             else f"this {plate.kind.value}"
         )
         return Error(f"{what} {fault.message}", None, fault.hint).note("it is here", plate.span)
+
+
+def _constraint(param: Param, prior: Site | None) -> Constraint:
+    """A uniform prior narrows it."""
+    if not prior or prior.family != "uniform" or param.kind == "ordered":
+        return PARAM_KINDS[param.kind]
+    widest = {"real": (-np.inf, np.inf), "positive": (0, np.inf), "unit": (0, 1)}[param.kind]
+    low, high = np.clip(prior.numbers, *widest).T[..., None]
+    if (low == high).any():
+        raise Error(f"this prior allows no value of a {param.kind} param", prior.span, "widen it")
+    return Interval(low, high)
 
 
 def _formula_tape(exprs: list[tuple[Plate, ex.Expr]]) -> tuple[Tape | None, list[int]]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pgmlang.errors import Error
 from pgmlang.ir.learned import Learned
 from pgmlang.ir.model import Model, Plate
 from pgmlang.lower.context import FitOptions
@@ -66,6 +67,9 @@ def _table(model: Model, learned: Learned, options: FitOptions, member: Member) 
         return member._replace(plate=present if options.resume else plate, is_free=True)
     if member.child not in options.freed:
         return member._replace(plate=present)
+    if plate.numeric:
+        hint = "give its numbers names with `param`; or leave it out, and it is linear"
+        raise Error("`free` cannot relearn a table with numeric parents", None, hint).note("it is this", plate.span)
     cells = tabulate.with_params(present, present_theta(model, learned)).values
     start = plate._replace(values=cells if isinstance(cells, np.ndarray) else None)
     return member._replace(plate=start, is_free=True, written=plate)

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from pgmlang.engines.exact.graph import NO_VALUES, FactorGraph
 from pgmlang.errors import Source, Span
+from pgmlang.ir import evidence as ev
 from pgmlang.ir.arrays import NO_INTS, Bools, Ints, starts_of
 from pgmlang.ir.learned import Learned, LearnedTable
 from pgmlang.ir.model import Kind, Model, Plate, Variables
+from pgmlang.lower.binding import Binding
 from pgmlang.passes.complete import placeholders_of, touched, with_learned
 from pgmlang.passes.unroll import Unrolling
 
@@ -72,6 +74,19 @@ class Network:
     dense: Callable[[Ints], Ints]
     most_cells: float
     placeholders: list[Plate]
+    unbound: list[Plate] | None = None  # all its plates, if some need numbers or inputs that a query gives
+
+    def given(self, evidence: ev.Evidence) -> Network:
+        """With the inputs and the numeric parents that the evidence gives."""
+        if self.unbound is None:
+            return self
+        binding = Binding(self.variables, np.full(len(self.variables.cards), np.nan))
+        for finding in evidence:
+            if isinstance(finding, ev.Fixing):
+                binding.known[finding.variables] = finding.states
+        plates = [*binding.plates(self.unbound), *binding.of_inputs()]
+        discrete = opened(plate for plate in (*plates, *binding.links(plates)) if not plate.family)
+        return replace(self, plates=discrete, densities=[plate for plate in plates if plate.family])
 
     @cached_property
     def graph(self) -> FactorGraph:
@@ -87,12 +102,16 @@ def lower(model: Model, learned: Learned, steps: int, memory_bytes: float) -> Ne
         variables, is_touched, dense = unrolling.variables(), unrolling.marks(is_touched), unrolling.of_query  # type: ignore[assignment]
         # A step that no factor reaches, such as a lone first one, still has its states.
         for block in variables.blocks:
-            if (ids := block.first + np.flatnonzero(is_touched[block.first : block.first + block.size])).size:
+            if (
+                ids := block.first + np.flatnonzero(is_touched[block.first : block.first + block.size])
+            ).size and not block.domain.dims:
                 plates.append(ones(ids[:, None], variables.cards))
     densities = [plate for plate in plates if plate.kind is Kind.DENSITY]
     discrete = opened(plate for plate in plates if plate.kind is not Kind.DENSITY)
     masks = [plate for plate in masks if plate.values is not None]
-    return Network(variables, discrete, densities, is_touched, dense, memory_bytes / 32, masks)
+    network = Network(variables, discrete, densities, is_touched & ~variables.is_input, dense, memory_bytes / 32, masks)
+    is_open = variables.is_input.any() or any(plate.numeric or plate.family == "point" for plate in plates)
+    return replace(network, unbound=plates).given(()) if is_open else network
 
 
 def _masks(plates: list[Plate], marked: dict[int, LearnedTable]) -> list[Plate]:

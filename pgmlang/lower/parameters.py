@@ -64,6 +64,7 @@ class Parameter(NamedTuple):
     prior: Site | None = None
     is_directed: bool = False  # whether a table uses it
     child: int | None = None
+    is_coefficient: bool = False  # of a linear table
 
     @property
     def entries(self) -> slice:

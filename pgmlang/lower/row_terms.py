@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cached_property, partial
-from math import prod
+from math import isqrt, prod
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from pgmlang.autodiff.tape import Tape, scattered
 from pgmlang.autodiff.tracing import trace
 from pgmlang.engines.rows.model import Potentials, RowModel, SufficientStats
 from pgmlang.families.family import Information
+from pgmlang.families.normal import by_components
 from pgmlang.families.registry import FAMILIES
 from pgmlang.ir import expr as ex
 from pgmlang.ir.arrays import Bools, Floats, Ints
@@ -39,7 +40,8 @@ class RowTerm:
         self.family = FAMILIES[plate.family] if plate.family else None
         self.discrete = np.flatnonzero(real_columns < 0)
         self.parents, self.is_table = tuple(scope[at] for at in self.discrete), plate.kind is Kind.TABLE
-        self.columns = (int(real_columns[-1]),) if self.family else ()
+        dims = isqrt(plate.shape[-1]) if plate.family == "normal" else int(bool(self.family))
+        self.columns = tuple(range(real_columns[-1], real_columns[-1] + dims)) if dims else ()
         self.operations = 20.0 + 2 * leaves_per_cell(plate.values)
         self._tapes: dict[tuple[int, ...], Tape] = {}
 
@@ -99,8 +101,12 @@ class RowTerm:
         last, width = len(self.plate.shape) - 1, self.plate.shape[-1]
         cells, x = self._cells(graph, [*hidden, last]), self._data(graph, last)
         arguments = [cells.take(np.arange(at, cells.lanes, width)) for at in range(width)]
-        outputs = {"logs": self.family.log_prob(x, *arguments)}
-        outputs |= {f"argument {at}": argument for at, argument in enumerate(arguments)}
+        outputs = {f"argument {at}": argument for at, argument in enumerate(arguments)}
+        if len(self.columns) > 1:
+            components = [graph.add("data", (), 1, (_REALS, np.array([column]))) for column in self.columns]
+            logs, information = by_components(components, arguments)
+            return outputs | {"logs": logs} | _informed(graph, information)
+        outputs["logs"] = self.family.log_prob(x, *arguments)
         if self.family.spread:
             outputs["spread"] = arguments[list(self.family.arguments).index(self.family.spread)].log()
         return outputs | _informed(graph, self.family.information(x, *arguments))
@@ -154,7 +160,7 @@ class RowBatch:
         self.term, self.outputs, self.potentials, self.shape = term, tape.outputs, potentials, (size, reals.shape[1])
         self.run = tape.run(potentials.theta, codes, reals)
         self.values = reals[list(term.columns)]
-        self.is_blank = np.isnan(self.values).any(axis=0)
+        self.is_blank = np.isnan(self.values).all(axis=0) & bool(term.columns)
 
     @cached_property
     def arguments(self) -> Floats:
@@ -177,7 +183,7 @@ class RowBatch:
     def _below_floor(self) -> Floats | None:
         """The log of the spread's ratio to its floor, or 0 where it is above."""
         family, scales = self.term.family, self.potentials.scales
-        if not (family and family.spread and scales.size and self.run.tape.is_smooth("spread")):
+        if not (family and "spread" in self.outputs and scales.size and self.run.tape.is_smooth("spread")):
             return None
         floor = family.spread_floor(*scales[:, self.term.columns[0]]) * (1 + 1 / _FLOOR_STIFFNESS)
         gaps = np.minimum(self.run["spread"] - np.log(floor), 0) if floor > 0 else np.zeros(1)

@@ -12,6 +12,7 @@ from pgmlang.families.registry import families_for
 from pgmlang.ir.arrays import NO_INTS, Bools, Floats, Ints
 from pgmlang.ir.learned import Learned, LearnedParam, LearnedTable
 from pgmlang.ir.model import BEFORE, NOW, Kind, Model, Param, Plate, Variables
+from pgmlang.passes import linear
 from pgmlang.passes.tabulate import EAGER_CELLS, BadCell, with_params
 from pgmlang.passes.unroll import Steps
 
@@ -32,12 +33,16 @@ def touched(model: Model) -> Bools:
 
 
 def free_table(variables: Variables, scopes: list[list[int]] | Ints, span: Span) -> Plate:
+    """The members must agree in which parents are numeric."""
     ids = np.array(scopes)
+    if variables.dims[ids[0, :-1]].any():
+        ids = np.array([[*variables.with_components(parents), child] for *parents, child in ids.tolist()])
     shape, domain = variables.cards[ids[0]].tolist(), variables.domain(int(ids[0, -1]))
+    numeric = tuple(np.flatnonzero(variables.dims[ids[0, :-1]]).tolist())
     if not domain.support:
-        return Plate(Kind.TABLE, ids, tuple(shape), None, span)
+        return Plate(Kind.TABLE, ids, tuple(shape), None, span, numeric=numeric)
     family = families_for(domain.support)[0]
-    return Plate(Kind.DENSITY, ids, (*shape[:-1], family.width(domain.dims)), None, span, family=family.name)
+    return Plate(Kind.DENSITY, ids, (*shape[:-1], family.width(domain.dims)), None, span, False, family.name, numeric)
 
 
 def all_plates(model: Model, learned: Learned) -> list[Plate]:
@@ -45,13 +50,13 @@ def all_plates(model: Model, learned: Learned) -> list[Plate]:
 
 
 def _free_tables(model: Model, learned: Learned) -> Iterator[Plate]:
-    """A variable without a table has a free one, unless it has no parents and a factor touches it."""
+    """A variable without a table has a free one, unless it is an input, or a root that a factor touches."""
     variables = model.variables
     has_table = np.zeros(len(variables.cards), bool)
     has_table[np.concatenate([NO_INTS, *(p.scopes[:, -1] for p in model.plates if p.kind.has_child)])] = True
     lacks = np.zeros(len(has_table), bool)
     lacks[variables.declared] = True
-    lacks &= ~has_table
+    lacks &= ~has_table & ~variables.is_input
     if not lacks.any() and not variables.has_time:
         return
     lacks &= variables.dims >= 0
@@ -85,7 +90,8 @@ def _add_first_steps(model: Model, has_table: Bools, parents: dict[int, dict[int
             and not has_table[first]
             and ((steps.copy[above] == BEFORE).any() or first in parents)
         ):
-            inherited = [int(steps.first[parent]) for parent in above if steps.copy[parent] != BEFORE]
+            heads = model.variables.heads(np.array(above, np.int64)).tolist()
+            inherited = [int(steps.first[parent]) for parent in heads if steps.copy[parent] != BEFORE]
             parents[first] = dict.fromkeys([*inherited, *parents.get(first, ())])
 
 
@@ -156,13 +162,18 @@ def with_factors(plates: list[Plate], learned: Learned) -> list[Plate]:
     return found
 
 
+def with_values(plate: Plate, values: Floats) -> Plate:
+    """A plate of one member, with a learned table's numbers."""
+    return linear.with_numbers(plate, values) if plate.numeric else plate._replace(values=values[None])
+
+
 def with_tables(model: Model, learned: Learned) -> list[Plate]:
     """Every plate, with the tables and factors that have been learned."""
     plates: list[Plate] = []
     for plate in with_factors(all_plates(model, learned), learned):
         found = [learned_table(plate, at, learned) for at in range(len(plate.scopes))] if learned.tables else []
         plates += [
-            plate._replace(scopes=plate.scopes[at : at + 1], values=own.values[None])
+            with_values(plate._replace(scopes=plate.scopes[at : at + 1]), own.values)
             for at, own in enumerate(found)
             if own
         ]

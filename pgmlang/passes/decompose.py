@@ -6,7 +6,7 @@ running totals.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from math import prod
 
 import numpy as np
@@ -14,9 +14,9 @@ import numpy as np
 from pgmlang import limits
 from pgmlang.errors import Span
 from pgmlang.ir import expr as ex
-from pgmlang.ir.arrays import Ints
+from pgmlang.ir.arrays import Ints, equal_rows
 from pgmlang.ir.model import Circuit, Kind, Plate
-from pgmlang.passes.tabulate import Group, by_scope, compute, formula_over, make_plate
+from pgmlang.passes.tabulate import Group, by_scope, compute, formula_over, with_cells
 
 _NARROW = 1 << 14  # cells of a table that is not worth breaking up
 _NARROW_PART = 64
@@ -29,8 +29,11 @@ class _NoGain(Exception):
 class Decomposer:
     """Builds plates, and adds to `cards` the helpers that they need."""
 
-    def __init__(self, cards: list[int], span: Span, most_cells: float = limits.STATEMENT_CELLS) -> None:
+    def __init__(
+        self, cards: list[int], span: Span, most_cells: float = limits.STATEMENT_CELLS, reals: Set[int] = frozenset()
+    ) -> None:
         self.cards, self.span, self.most_cells = cards, span, int(min(most_cells, limits.STATEMENT_CELLS))
+        self.reals = reals
         self._helpers: list[tuple[Ints, Ints]] = []  # each one's scope, and its state for each setting of the rest
         self._cells_left = 0
 
@@ -40,6 +43,8 @@ class Decomposer:
 
     def over(self, kind: Kind, group: Group, finish: Callable[[ex.Expr, Ints], ex.Expr] | None = None) -> list[Plate]:
         """Plates for the lanes. For a table, `finish(value, children)` gives a cell from the lane's value."""
+        if self.reals and self.reals.intersection(group.scopes.ravel().tolist()):
+            return self.whole(kind, group._replace(expr=finish(group.expr, group.scopes[:, -1])) if finish else group)
         plates = []
         for narrow, parts in self.narrowed_lanes(group):
             if not parts:
@@ -57,6 +62,16 @@ class Decomposer:
             plates.append(
                 Plate(kind, scopes, group.shape, Circuit((*parts, self._plate(kind, narrow, finish))), self.span)
             )
+        return plates
+
+    def whole(self, kind: Kind, group: Group) -> list[Plate]:
+        """Plates that are not broken up, as none that mentions a number can be. A density is of a defined number."""
+        (expr, scopes, shape, _), plates = group, []
+        is_real = np.isin(scopes, list(self.reals)) & (np.arange(len(shape)) < len(shape) - kind.has_child)
+        for at in equal_rows(is_real):
+            formula, numeric = formula_over(scopes[at], ex.take(expr, at)), np.flatnonzero(is_real[at[0]]).tolist()
+            family = "point" if kind is Kind.DENSITY else ""
+            plates.append(with_cells(Plate(kind, scopes[at], shape, formula, self.span, False, family, tuple(numeric))))
         return plates
 
     def narrowed_lanes(self, group: Group) -> Iterator[tuple[Group, list[Plate]]]:
@@ -80,7 +95,7 @@ class Decomposer:
     def _plate(self, kind: Kind, group: Group, finish: Callable[[ex.Expr, Ints], ex.Expr] | None) -> Plate:
         expr, scopes, shape, _ = group
         cell = finish(expr, scopes[:, -1]) if finish else expr
-        return make_plate(kind, scopes, shape, formula_over(scopes, cell), self.span)
+        return with_cells(Plate(kind, scopes, shape, formula_over(scopes, cell), self.span))
 
     def _flat(self, variable: int) -> Plate:
         card = self.cards[variable]

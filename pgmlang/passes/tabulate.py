@@ -19,6 +19,7 @@ ROW_TOLERANCE = 0.001
 EAGER_CELLS = 1 << 20  # a larger table waits for a query, whose evidence may cut it down
 FEW_CELLS = 1 << 10  # the same, where rows may do so
 _LEAVES_AT_ONCE = 1 << 19
+_UNDEFINED_HINT = "look for x / 0, 0 * infinity, the log of a negative, a bad index, or a strength above 1"
 
 
 class OutOfScope(Exception):
@@ -38,6 +39,8 @@ class BadCell(Exception):
         shown = len(self.scope) - 1 if self.family else len(self.states)
         setting = variables.setting(self.scope[:shown], self.states[:shown])
         when = f" when {listing(setting)}" if setting else ""
+        if self.family == "point":
+            return Error(f"{variables.name(self.scope[-1])} is undefined{when}", span, _UNDEFINED_HINT)
         if self.family:
             message = f"this is no {self.family} distribution for {variables.name(self.scope[-1])}{when}"
             return Error(message, span, FAMILIES[self.family].rule)
@@ -45,8 +48,7 @@ class BadCell(Exception):
             message = f"the probabilities of {variables.name(self.scope[-1])} sum to {self.value:.6g}{when}"
             return Error(message, span, "each row must sum to 1; in a nested list, the child is innermost")
         if np.isnan(self.value):
-            hint = "look for x / 0, 0 * infinity, the log of a negative, a bad index, or a strength above 1"
-            return Error(f"the {what or self.kind.value} is undefined{when}", span, hint)
+            return Error(f"the {what or self.kind.value} is undefined{when}", span, _UNDEFINED_HINT)
         if self.kind is Kind.TABLE:
             return Error(f"this gives a probability of {self.value:.6g}{when}", span, "none is negative or above 1")
         if self.kind is Kind.FACTOR and self.value < 0:
@@ -105,21 +107,15 @@ def formula_over(scopes: Ints, expr: ex.Expr, width: int = 1) -> Formula:
     return Formula(ex.substitute(expr, column_of, np.repeat(np.arange(len(scopes)), width)), width)
 
 
-def make_plate(
-    kind: Kind,
-    scopes: Ints,
-    shape: tuple[int, ...],
-    formula: Formula,
-    span: Span,
-    family: str = "",
-    most_cells: int = EAGER_CELLS,
-) -> Plate:
-    """A plate with its cells computed and checked, unless they are many or depend on params."""
+def with_cells(plate: Plate, most_cells: int = EAGER_CELLS) -> Plate:
+    """With its formula's cells computed and checked, unless they are many or depend on params or numeric parents."""
+    kind, scopes, shape, formula, span, _, family, numeric = plate
+    assert isinstance(formula, Formula)
     is_written_out = isinstance(formula.expr, ex.Const) and formula.width == prod(shape)
     is_large = prod(shape[: -1 if family else None]) > most_cells or len(shape) > limits.AXES
-    if ex.has_params(formula.expr) or (is_large and not is_written_out):
-        return Plate(kind, scopes, shape, formula, span, family=family)
-    return Plate(kind, scopes, shape, tabulated(kind, scopes, shape, formula, family, span), span, family=family)
+    if numeric or ex.has_params(formula.expr) or (is_large and not is_written_out):
+        return plate
+    return plate._replace(values=tabulated(kind, scopes, shape, formula, family, span))
 
 
 def tabulated(
@@ -188,10 +184,23 @@ def with_params(plate: Plate, theta: Floats, most_cells: int = EAGER_CELLS) -> P
         return plate
     if _lacks_values(formula.expr, theta):
         return plate._replace(values=None)
-    bound = Formula(ex.bind(formula.expr, theta), formula.width)
-    return plate._replace(
-        values=make_plate(plate.kind, plate.scopes, plate.shape, bound, plate.span, plate.family, most_cells).values
-    )
+    return with_cells(plate._replace(values=Formula(ex.bind(formula.expr, theta), formula.width)), most_cells)
+
+
+def at_rows(plate: Plate, columns: Floats) -> Floats:
+    """(n, last axis): the cells of a plate's one member, where its parents have these (parents, n) states or values."""
+    (count, width), formula = (columns.shape[1], plate.shape[-1]), plate.values
+    states = np.where(np.isin(np.arange(len(columns)), plate.numeric)[:, None], 0, columns).astype(np.int64)
+    if not isinstance(formula, Formula):
+        assert isinstance(formula, np.ndarray)
+        return np.broadcast_to(formula[0][*states], (count, width))
+    parts, chunk = [np.zeros(0)], max(1, _LEAVES_AT_ONCE // (width * max(leaves_per_cell(formula), len(columns))))
+    strides = np.array([prod(plate.shape[at + 1 :]) % formula.width for at in range(len(columns))], np.int64)
+    for first in range(0, count, chunk):
+        row, last = np.divmod(np.arange(first * width, min(first + chunk, count) * width), width)
+        lanes, points = (strides @ states[:, row] + last) % formula.width, np.vstack([columns[:, row], last])
+        parts.append(ex.evaluate(ex.take(formula.expr, lanes), lambda at, owners: points[at, owners]))  # noqa: B023
+    return np.concatenate(parts).reshape(count, width)
 
 
 def _lacks_values(expr: ex.Expr, theta: Floats) -> bool:

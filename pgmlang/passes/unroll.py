@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from graphlib import TopologicalSorter
 
 import numpy as np
 
@@ -59,6 +60,16 @@ class Steps:
             for when in ((True, False), (False, True), (True, True)):
                 if (at := np.flatnonzero((is_first == when[0]) & (is_later == when[1]))).size:
                     yield plate if len(at) == len(copies) else plate.members(at), *when
+
+
+def in_order(tables: list[Plate], steps: Steps) -> list[int]:
+    """The places of one-member tables, each after those of its parents within a step."""
+    heads, giving = steps.variables.heads, dict[int, list[int]]()
+    for at, plate in enumerate(tables):
+        giving.setdefault(int(steps.now[plate.scopes[0, -1]]), []).append(at)
+    parents = (heads(steps.now[ids[steps.copy[ids] != BEFORE]]) for ids in (plate.scopes[0, :-1] for plate in tables))
+    earlier = {at: [i for parent in ids.tolist() for i in giving.get(parent, ())] for at, ids in enumerate(parents)}
+    return list(TopologicalSorter(earlier).static_order())
 
 
 class Unrolling:

@@ -1,4 +1,4 @@
-"""Numeric variables in a query. They are leaves, so each becomes a discrete factor or child of its parents.
+"""Numeric variables in a query. One with children must be given; each other becomes a factor or a discrete child.
 
 A measured one is an energy. One that is compared with numbers has a state for each interval between them. One
 whose polynomial is averaged has a state for each point of a quadrature that is exact for it.
@@ -51,13 +51,13 @@ class Measured:
                 self.known[finding.variables] = finding.states
                 self.is_imposed[finding.variables] |= finding.imposed
 
-    def _groups(self, wanted: Ints) -> Iterator[Leaves]:
-        for plate in self.network.densities if len(wanted) else ():
+    def _groups(self, wanted: Ints, plates: list[Plate]) -> Iterator[Leaves]:
+        for plate in plates if len(wanted) else ():
             members = np.flatnonzero(np.isin(plate.scopes[:, -1], wanted))
             known = self.known[plate.scopes[members, -1:] + np.arange(self.network.variables.dims[plate.scopes[0, -1]])]
             for at in equal_rows(np.isnan(known)):
                 if not isinstance(cells := (some := plate.members(members[at])).values, np.ndarray):
-                    raise no_values(self.network.variables, plate, int(members[at[0]]))
+                    raise no_values(self.network.variables, plate, int(members[at[0]]), is_bound=True)
                 yield Leaves(
                     FAMILIES[plate.family],
                     some.scopes,
@@ -69,7 +69,11 @@ class Measured:
     def energies(self) -> Iterator[Plate]:
         """Minus the log density of what was measured, over the parents."""
         seen = np.flatnonzero(~np.isnan(self.known) & ~self.is_imposed)
-        for family, scopes, cells, known, plate in self._groups(self.network.variables.heads(seen)):
+        seen, densities = self.network.variables.heads(seen), self.network.densities
+        for plate in (plate for plate in densities if plate.numeric and len(plate.shape) > 1):
+            if len(scopes := plate.scopes[np.isin(plate.scopes[:, -1], seen), :-1]):
+                yield Plate(Kind.ENERGY, scopes, plate.shape[:-1], None, plate.span, numeric=plate.numeric)
+        for family, scopes, cells, known, plate in self._groups(seen, [p for p in densities if not p.numeric]):
             shape = plate.shape[:-1]
             yield Plate(
                 Kind.ENERGY, scopes[:, :-1], shape, -family.log_density(known, cells).reshape(-1, *shape), plate.span
@@ -77,7 +81,7 @@ class Measured:
 
     def leaves(self, wanted: Ints) -> list[Leaves]:
         """With their arguments given what is measured of them."""
-        groups = list(self._groups(wanted))
+        groups = list(self._groups(wanted, self.network.densities))
         for group in groups:
             is_set = self.is_imposed[group.scopes[:, -1:] + np.arange(group.known.shape[-1])]
             if is_set.any() and np.isnan(group.known).any():
@@ -123,6 +127,7 @@ def discretised(
     network: Network, evidence: ev.Evidence, event: ev.Evidence = (), averaged: tuple[ex.Expr, Span] | None = None
 ) -> tuple[Network, ev.Evidence, ev.Evidence, ex.Expr | None, Measured]:
     """The same question about a network with no numeric variables."""
+    network = network.given(evidence)
     measured = Measured(network, evidence if network.densities else ())
     if not network.densities:
         return network, evidence, event, averaged and averaged[0], measured
@@ -143,10 +148,17 @@ def discretised(
         )
 
     plates, cards = standins.tables()
+    replaced = [int(plate.scopes[0, -1]) for plate in plates]  # a stand-in joins its number to its parents
+    kept = [
+        plate.members(np.flatnonzero(~np.isin(plate.scopes[:, -1], replaced)))
+        if plate.numeric and plate.kind.has_child
+        else plate
+        for plate in network.plates
+    ]
     network = replace(
         network,
         variables=Variables(network.variables.blocks, cards),
-        plates=[*network.plates, *measured.energies(), *plates],
+        plates=[*(plate for plate in kept if len(plate.scopes)), *measured.energies(), *plates],
     )
     return network, rewritten(evidence), rewritten(event), averaged and standins.rewrite(averaged[0]), measured
 

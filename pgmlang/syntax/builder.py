@@ -163,12 +163,12 @@ class Builder(Transformer[Token, Any]):
             raise Error("give one column for each variable", span_of(columns[0], columns[-1]), hint)
         columns_by_item = [(column,) for column in columns] if columns and len(items) > 1 else [columns] * len(items)
         return [
-            tree.Variable(span, *declared(item), domain, keyword == "latent", c)
+            tree.Variable(span, *declared(item), domain, keyword == "latent", c, keyword == "input")
             for item, c in zip(items, columns_by_item, strict=True)
         ]
 
     def from_data(self, parts: Parts) -> tree.FromData:
-        return tree.FromData(span_of(parts[0], parts[2]), tuple(parts[1]), parts[2])
+        return tree.FromData(span_of(parts[0], parts[2]), tuple(parts[1]), parts[2], parts[0] == "input")
 
     def params(self, parts: Parts) -> list[tree.ParamDecl]:
         keyword, items, kind, start = parts

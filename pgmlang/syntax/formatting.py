@@ -99,8 +99,10 @@ def _listed(numbers: str) -> str:
 def _declares(tokens: list[Token], colon: Token) -> bool:
     """Whether the colon is that of a declaration in a template's body."""
     since = [token.type for token in tokens if (token.start_pos or 0) < (colon.start_pos or 0)][::-1]
-    latest = next((kind for kind in since if kind in ("VAR", "LATENT", "PARAM", "_END", "LBRACE", "_COLON")), "")
-    return latest in ("VAR", "LATENT", "PARAM")
+    latest = next(
+        (kind for kind in since if kind in ("VAR", "LATENT", "INPUT", "PARAM", "_END", "LBRACE", "_COLON")), ""
+    )
+    return latest in ("VAR", "LATENT", "INPUT", "PARAM")
 
 
 def _columns(rows: list[list[str]]) -> list[str]:

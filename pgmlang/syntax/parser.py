@@ -17,6 +17,8 @@ from pgmlang.syntax import layout, tree
 from pgmlang.syntax.builder import SOURCE, Builder, span_of
 from pgmlang.syntax.diagnosis import diagnose
 
+_AFTER_A_KEYWORD = ("NAME", "QUOTED_NAME", "FACTOR", "ALL")
+
 
 def grammar() -> str:
     return files("pgmlang.grammar").joinpath("pgm.lark").read_text(encoding="utf-8")
@@ -79,9 +81,9 @@ def tokens_of(text: str) -> list[Token]:
             for token in thread.lex(None):
                 if token.type == "NAME" and token in RESERVED:
                     token.type = "RESERVED"
-                is_second = tokens and (len(tokens) == 1 or tokens[-2].type == "_END")
-                if is_second and tokens[-1] == "fitted" and token.type in ("NAME", "QUOTED_NAME", "FACTOR"):
-                    tokens[-1].type = "FITTED"
+                is_second = tokens and (len(tokens) == 1 or tokens[-2].type in ("_END", "LBRACE"))
+                if is_second and tokens[-1] in ("fitted", "input") and token.type in _AFTER_A_KEYWORD:
+                    tokens[-1].type = tokens[-1].upper()
                 tokens.append(token)
             return tokens
         except UnexpectedCharacters as stray:

@@ -163,7 +163,7 @@ class ConstDecl(NamedTuple):
 
 
 class Variable(NamedTuple):
-    """One name of a `var` or `latent` statement."""
+    """One name of a `var`, `latent` or `input` statement."""
 
     span: Span
     name: Name
@@ -171,12 +171,14 @@ class Variable(NamedTuple):
     domain: Expr
     latent: bool
     columns: tuple[Expr, ...] = ()
+    is_input: bool = False
 
 
 class FromData(NamedTuple):
     span: Span
     items: tuple[Expr, ...]
     data: Expr
+    is_input: bool = False
 
 
 class ParamDecl(NamedTuple):

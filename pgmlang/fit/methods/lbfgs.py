@@ -34,7 +34,7 @@ def _plan(problem: FitProblem) -> MethodPlan | Refusal:
     marginalizer = problem.lowered.marginalizer
     if problem.options.method:
         return gradient_plan(problem, "it was asked for", can_stream=problem.options.method == "lbfgs")
-    if marginalizer.cost > STEP_COST and not problem.context.model.variables.has_time:
+    if marginalizer.cost > STEP_COST and problem.layout.has_one_z:
         return Refusal("the exact likelihood is past the budget", "use pcd")
     first = f", after pcd by {marginalizer.sweep}" if _warms_up(problem) else ""
     return gradient_plan(problem, f"the exact likelihood fits the budget{first}", can_stream=True)
