@@ -102,7 +102,7 @@ class Sampling:
     def _by_ratio(self, totals: Floats, run: Run) -> Iterator[list[Summary | None]]:
         """A rare event's own total weight is found afresh."""
         try:
-            reduced = self.context.reduced(NO_INTS, run.whole)
+            reduced = self.context.reduce(NO_INTS, run.whole)
             exact = solved(reduced.compact.field, self.context.resources, Goal(), self.context.budget.operations)
             if exact:
                 own = np.full(1 + LANES, exact.log_total() + reduced.compact.log_scale)
