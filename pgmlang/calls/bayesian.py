@@ -33,7 +33,13 @@ def _param_or_children(call: Invocation) -> tuple[Param | None, list[int]]:
     return param, [] if param else tabled(call.evaluator, call.arguments)[0].tolist()
 
 
-@built_in("posterior(A)", "The posterior over a table or a param", {"subject": Takes.EXPRESSION}, _param_or_children, is_static=True)
+@built_in(
+    "posterior(A)",
+    "The posterior over a table or a param",
+    {"subject": Takes.EXPRESSION},
+    _param_or_children,
+    is_static=True,
+)
 def posterior(call: Invocation, subject: tuple[Param | None, list[int]]) -> Answer:
     (param, children), node, state = subject, call["subject"], call.runtime.state
     state.declared.require_current_fit()
@@ -56,7 +62,13 @@ def posterior(call: Invocation, subject: tuple[Param | None, list[int]]) -> Answ
     return Answer(found if len(found) > 1 else next(iter(found.values())), is_inferred=False).built_on(inputs)
 
 
-@built_in("table(A)", "A variable's present table, or the factor on several", {"variables": Takes.VARIABLES}, lambda call: tabled(call.evaluator, call.arguments)[0], is_static=True)
+@built_in(
+    "table(A)",
+    "A variable's present table, or the factor on several",
+    {"variables": Takes.VARIABLES},
+    lambda call: tabled(call.evaluator, call.arguments)[0],
+    is_static=True,
+)
 def table(call: Invocation, children: Ints) -> Answer:
     """A series has one for x[t], and may have another for x[1]. Several variables name their factors."""
     (node, *others), state = call.arguments, call.runtime.state

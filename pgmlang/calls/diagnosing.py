@@ -56,7 +56,15 @@ def _target_and_tests(call: Invocation) -> tuple[ev.Evidence, Ints, Ints]:
     return evidence, target, tests
 
 
-@built_in("next_test(D | evidence)", "Each unobserved variable's information about D, best first", {"target": Takes.EXPRESSION}, _target_and_tests, options={"among": Takes.EXPRESSION, "cost": Takes.VALUE}, takes_evidence=True, reads="numbers")
+@built_in(
+    "next_test(D | evidence)",
+    "Each unobserved variable's information about D, best first",
+    {"target": Takes.EXPRESSION},
+    _target_and_tests,
+    options={"among": Takes.EXPRESSION, "cost": Takes.VALUE},
+    takes_evidence=True,
+    reads="numbers",
+)
 def next_test(call: Invocation, problem: tuple[ev.Evidence, Ints, Ints]) -> Answer:
     (evidence, target, tests), variables, costs = problem, call.network.variables, call.get("cost", {})
     names = variables.describe(tests.tolist())[0]
@@ -73,7 +81,14 @@ def next_test(call: Invocation, problem: tuple[ev.Evidence, Ints, Ints]) -> Answ
     return call.vetted(Answer(_ranked(scores)), Posterior(network, evidence, np.append(tests, target)))
 
 
-@built_in("influence(D = d | evidence)", "How much each finding moves the probability of an event", {"event": Takes.CONDITIONS}, _evidence_and_event, takes_evidence=True, reads="numbers")
+@built_in(
+    "influence(D = d | evidence)",
+    "How much each finding moves the probability of an event",
+    {"event": Takes.CONDITIONS},
+    _evidence_and_event,
+    takes_evidence=True,
+    reads="numbers",
+)
 def influence(call: Invocation, problem: tuple[ev.Evidence, ev.Evidence]) -> Answer:
     evidence, event = problem
     full, without = _probability(call, evidence, event), {}
@@ -90,7 +105,14 @@ def influence(call: Invocation, problem: tuple[ev.Evidence, ev.Evidence]) -> Ans
     return _resting_on(_ranked(changes), [full, *without.values()])
 
 
-@built_in("sensitivity(D = d | evidence)", "The derivative of that probability by each cell of each table", {"event": Takes.CONDITIONS}, _evidence_and_event, takes_evidence=True, reads="numbers")
+@built_in(
+    "sensitivity(D = d | evidence)",
+    "The derivative of that probability by each cell of each table",
+    {"event": Takes.CONDITIONS},
+    _evidence_and_event,
+    takes_evidence=True,
+    reads="numbers",
+)
 def sensitivity(call: Invocation, problem: tuple[ev.Evidence, ev.Evidence]) -> Answer:
     evidence, event = problem
     probability = _probability(call, evidence, event)  # which refuses impossible evidence

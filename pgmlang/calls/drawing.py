@@ -50,7 +50,15 @@ def _shape(call: Invocation) -> list[int] | None:
     return shape
 
 
-@built_in('draw(value, "file.svg")', "A picture of the model or of a value", {"value": Takes.ANSWER, "file": OutputFile((".svg", ".png", ".pdf", ".dot"))}, _shape, optional=["value"], options={"shape": Takes.EXPRESSION}, gives="nothing")
+@built_in(
+    'draw(value, "file.svg")',
+    "A picture of the model or of a value",
+    {"value": Takes.ANSWER, "file": OutputFile((".svg", ".png", ".pdf", ".dot"))},
+    _shape,
+    optional=["value"],
+    options={"shape": Takes.EXPRESSION},
+    gives="nothing",
+)
 def draw(call: Invocation, shape: list[int] | None) -> None:
     path, state, span = target_of(call), call.runtime.state, call.arguments[0].span
     if (answer := call.get("value")) is None:
@@ -95,7 +103,9 @@ def graph_of(
     diagram = graphs.Diagram(model, known, notes | known)
     if (arcs := diagram.arcs() if shares is None else diagram.with_confidence(shares)) is None:
         return None
-    return partial(graphs.rendered, diagram.dot({key: marginal for key, marginal in marginals.items() if key not in reals}, arcs))
+    return partial(
+        graphs.rendered, diagram.dot({key: marginal for key, marginal in marginals.items() if key not in reals}, arcs)
+    )
 
 
 def _plotted(plot: Callable[[Any], object]) -> Picture:

@@ -6,8 +6,8 @@ from typing import Any
 from pgmlang.calls.learning import explained_fit
 from pgmlang.errors import Error
 from pgmlang.ir.answer import Answer
+from pgmlang.query import choosing
 from pgmlang.runtime.call import Invocation
-from pgmlang.runtime.methods import explained
 from pgmlang.runtime.registry import built_in, prepared
 from pgmlang.runtime.signatures import SIGNATURES, Takes
 from pgmlang.syntax import tree
@@ -35,5 +35,6 @@ def _inner_call(call: Invocation) -> tuple[Invocation, Any]:
 )
 def explain(call: Invocation, subject: tuple[Invocation, Any]) -> Answer:
     inner, problem = subject
-    plan = explained(inner, problem.query) if inner.signature.gives == "query" else explained_fit(inner, problem)
-    return Answer(plan, is_inferred=False)
+    if inner.signature.gives == "query":
+        return Answer(choosing.explain(inner.query_context(problem.query)), is_inferred=False)
+    return Answer(explained_fit(inner, problem), is_inferred=False)

@@ -50,18 +50,36 @@ def _reading_options(call: Invocation) -> dict[str, Any]:
     return {"missing": [str(code).strip() for code in codes], "header": bool(call.get("header", True)), **texts}
 
 
-@built_in('read("file.csv")', "Data from CSV, TSV, Parquet or xlsx", {"a path": Takes.TEXT}, _reading_options, options={"missing": Takes.EXPRESSION, "header": flag("this option")} | dict.fromkeys(_TEXT_OPTIONS, Takes.TEXT))
+@built_in(
+    'read("file.csv")',
+    "Data from CSV, TSV, Parquet or xlsx",
+    {"a path": Takes.TEXT},
+    _reading_options,
+    options={"missing": Takes.EXPRESSION, "header": flag("this option")} | dict.fromkeys(_TEXT_OPTIONS, Takes.TEXT),
+)
 def read(call: Invocation, options: dict[str, Any]) -> Answer:
     require_polars()
     from pgmlang.data import reading, streaming
 
     paths, runtime = reading.files_matching(call.node.span.source.folder, call["a path"]), call.runtime
-    data = streaming.read(paths, reading.Options(**options), runtime.engine.executor, call.budget.memory_bytes, call.remark, runtime.progress)
+    data = streaming.read(
+        paths,
+        reading.Options(**options),
+        runtime.engine.executor,
+        call.budget.memory_bytes,
+        call.remark,
+        runtime.progress,
+    )
     call.runtime.note_read(paths)
     return Answer(data, is_inferred=False)
 
 
-@built_in("split(data, 0.8)", "A shuffled pair of parts of the data", {"data": Takes.DATA, "share": Option("a share", 0, 1)}, options={"seed": SEED})
+@built_in(
+    "split(data, 0.8)",
+    "A shuffled pair of parts of the data",
+    {"data": Takes.DATA, "share": Option("a share", 0, 1)},
+    options={"seed": SEED},
+)
 def split(call: Invocation) -> Answer:
     population, random = Population(call["data"], call.runtime.state.declared.builder.has_time), call.random()
     if population.total < 2:
@@ -86,7 +104,12 @@ def target_of(call: Invocation) -> Path:
     return path
 
 
-@built_in('write(value, "file.csv")', "Writes data or a result as a table", {"value": Takes.ANSWER, "file": OutputFile((".csv", ".tsv", ".parquet", ".xlsx"))}, gives="nothing")
+@built_in(
+    'write(value, "file.csv")',
+    "Writes data or a result as a table",
+    {"value": Takes.ANSWER, "file": OutputFile((".csv", ".tsv", ".parquet", ".xlsx"))},
+    gives="nothing",
+)
 def write(call: Invocation) -> None:
     node, answer = call.nodes["value"], call["value"]
     value, path = answer.value, target_of(call)
@@ -116,7 +139,12 @@ def _write_table(value: Any, query: str | None, axes: tuple[str, ...], path: Pat
     write_whole(path, partial(writing.write, frames, extension=path.suffix.lower()))
 
 
-@built_in('save("file.pgm")', "Writes the model as .pgm, BIF, XMLBIF, NET, XDSL or UAI", {"file": OutputFile((".pgm", *WRITERS))}, gives="nothing")
+@built_in(
+    'save("file.pgm")',
+    "Writes the model as .pgm, BIF, XMLBIF, NET, XDSL or UAI",
+    {"file": OutputFile((".pgm", *WRITERS))},
+    gives="nothing",
+)
 def save(call: Invocation) -> None:
     declared, path = call.runtime.state.declared, target_of(call)
     save_model(declared, path)

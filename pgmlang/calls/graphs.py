@@ -55,7 +55,13 @@ def _two_groups(call: Invocation) -> tuple[ev.Evidence, Ints, list[Ints]]:
     return evidence, given, [call.variables([node], evidence, given, reals=True) for node in call.arguments]
 
 
-@built_in("independent(A, B | C)", "Whether the graph guarantees it", {"first": Takes.EXPRESSION, "second": Takes.EXPRESSION}, _two_groups, takes_evidence=True)
+@built_in(
+    "independent(A, B | C)",
+    "Whether the graph guarantees it",
+    {"first": Takes.EXPRESSION, "second": Takes.EXPRESSION},
+    _two_groups,
+    takes_evidence=True,
+)
 def independent(call: Invocation, sets: tuple[ev.Evidence, Ints, list[Ints]]) -> Answer:
     """Evidence counts too: a state as given, a `do` as cutting its variable's edges, and anything else as a factor."""
     evidence, given, groups = sets
@@ -94,7 +100,11 @@ def edges(call: Invocation) -> Answer:
     return Answer(edge_names(model := call.runtime.state.declared.model, arcs_of(model), links_of(model)))
 
 
-@built_in("imap(undirected)", "A minimal directed or undirected graph for the model, and what it loses", {"kind": words("directed", "undirected")})
+@built_in(
+    "imap(undirected)",
+    "A minimal directed or undirected graph for the model, and what it loses",
+    {"kind": words("directed", "undirected")},
+)
 def imap(call: Invocation) -> Answer:
     kind = call["kind"]
     variables, *scopes = _scopes(call, max(call.steps, 3))
@@ -105,7 +115,9 @@ def imap(call: Invocation) -> Answer:
     return Answer({"edges": names, "perfect": not lost, "lost": [f"independent({text})" for text in texts]})
 
 
-@built_in('compare("truth.bif")', "How the graph's equivalence class differs from another model's", {"file": Takes.PATH})
+@built_in(
+    'compare("truth.bif")', "How the graph's equivalence class differs from another model's", {"file": Takes.PATH}
+)
 def compare(call: Invocation) -> Answer:
     """Between equivalence classes. A graph with undirected edges is taken to be its own class."""
     path, node = call["file"], call.nodes["file"]

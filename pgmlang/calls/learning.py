@@ -49,7 +49,7 @@ def _fit_options(call: Invocation, declared: Declared, also_freed: Collection[in
         freed = {child for plate in plates for child in plate.scopes[:, -1].tolist()}
     elif node is not None:
         freed = set(tabled(call.evaluator.replacing(builder=declared.builder), [node])[0].tolist())
-    method, settings = (call.method[0], call.settings) if call.method[0] in METHODS["fit"] else (None, {})
+    method, settings = call.method_of("fit")
     freed.update(also_freed)
     chosen = FitOptions(call.get("estimate"), method, settings, freed, bool(call.get("resume")), call.fixed_seed())
     if "validation" not in call.options:
@@ -62,7 +62,10 @@ def _fit_options(call: Invocation, declared: Declared, also_freed: Collection[in
 def _fit(
     call: Invocation, declared: Declared, options: FitOptions, checkpoint: Checkpoint, diagnoses: bool = True
 ) -> tuple[Answer, Declared]:
-    context, encoded = call.context(declared)._replace(checkpoint=checkpoint), encode_in_parts(declared.model, call["data"])
+    context, encoded = (
+        call.context(declared)._replace(checkpoint=checkpoint),
+        encode_in_parts(declared.model, call["data"]),
+    )
     answer, learned = driver.fit(context, encoded, options, diagnoses)
     return answer, declared.with_fit(learned, answer.method)
 
@@ -71,7 +74,16 @@ def explained_fit(call: Invocation, options: FitOptions) -> dict[str, Any]:
     return driver.explain(call.context(), encode_in_parts(call.runtime.state.declared.model, call["data"]), options)
 
 
-@built_in("fit(data)", "Learns what is free, and keeps it", {"data": Takes.DATA}, lambda call: _fit_options(call, call.runtime.state.declared), options=_OPTIONS, topics=("fit",), reads="declarations", changes="numbers")
+@built_in(
+    "fit(data)",
+    "Learns what is free, and keeps it",
+    {"data": Takes.DATA},
+    lambda call: _fit_options(call, call.runtime.state.declared),
+    options=_OPTIONS,
+    topics=("fit",),
+    reads="declarations",
+    changes="numbers",
+)
 def fit(call: Invocation, options: FitOptions) -> Answer:
     with checkpoint_of(call, declared := call.runtime.state.declared, call["data"]) as checkpoint:
         report, declared = _fit(call, declared, options, checkpoint)
@@ -96,7 +108,17 @@ def _candidates(call: Invocation) -> tuple[str, Array]:
     return name, candidates
 
 
-@built_in("select(data, K = 1..6)", "Fits for each value of a const, and keeps the best", {"data": Takes.DATA}, _candidates, options={"by": words("bic", "aic", "log_marginal"), **_OPTIONS}, takes_const=True, topics=("fit",), reads="declarations", changes="variables")
+@built_in(
+    "select(data, K = 1..6)",
+    "Fits for each value of a const, and keeps the best",
+    {"data": Takes.DATA},
+    _candidates,
+    options={"by": words("bic", "aic", "log_marginal"), **_OPTIONS},
+    takes_const=True,
+    topics=("fit",),
+    reads="declarations",
+    changes="variables",
+)
 def select(call: Invocation, varied: tuple[str, Array]) -> Answer:
     (name, candidates), runtime, by = varied, call.runtime, call.get("by", "bic")
     table, answers, best = [], [], None
@@ -145,7 +167,7 @@ def _folding(call: Invocation) -> _Folding:
     # What an earlier fit put in written tables may have seen the held-out rows, so each fold learns those afresh.
     refitted = {child for child, table in declared.learned_tables.items() if table.replaces}
     declared, search = declared.with_learned(Learned()), None
-    if call.method[0] in METHODS["search"] or options.keys() & {"by", "max_parents"}:
+    if call.method[0] in METHODS["structure"] or options.keys() & {"by", "max_parents"}:
         search = search_of(call)
     elif declared.edges:  # so may the edges that were learned
         search = declared.edges.search or search_of(call)._replace(options={})
@@ -156,7 +178,21 @@ def _folding(call: Invocation) -> _Folding:
     return declared, _fit_options(call, declared, refitted), search, target
 
 
-@built_in("crossval(data, folds = 10, target = A)", "The held-out log-likelihood and accuracy", {"data": Takes.DATA}, _folding, options={"folds": whole("the number of folds", 2), "target": Takes.EXPRESSION, "estimate": _OPTIONS["estimate"], "free": _OPTIONS["free"], **SEARCH_OPTIONS}, topics=("fit", "search"), reads="declarations")
+@built_in(
+    "crossval(data, folds = 10, target = A)",
+    "The held-out log-likelihood and accuracy",
+    {"data": Takes.DATA},
+    _folding,
+    options={
+        "folds": whole("the number of folds", 2),
+        "target": Takes.EXPRESSION,
+        "estimate": _OPTIONS["estimate"],
+        "free": _OPTIONS["free"],
+        **SEARCH_OPTIONS,
+    },
+    topics=("fit", "structure"),
+    reads="declarations",
+)
 def crossval(call: Invocation, folding: _Folding) -> Answer:
     declared, fit_options, search, target = folding
     node, folds, random = call.nodes["data"], call.get("folds", 10), call.random()

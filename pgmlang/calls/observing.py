@@ -20,7 +20,15 @@ from pgmlang.runtime.signatures import Takes
 from pgmlang.syntax import tree
 
 
-@built_in("observe(A = a, B = b)", "Sets evidence for all later queries", {"evidence": Takes.CONDITIONS}, options={"sample": Takes.EXPRESSION}, gives="nothing", changes="evidence", is_static=True)
+@built_in(
+    "observe(A = a, B = b)",
+    "Sets evidence for all later queries",
+    {"evidence": Takes.CONDITIONS},
+    options={"sample": Takes.EXPRESSION},
+    gives="nothing",
+    changes="evidence",
+    is_static=True,
+)
 def observe(call: Invocation) -> None:
     runtime, arguments = call.runtime, call.node.arguments
     if not arguments:
@@ -73,7 +81,14 @@ def _from_file(call: Invocation, path: str) -> ev.Evidence:
     return (ev.Assignment(variables, states, node.span),)
 
 
-@built_in("forget(A, B)", "Drops standing evidence", {"variables": Takes.VARIABLES}, gives="nothing", changes="evidence", is_static=True)
+@built_in(
+    "forget(A, B)",
+    "Drops standing evidence",
+    {"variables": Takes.VARIABLES},
+    gives="nothing",
+    changes="evidence",
+    is_static=True,
+)
 def forget(call: Invocation) -> None:
     nodes, state = call.arguments, call.runtime.state
     evidence: ev.Evidence = ()

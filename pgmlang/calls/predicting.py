@@ -75,7 +75,15 @@ def _predicted(call: Invocation) -> tuple[list[int], list[str]]:
     return targets, given
 
 
-@built_in("predict(data, A)", "The data, with a variable's distribution given the rest of each row", {"data": Takes.DATA, "targets": Takes.VARIABLES}, _predicted, options=dict.fromkeys(("filter", "path", "own"), flag("this option")), topics=("predict",), reads="numbers")
+@built_in(
+    "predict(data, A)",
+    "The data, with a variable's distribution given the rest of each row",
+    {"data": Takes.DATA, "targets": Takes.VARIABLES},
+    _predicted,
+    options=dict.fromkeys(("filter", "path", "own"), flag("this option")),
+    topics=("predict",),
+    reads="numbers",
+)
 def predict(call: Invocation, asked: tuple[list[int], list[str]]) -> Answer:
     targets, given = asked
     sees_other_steps, data = bool(call.get("own")), _data(call, targets)[0]
@@ -84,6 +92,12 @@ def predict(call: Invocation, asked: tuple[list[int], list[str]]) -> Answer:
     )
 
 
-@built_in("impute(data)", "The data, with its missing values filled in", {"data": Takes.DATA}, topics=("impute",), reads="numbers")
+@built_in(
+    "impute(data)",
+    "The data, with its missing values filled in",
+    {"data": Takes.DATA},
+    topics=("impute",),
+    reads="numbers",
+)
 def impute(call: Invocation) -> Answer:
     return _filled("impute", call, Filling(call.context(), _data(call)[0]))

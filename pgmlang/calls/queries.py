@@ -11,26 +11,29 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pgmlang.elaborate import values
-from pgmlang.elaborate.values import UNKNOWN
 from pgmlang.engines.exact.planner import Weights
 from pgmlang.errors import Error, count
 from pgmlang.ir import evidence as ev
 from pgmlang.ir import expr as ex
-from pgmlang.ir.answer import Answer
 from pgmlang.ir.arrays import NO_INTS, Floats, Ints
 from pgmlang.ir.data import Column, Data
 from pgmlang.ir.model import Block, HorizonTooShort, Variables
-from pgmlang.methods import options_by_method
-from pgmlang.query import choosing, questions
+from pgmlang.methods import SEED, whole
+from pgmlang.query import questions
 from pgmlang.query.numeric import discretised
 from pgmlang.query.query import Query
-from pgmlang.runtime.call import Invocation, LabelledQuery
-from pgmlang.runtime.methods import query_context
-from pgmlang.runtime.registry import BUILT_INS, built_in
+from pgmlang.runtime.call import Invocation
+from pgmlang.runtime.registry import LabelledQuery, built_in_query
+from pgmlang.runtime.signatures import Takes
 from pgmlang.syntax import tree
 
 
-@built_in("P(A, B = b | evidence)", methods=options_by_method("probability"))
+@built_in_query(
+    "P(A, B = b | evidence)",
+    "The probability of an event, or the distribution of some variables",
+    {"event": Takes.CONDITIONS},
+    "probability",
+)
 def probability(call: Invocation) -> LabelledQuery:
     turns = itertools.count()  # a sampler finishes many versions of its answer, of which the first counts
 
@@ -44,7 +47,7 @@ def probability(call: Invocation) -> LabelledQuery:
     return _probability(call, plain)
 
 
-@built_in("logP(A = a | evidence)", methods=options_by_method("probability"))
+@built_in_query("logP(A = a | evidence)", "The same as natural logs", {"event": Takes.CONDITIONS}, "probability")
 def log_probability(call: Invocation) -> LabelledQuery:
     return _probability(call, Weights.log_probabilities)
 
@@ -53,9 +56,7 @@ def _probability(call: Invocation, numbers: Callable[[Weights], Floats]) -> Labe
     node = call.node
     if not node.arguments:
         raise Error(
-            f"{node.name.text} needs a variable or an event",
-            node.span,
-            f"it is written {call.built_in.usage}",
+            f"{node.name.text} needs a variable or an event", node.span, f"it is written {call.signature.usage}"
         )
     evidence, given = call.conditions(node.given)
     event: ev.Evidence = ()
@@ -97,10 +98,12 @@ def nested(leaves: list[Any], keys: Sequence[tuple[str, ...]], is_whole: bool = 
     return leaves[0] if is_whole else leaves
 
 
-@built_in("marginals(all | evidence)", methods=options_by_method("probability"))
+@built_in_query(
+    "marginals(all | evidence)", "Each variable's own distribution", {"variables": Takes.VARIABLES}, "probability"
+)
 def marginals(call: Invocation) -> Query:
     evidence = call.evidence()
-    targets = call.distinct(call.variables(call.arguments(1, None)[0], evidence, reals=True))
+    targets = call.distinct(call.variables(call.arguments, evidence, reals=True))
     _refuse_ranges(call, evidence, targets)
     network, evidence, _, _, measured = discretised(call.network, evidence)
     return questions.marginals(network, evidence, targets, measured)
@@ -116,22 +119,34 @@ def _refuse_ranges(call: Invocation, evidence: ev.Evidence, wanted: Ints) -> Non
             raise Error(f"{call.node.name.text} cannot give {variables.name(real)} within a range", finding.span, hint)
 
 
-@built_in("argmax(A, B | evidence)", methods=options_by_method("argmax"))
+@built_in_query(
+    "argmax(A, B | evidence)",
+    "The most probable joint state, with the other variables summed out",
+    {"variables": Takes.VARIABLES},
+    "argmax",
+)
 def argmax(call: Invocation) -> Query:
     evidence = call.evidence()
-    targets = call.variables(call.arguments(1, None)[0], evidence)
+    targets = call.variables(call.arguments, evidence)
     return questions.most_probable(*discretised(call.network, evidence)[:2], call.distinct(targets))
 
 
-@built_in("logZ(evidence)", methods=options_by_method("logZ"))
+@built_in_query(
+    "logZ(evidence)",
+    "The log of the total weight that agrees with the evidence",
+    {"evidence": Takes.CONDITIONS},
+    "logZ",
+)
 def log_partition(call: Invocation) -> Query:
     evidence = call.evidence(call.node.arguments + call.node.given)
     return questions.log_partition(*discretised(call.network, evidence)[:2])
 
 
-@built_in("expect(expression | evidence)", methods=options_by_method("probability"))
+@built_in_query(
+    "expect(expression | evidence)", "The mean of an expression", {"expression": Takes.EXPRESSION}, "probability"
+)
 def expect(call: Invocation) -> Query:
-    (node,), _ = call.arguments(1, 1)
+    node = call["expression"]
     evidence, array = call.evidence(), values.as_numbers(call.evaluator.value(node), node.span)
     network, evidence, _, expr, _ = discretised(
         call.network, evidence, (), (ex.rename(array.expr, call.network.dense), node.span)
@@ -147,41 +162,49 @@ def expect(call: Invocation) -> Query:
     return questions.expectation(network, evidence, expr, node.span, finish)
 
 
-@built_in("entropy(A, B | evidence)", methods=options_by_method("probability"))
+@built_in_query("entropy(A, B | evidence)", "The joint entropy, in nats", {"variables": Takes.VARIABLES}, "probability")
 def entropy(call: Invocation) -> Query:
     """H(A | C) = H(A, C) - H(C)."""
     evidence, given = call.conditions(call.node.given)
-    targets = call.variables(call.arguments(1, None)[0], evidence, given)
+    targets = call.variables(call.arguments, evidence, given)
     return questions.entropies(
         *discretised(call.network, evidence)[:2], [(1, np.concatenate([targets, given])), (-1, given)]
     )
 
 
-@built_in("information(A, B | evidence)", methods=options_by_method("probability"))
+@built_in_query(
+    "information(A, B | evidence)",
+    "The mutual information, in nats",
+    {"first": Takes.EXPRESSION, "second": Takes.EXPRESSION},
+    "probability",
+)
 def information(call: Invocation) -> Query:
     """I(A; B | C) = H(A, C) + H(B, C) - H(A, B, C) - H(C)."""
     evidence, given = call.conditions(call.node.given)
-    a, b = (np.concatenate([call.variables([node], evidence, given), given]) for node in call.arguments(2, 2)[0])
+    a, b = (np.concatenate([call.variables([node], evidence, given), given]) for node in call.arguments)
     groups = [(1, a), (1, b), (-1, np.concatenate([a, b])), (-1, given)]
     return questions.entropies(*discretised(call.network, evidence)[:2], groups)
 
 
-@built_in("sample(n | evidence)", methods=options_by_method("sample"))
+@built_in_query(
+    "sample(n | evidence)",
+    "Draws of every variable, as data",
+    {"rows": whole("the number of rows", 0)},
+    "sample",
+    options={"seed": SEED, "steps": whole("the number of steps", 1)},
+)
 def sample(call: Invocation) -> Query:
-    (node,), options = call.arguments(1, 1, ("seed", "steps"))
-    rows, model = call.count(node, "the number of rows", 0), call.runtime.state.declared.model
-    if "steps" in options:
-        steps = call.count(options["steps"], "the number of steps", 1)
+    rows, model = call["rows"], call.runtime.state.declared.model
+    if steps := call.get("steps"):
         if steps > call.steps:
             raise HorizonTooShort(steps)
         if not model.variables.has_time or steps < call.steps:
             hint = f"the evidence names step {call.steps}" if model.variables.has_time else "the model has no series"
-            raise Error(f"there cannot be {count(steps, 'step')}", options["steps"].span, hint)
+            raise Error(f"there cannot be {count(steps, 'step')}", call.nodes["steps"].span, hint)
     evidence = call.evidence()
     _refuse_ranges(call, evidence, call.network.variables.declared)
     network, evidence, _, _, measured = discretised(call.network, evidence)
-    call.seed = options.get("seed")
-    query = questions.samples(network, evidence, rows, call.random(options), measured)
+    query = questions.samples(network, evidence, rows, call.random(), measured)
     return query._replace(finish=lambda readings: _as_data(model.variables, query.finish(readings), rows, call.steps))
 
 
@@ -212,21 +235,3 @@ def _spanned(block: Block) -> list[str]:
     if first and last and first[1] == last[1] and int(last[2]) - int(first[2]) + 1 == block.size:
         return [f"{first[1]}{n:0{len(first[2])}}" for n in range(int(first[2]), int(last[2]) + 1)]
     return [block.columns[0], *block.names()[1:-1], block.columns[1]]
-
-
-@built_in("explain(query)", is_query=False)
-def explain(call: Invocation) -> Answer:
-    (node,), _ = call.arguments(1, 1)
-    if isinstance(node, tree.Call) and node.name.text == "fit":
-        from pgmlang.calls.learning import explained_fit
-
-        return Answer(explained_fit(Invocation(node, call.evaluator)), is_inferred=False)
-    if not (isinstance(node, tree.Call) and node.name.text in BUILT_INS and BUILT_INS[node.name.text].is_query):
-        call.evaluator.value(node) if isinstance(node, tree.Call) and node.name.text not in BUILT_INS else None
-        raise Error("explain needs a query", node.span, "write explain(P(A | B = b))")
-    runtime = call.runtime
-    inner, before = Invocation(node, call.evaluator), runtime.state
-    query = inner.query().inquiry
-    plan = UNKNOWN if runtime.is_check else choosing.explain(query_context(inner, query))
-    runtime.state = before  # a plan draws no random numbers
-    return Answer(plan, is_inferred=False)

@@ -48,7 +48,14 @@ def _plain_numbers(call: Invocation) -> Answer:
     return answer
 
 
-@built_in("interval(query, 0.95)", "The central interval of a number, over the posterior", {"number": Takes.ANSWER, "mass": Option("the probability of an interval", 0, 1)}, _one_number, optional=["mass"], options=_OPTIONS)
+@built_in(
+    "interval(query, 0.95)",
+    "The central interval of a number, over the posterior",
+    {"number": Takes.ANSWER, "mass": Option("the probability of an interval", 0, 1)},
+    _one_number,
+    optional=["mass"],
+    options=_OPTIONS,
+)
 def interval(call: Invocation, answer: Answer) -> Answer:
     """The central interval, from draws of the numbers. Its ends' errors are the binomial spread of their ranks."""
     node, mass, draws = call.nodes["number"], call.get("mass", 0.95), call.get("draws", _DRAWS)
@@ -62,7 +69,13 @@ def interval(call: Invocation, answer: Answer) -> Answer:
     return estimate._replace(value=ends.tolist(), std_error=errors if answer.is_exact else None)
 
 
-@built_in("std_error(number)", "A sampler's standard error, or the posterior sd of a fitted number", {"number": Takes.ANSWER}, _plain_numbers, options=_OPTIONS)
+@built_in(
+    "std_error(number)",
+    "A sampler's standard error, or the posterior sd of a fitted number",
+    {"number": Takes.ANSWER},
+    _plain_numbers,
+    options=_OPTIONS,
+)
 def std_error(call: Invocation, answer: Answer) -> Answer:
     """A sampler's own error; or the posterior sd, whose error from n draws is sd((x - mean)^2) / (2 sd sqrt n)."""
     node, draws, declared = call.nodes["number"], call.get("draws", _DRAWS), call.runtime.state.declared

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from pgmlang.elaborate import values
-from pgmlang.elaborate.values import UNKNOWN, Deferred
 from pgmlang.errors import Error, Span, did_you_mean, listing
 from pgmlang.ir import evidence as ev
 from pgmlang.ir.answer import Answer
@@ -19,18 +18,22 @@ from pgmlang.passes.tabulate import ROW_TOLERANCE
 from pgmlang.query import questions
 from pgmlang.query.numeric import discretised
 from pgmlang.runtime.call import Invocation
-from pgmlang.runtime.methods import query_context
 from pgmlang.runtime.registry import built_in
+from pgmlang.runtime.signatures import Takes
 
 _USAGE = "write {A: [0.3, 0.7], B: {yes: 0.6, no: 0.4}}, or pass the value of marginals"
 
 
-@built_in("elbo(q | evidence)", is_query=False, takes_evidence=True, reads="numbers")
-def elbo(call: Invocation) -> Answer:
-    (node,), _ = call.arguments(1, 1)
-    evidence, given = call.evidence(), call.evaluator.value(node)
-    if given is UNKNOWN or call.runtime.is_check:
-        raise Deferred
+@built_in(
+    "elbo(q | evidence)",
+    "The variational bound of a product distribution, and its gap",
+    {"q": Takes.VALUE},
+    Invocation.evidence,
+    takes_evidence=True,
+    reads="numbers",
+)
+def elbo(call: Invocation, evidence: ev.Evidence) -> Answer:
+    node, given = call.nodes["q"], call["q"]
     if not isinstance(given, dict) or not values.is_plain(given):
         raise Error(
             f"expected a distribution for each variable, but this is {values.describe(given)}", node.span, _USAGE
@@ -41,11 +44,9 @@ def elbo(call: Invocation) -> Answer:
 
     query = questions.log_partition(*discretised(call.network, evidence)[:2], np.array(list(q), np.int64))
     normaliser = questions.log_partition(*discretised(call.network, tuple(filter(ev.is_imposed, evidence)))[:2])
-    value = terms(query_context(call, query, is_own=True), normaliser, q)
-    call.vet(query.posterior)
-    if value["elbo"] is None:
-        call.remark("the null terms are past the budget; `logZ(...) using mean_field` gives a bound that needs no Z")
-    return Answer(value)
+    value = terms(call.query_context(query, is_seeded=True), normaliser, q)
+    note = "the null terms are past the budget; `logZ(...) using mean_field` gives a bound that needs no Z"
+    return call.vetted(Answer(value, notes=(note,) if value["elbo"] is None else ()), query.posterior)
 
 
 def _product(call: Invocation, given: dict[str, Any], span: Span) -> dict[int, Floats]:

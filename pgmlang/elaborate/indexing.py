@@ -132,7 +132,11 @@ def _index_array(evaluator: Evaluator, base: Array, node: tree.Index, items: tup
             along = _checked(evaluator, node, item, whole, length)
             axes += [None] * len(subscript.shape)
         else:
-            position = Array(subscript.expr, subscript.lanes) if over and not subscript.shape else _position(subscript, item, length)
+            position = (
+                Array(subscript.expr, subscript.lanes)
+                if over and not subscript.shape
+                else _position(subscript, item, length)
+            )
             step = elementwise("*", [position, values.number(stride)], item.span)
             shift = step if shift is None else elementwise("+", [shift, step], item.span)
             continue
@@ -193,7 +197,9 @@ def _select(base: Array, places: Array, shift: Array, span: Span) -> Array:
         origins = values.numbers(np.arange(base.lanes) * base.size)
         at = elementwise("+", [elementwise("+", [places, origins], span), shift], span)
         selected = ex.lookup(cells.values, at.expr)
-        return Array(selected if base.is_constant else ex.Theta(selected), at.lanes, at.shape, base.labels, base.is_truth)
+        return Array(
+            selected if base.is_constant else ex.Theta(selected), at.lanes, at.shape, base.labels, base.is_truth
+        )
     at = elementwise("+", [places, shift], span)
     is_it = elementwise("==", [at.reshape((*at.shape, 1)), values.numbers(np.arange(base.size)[None])], span)
     total = values.reduce_last("+", elementwise("if", [is_it, base.reshape((base.size,)), values.number(0)], span))

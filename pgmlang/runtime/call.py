@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from math import nan
 from pathlib import Path
 from typing import Any
@@ -27,8 +27,10 @@ from pgmlang.lower.budget import INSISTED_OPERATIONS, Budget
 from pgmlang.lower.conditioning import Posterior
 from pgmlang.lower.context import ModelContext
 from pgmlang.lower.network import Network
-from pgmlang.methods import SEED, Option
+from pgmlang.methods import METHODS, SEED, Option
 from pgmlang.query import placeholders
+from pgmlang.query.context import QueryContext
+from pgmlang.query.query import Query
 from pgmlang.runtime.declared import Declared
 from pgmlang.runtime.signatures import SIGNATURES, ArgumentType, OutputFile, Takes, described
 from pgmlang.runtime.tracing import Tracer
@@ -144,6 +146,10 @@ class Invocation:
         options = self.signature.methods[name].options if name else {}
         settings = {key: self._read(key, node, options[key]) for key, node in nodes.items()}
         return {key: value for key, value in settings.items() if key != "seed"}
+
+    def method_of(self, topic: str) -> tuple[str | None, dict[str, Any]]:
+        """The method and its settings, if it is one of that topic."""
+        return (self.method[0], self.settings) if self.method[0] in METHODS[topic] else (None, {})
 
     def take_readings(self) -> list[Answer]:
         """The answers that the arguments have drawn on since this was last asked."""
@@ -317,3 +323,10 @@ class Invocation:
         """What an iterative method runs with. If `is_seeded`, it has the fixed seed and not the session's stream."""
         random = np.random.default_rng([self.fixed_seed(), 0, 1]) if is_seeded else self.random().spawn(1)[0]
         return Resources(random, self.runtime.engine.planner, self.budget.memory_bytes, self.runtime.progress)
+
+    def query_context(self, query: Query, is_seeded: bool = False) -> QueryContext:
+        """A query, with what its methods run with."""
+        planner, resources = self.runtime.engine.planner, cache(lambda: self.resources(is_seeded))
+        return QueryContext(
+            query, self.budget, planner, self.runtime.progress, resources, self.method[0], self.settings
+        )

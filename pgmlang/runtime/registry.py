@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from pgmlang.ir.answer import Answer
 from pgmlang.ir.model import HorizonTooShort
+from pgmlang.query import choosing
 from pgmlang.query.query import Query, Task
 from pgmlang.runtime import bases
 from pgmlang.runtime.call import Invocation
-from pgmlang.runtime.methods import answered
 from pgmlang.runtime.signatures import SIGNATURES, ArgumentType, Signature
 from pgmlang.runtime.tracing import Tracer
 from pgmlang.syntax import tree
@@ -76,7 +76,8 @@ def built_in_query(
 
 
 def _answer_query(call: Invocation, labelled: LabelledQuery) -> Answer:
-    return call.vetted(answered(call, labelled.query)._replace(axes=labelled.axes), labelled.query.posterior)
+    answer = choosing.answer(call.query_context(labelled.query))
+    return call.vetted(answer._replace(axes=labelled.axes), labelled.query.posterior)
 
 
 def prepared(call: Invocation) -> Any:

@@ -108,7 +108,9 @@ class _Indexer:
     def call(self, node: tree.Call, scope: Definitions) -> None:
         """Neither the name of an option nor a word given to it is a name of the program."""
         signature = SIGNATURES.get(node.name.text, _FUNCTION)
-        takes_names = node.name.text == "do" or signature.takes_const or Takes.CONDITIONS in signature.parameters.values()
+        takes_names = (
+            node.name.text == "do" or signature.takes_const or Takes.CONDITIONS in signature.parameters.values()
+        )
         method = signature.methods.get(node.using.name.text) if node.using else None
         options = {**signature.options, **(method.options if method else {})}
         for argument in (*node.arguments, *(node.using.arguments if node.using else ())):
@@ -122,7 +124,9 @@ class _Indexer:
         key = template_key(node.call.name.text)
         self.use(node.call.name, scope.get(key))
         template = self.builder.names[key].value if key in self.builder.names else None
-        parameters = {p.name.text: p.name.span for p in template.parameters} if isinstance(template, tree.Template) else {}
+        parameters = (
+            {p.name.text: p.name.span for p in template.parameters} if isinstance(template, tree.Template) else {}
+        )
         for argument in node.call.arguments:
             if isinstance(argument, tree.Equation):
                 self.visit(argument.left, parameters)

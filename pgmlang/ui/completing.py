@@ -53,7 +53,12 @@ class Words(Completer):
             choices = dict.fromkeys(names[beside[1]], "")
         else:
             calls = {name + "(" * (not line.startswith(":")): usage for name, usage in USAGES.items()}
-            choices = _options(line[: len(line) - len(word)]) | dict.fromkeys(names, "") | calls | dict.fromkeys(sorted(KEYWORDS), "")
+            choices = (
+                _options(line[: len(line) - len(word)])
+                | dict.fromkeys(names, "")
+                | calls
+                | dict.fromkeys(sorted(KEYWORDS), "")
+            )
         for choice, meta in choices.items():
             if choice.lstrip('`"').casefold().startswith(word.lstrip('`"').casefold()):
                 yield Completion(choice, -len(word), display_meta=meta)
