@@ -31,23 +31,22 @@ def most_probable(context: QueryContext, by_max_product: bool = False) -> Answer
     reduced = context.reduce(targets)
     field, log_scale, variables, _ = reduced.compact
     base = context.posterior.filled(context.posterior.base, targets, context.budget)
-    own = np.flatnonzero(np.isin(variables, np.append(targets, questions.determined(base, targets))))
+    maximised = np.flatnonzero(np.isin(variables, np.append(targets, questions.determined(base, targets))))
     diagnostics, notes, tried = {}, tuple[str, ...](), list[Ints | None]()
-    if len(own) == len(variables):
+    if len(maximised) == len(variables):
         state, upper = best_state(field, resources, most_cells)
         tried.append(state)
     else:
-        buckets = MiniBuckets(field, resources, most_cells, own)
+        buckets = MiniBuckets(field, resources, most_cells, maximised)
         upper = buckets.bound
-        tried += [
-            buckets.draw(new_streams(resources.random), 1, is_greedy=True)[0][:, 0],
-            best_state(field, resources, most_cells)[0],
-        ]
+        tried.append(buckets.draw(new_streams(resources.random), 1, is_greedy=True)[0][:, 0])
+        tried.append(best_state(field, resources, most_cells)[0])
     if by_max_product:
-        found = Propagation(field, resources, maximises=True, **context.options)
-        tried, diagnostics, notes = [found.best_states()], found.diagnostics, unsettled(found.diagnostics)
-    distinct = {state[own].tobytes(): state for state in tried if state is not None}.values()
-    scored = [(_weight(context, field, own, state, most_cells), state) for state in distinct]
+        propagation = Propagation(field, resources, maximises=True, **context.options)
+        tried, diagnostics = [propagation.best_states()], propagation.diagnostics
+        notes = unsettled(diagnostics)
+    distinct = {state[maximised].tobytes(): state for state in tried if state is not None}.values()
+    scored = [(_weight(context, field, maximised, state, most_cells), state) for state in distinct]
     (weight, is_exact), state = max(scored, key=lambda pair: pair[0], default=((-np.inf, False), NO_INTS))
     if weight == -np.inf:
         raise no_state_found()
@@ -73,12 +72,12 @@ def _log_total(context: QueryContext, reduced: ReducedModel) -> Answer:
 
 
 def _weight(
-    context: QueryContext, field: LogFactorGraph, own: Ints, state: Ints, most_cells: int | None
+    context: QueryContext, field: LogFactorGraph, maximised: Ints, state: Ints, most_cells: int | None
 ) -> tuple[float, bool]:
     """The log weight with the others summed out, or a lower bound on it; and whether it is exact."""
-    if len(own) == len(state):
+    if len(maximised) == len(state):
         return float(field.log_weights(state[:, None])[0]), True
-    clamped = field.clamped(own, state[own].astype(np.int64))
+    clamped = field.clamped(maximised, state[maximised].astype(np.int64))
     try:
         if outcome := solved(clamped, context.resources, Goal(), context.budget.operations):
             return outcome.log_total(), True

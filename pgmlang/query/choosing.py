@@ -101,11 +101,11 @@ def _argmax_of_table(context: QueryContext, why: str) -> Answer:
     """The largest cell of an estimated table."""
     network, evidence, targets = context.posterior.network, context.posterior.evidence, context.posterior.targets
     table = questions.probability(network, evidence, (), targets, NO_INTS, lambda w: w.probabilities().ravel().tolist())
-    found = _by_default(replace(context, query=table), why)
-    chances, errors = np.array(found.value), np.array(found.std_error)
-    best = int(chances.argmax())
-    rival = np.delete(chances + _ERRORS * errors, best).max(initial=0)
-    gap = np.log(max(1, rival / max(chances[best] - _ERRORS * errors[best], 1e-300)))
+    estimate = _by_default(replace(context, query=table), why)
+    probs, errors = np.array(estimate.value), np.array(estimate.std_error)
+    best = int(probs.argmax())
+    rival = np.delete(probs + _ERRORS * errors, best).max(initial=0)
+    gap = np.log(max(1, rival / max(probs[best] - _ERRORS * errors[best], 1e-300)))
     states = np.array(np.unravel_index(best, network.graph.cards[targets]), np.int64)
-    value = {"assignment": questions.assignment(network, targets, states), "logP": float(np.log(chances[best]))}
-    return found._replace(value=value | {"gap": float(gap)}, std_error={"logP": float(errors[best] / chances[best])})
+    value = {"assignment": questions.assignment(network, targets, states), "logP": float(np.log(probs[best]))}
+    return estimate._replace(value=value | {"gap": float(gap)}, std_error={"logP": float(errors[best] / probs[best])})

@@ -20,8 +20,8 @@ _OPERATIONS_FOR_TABLES = 1e8  # that a trial may spend on computing those that w
 _OPERATIONS_PER_TRIAL, _OPERATIONS_PER_FACTOR, _OPERATIONS_PER_CELL = 2e6, 2e3, 100
 
 
-class _Search:
-    """Findings are split into items, one for each assigned variable. Interventions stay in force."""
+class _ConflictSearch:
+    """A search for few findings that conflict. Each assigned variable is one item; interventions stay in force."""
 
     def __init__(self, network: Network, evidence: ev.Evidence, planner: Planner, budget: Budget) -> None:
         self.network, self.planner, self.budget = network, planner, budget
@@ -33,14 +33,14 @@ class _Search:
         self.is_minimal = True
 
     def evidence_of(self, items: Ints) -> ev.Evidence:
-        found = []
+        findings = []
         for rows in equal_rows(self.owners[items]):
             owner = self.owners[items[rows[0]]]
             finding, at = self.findings[owner], items[rows] - self.firsts[owner]
             if isinstance(finding, ev.Assignment):
                 finding = replace(finding, variables=finding.variables[at], states=finding.states[at])
-            found.append(finding)
-        return tuple(found)
+            findings.append(finding)
+        return tuple(findings)
 
     def is_impossible(self, evidence: ev.Evidence) -> bool:
         if self.operations_left < 0:
@@ -75,7 +75,7 @@ class _Search:
 
 
 def impossible(network: Network, evidence: ev.Evidence, planner: Planner, budget: Budget) -> Error:
-    search = _Search(network, evidence, planner, budget)
+    search = _ConflictSearch(network, evidence, planner, budget)
     if search.is_impossible(()):
         hint = "its factors contradict one another; look at their zeros"
         return Error("the model is impossible: it gives every state a weight of zero", None, hint)

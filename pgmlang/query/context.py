@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pgmlang.engines.approximate.driver import NoWeight, Resources
-from pgmlang.engines.approximate.field import Compact, cells_of, compact
+from pgmlang.engines.approximate.field import Compact, compact, members_of
 from pgmlang.engines.exact.graph import FactorGraph, components
 from pgmlang.engines.exact.planner import Cost, Goal, Planner, Weights
 from pgmlang.ir.arrays import NO_INTS, Bools, Floats, Ints, equal_rows
@@ -26,12 +26,12 @@ _BYTES_PER_MEMBER = 400  # of the working copies that the methods keep
 _MOST_COLLAPSED_CELLS = 1 << 16
 
 
-class Summary(NamedTuple):
-    """What a run reads, from a method other than the exact engine."""
+class EstimatedOutcome(NamedTuple):
+    """An approximate method's estimates, in the form of the exact engine's outcome."""
 
     goal: Goal
     table: Weights
-    chances: Floats
+    probs: Floats
 
     def weights(self) -> Weights:
         return self.table
@@ -40,15 +40,15 @@ class Summary(NamedTuple):
         return float(self.table.logs() + self.table.log_scale)
 
     def beliefs(self) -> Floats:
-        return self.chances
+        return self.probs
 
 
 class ReducedModel(NamedTuple):
-    """`factors` are those of the slice that `compact` stands for."""
+    """The part of a model that a method approximates: `compact` stands for these `factors` of the slice."""
 
     compact: Compact
     factors: Ints
-    is_helper: Bools  # for each variable of the field
+    is_auxiliary: Bools  # for each variable of the field
 
 
 @dataclass(frozen=True)
@@ -84,59 +84,57 @@ class QueryContext:
     def posterior(self) -> Posterior:
         return self.query.posterior
 
-    def reduce(self, wanted: Ints, whole: Slice | None = None, collapses: bool = False) -> ReducedModel:
-        """What the `wanted` variables and the evidence need. If it `collapses`, narrow helpers are summed out."""
-        whole = whole or self.posterior.base
-        filled = self.posterior.filled(whole, wanted, self.budget)
+    def reduce(self, wanted: Ints, conditioned: Slice | None = None, collapses: bool = False) -> ReducedModel:
+        """What the `wanted` variables and the evidence need; if it `collapses`, less narrow auxiliary variables."""
+        conditioned = conditioned or self.posterior.base
+        filled = self.posterior.filled(conditioned, wanted, self.budget)
         graph, factors = filled.graph, filled.needed(wanted)
         self.budget.require(Cost(0, _BYTES_PER_MEMBER * float(np.diff(graph.starts)[factors].sum())), "any method")
-        is_helper = np.ones(len(graph.cards), bool)
+        is_auxiliary = np.ones(len(graph.cards), bool)
         declared, dims = self.posterior.network.variables.declared, self.posterior.network.variables.dims
-        is_helper[declared[dims[declared] == 0]] = is_helper[self.posterior.targets] = False
+        is_auxiliary[declared[dims[declared] == 0]] = is_auxiliary[self.posterior.targets] = False
         if collapses:
-            graph, factors = self._collapsed(filled, factors, is_helper)
-        found = compact(graph, factors, filled.allowed)
-        return ReducedModel(found, whole.needed(wanted), is_helper[found.variables])
+            graph, factors = self._collapsed(filled, factors, is_auxiliary)
+        compacted = compact(graph, factors, filled.allowed)
+        return ReducedModel(compacted, conditioned.needed(wanted), is_auxiliary[compacted.variables])
 
-    def _collapsed(self, whole: Slice, factors: Ints, is_helper: Bools) -> tuple[FactorGraph, Ints]:
-        graph, kept, plates = whole.graph, [], []
-        for group in equal_rows(components(graph, factors, ~is_helper)):
-            members = np.unique(graph.members[cells_of(graph.starts, own := factors[group])]) if len(group) > 1 else ()
-            scope = np.array([v for v in members if not is_helper[v] and whole.seen[v] < 0], np.int64)
+    def _collapsed(self, conditioned: Slice, factors: Ints, is_auxiliary: Bools) -> tuple[FactorGraph, Ints]:
+        graph, kept, plates = conditioned.graph, [], []
+        for group in equal_rows(components(graph, factors, ~is_auxiliary)):
+            members = np.unique(members_of(graph, grouped := factors[group])) if len(group) > 1 else ()
+            scope = np.array([v for v in members if not is_auxiliary[v] and conditioned.seen[v] < 0], np.int64)
             if len(group) == 1 or prod(graph.cards[scope].tolist()) > _MOST_COLLAPSED_CELLS:
                 kept.append(factors[group])
                 continue
-            job = self.planner.job(graph, own, whole.allowed, Goal(keep=scope))
+            job = self.planner.job(graph, grouped, conditioned.allowed, Goal(keep=scope))
             if job is None:
                 raise NoWeight
             self.budget.require(job.cost)
             table = job.run().weights()
-            plates.append(
-                Plate(Kind.ENERGY, scope[None], table.cells.shape, -(table.logs() + table.log_scale)[None], NOWHERE)
-            )
+            energies = -(table.logs() + table.log_scale)
+            plates.append(Plate(Kind.ENERGY, scope[None], table.cells.shape, energies[None], NOWHERE))
         added = len(graph.child) + np.arange(len(plates))
         return graph.extended(flatten(plates, graph.cards)), np.concatenate([added, *kept])
 
     def above_reals(self) -> tuple[Ints, Slice]:
-        """The targets with its parents in the place of each real one; and the slice without those ones' own weights,
+        """The targets with its parents in the place of each real one; and the slice without those ones' tables,
         which need no approximating unless the evidence confines them."""
-        whole, targets = self.posterior.base, self.posterior.targets
-        reals = np.setdiff1d(
-            targets[self.posterior.network.variables.dims[targets] != 0], mentioned(self.posterior.evidence)
-        )
-        graph, usable = whole.graph, whole.usable.copy()
-        own = np.unique(np.searchsorted(graph.starts, np.flatnonzero(np.isin(graph.members, reals)), side="right") - 1)
-        usable[own] = False
-        return np.setdiff1d(np.append(targets, graph.members[cells_of(graph.starts, own)]), reals), whole._replace(
-            usable=usable
-        )
+        conditioned, targets = self.posterior.base, self.posterior.targets
+        is_real = self.posterior.network.variables.dims[targets] != 0
+        reals = np.setdiff1d(targets[is_real], mentioned(self.posterior.evidence))
+        graph, usable = conditioned.graph, conditioned.usable.copy()
+        places = np.flatnonzero(np.isin(graph.members, reals))
+        tables = np.unique(np.searchsorted(graph.starts, places, side="right") - 1)
+        usable[tables] = False
+        wanted = np.setdiff1d(np.append(targets, members_of(graph, tables)), reals)
+        return wanted, conditioned._replace(usable=usable)
 
     def beyond(self, reduced: ReducedModel, run: Run) -> tuple[Slice, Ints]:
-        """The run's slice, and its factors that the core does not stand for, parents' tables first."""
-        usable = run.whole.usable.copy()
+        """The run's slice, and its factors that the reduced model does not stand for, parents' tables first."""
+        usable = run.conditioned.usable.copy()
         usable[reduced.factors] = False
-        whole = self.posterior.filled(run.whole._replace(usable=usable), run.wanted, self.budget)
-        return whole, whole.needed(run.wanted)
+        conditioned = self.posterior.filled(run.conditioned._replace(usable=usable), run.wanted, self.budget)
+        return conditioned, conditioned.needed(run.wanted)
 
-    def finish(self, runs: list[Run], findings: list[Any]) -> Any:
-        return self.query.finish([found and run.read(found) for run, found in zip(runs, findings, strict=True)])
+    def finish(self, runs: list[Run], outcomes: list[Any]) -> Any:
+        return self.query.finish([outcome and run.read(outcome) for run, outcome in zip(runs, outcomes, strict=True)])

@@ -16,7 +16,7 @@ from pgmlang.lower.network import Network
 from pgmlang.query.conflict import impossible
 from pgmlang.query.query import Query, Run
 
-_TINY = 1e-100  # stands in for a zero, whose slope a belief could not otherwise show
+_TINY = 1e-100  # stands in for a zero, whose derivative a belief could not otherwise show
 
 
 def _total_and_beliefs(outcome: Outcome) -> tuple[float, Floats]:
@@ -29,30 +29,28 @@ def informations(
     """I(target; test) = sum over d of P(d) KL(P(test | d) || P(test)), for each test."""
     wanted, cards = np.append(tests, target), network.graph.cards
     posterior = Posterior(network, evidence, wanted)
-    wholes = (
-        posterior.base.given((ev.Assignment(wanted[-1:], np.array([state]), None),), network)
-        for state in range(cards[target])
-    )
-    runs = [Run(whole, Goal(marginals=tests), wanted, _total_and_beliefs, of_event=True) for whole in wholes]
+    settings = (ev.Assignment(wanted[-1:], np.array([state]), None) for state in range(cards[target]))
+    slices = (posterior.base.given((setting,), network) for setting in settings)
+    runs = [Run(given, Goal(marginals=tests), wanted, _total_and_beliefs, of_event=True) for given in slices]
     parts = Query(posterior, lambda _: runs, list, may_group=False).answer(planner, budget)
-    found = [part for part in parts if part]
-    if not found:
+    possible = [part for part in parts if part]
+    if not possible:
         raise impossible(network, evidence, planner, budget)
-    logs, given = map(np.array, zip(*found, strict=True))
+    logs, given = map(np.array, zip(*possible, strict=True))
     joint = np.exp(logs - np.logaddexp.reduce(logs))[:, None] * given
     terms = joint * np.log(np.where(joint > 0, given, 1) / np.where(joint > 0, joint.sum(axis=0), 1))
-    return (
-        np.maximum(np.add.reduceat(terms.sum(axis=0), starts_of(cards[tests])[:-1]), 0) if len(tests) else np.zeros(0)
-    )
+    if not len(tests):
+        return np.zeros(0)
+    return np.maximum(np.add.reduceat(terms.sum(axis=0), starts_of(cards[tests])[:-1]), 0)
 
 
 def sensitivities(network: Network, evidence: ev.Evidence, event: ev.Evidence) -> Query:
-    """dP(event | e) / d cell = P(event | e) (belief given both - belief given e) / cell; less the share of that which
+    """dP(event | e) / d cell = P(event | e) (belief given both - belief given e) / cell; less the part of that which
     the rest of the row takes, in proportion, or evenly if the rest is all 0."""
     variables = network.variables
     is_named = np.zeros(len(variables.cards), bool)
     is_named[variables.declared[variables.dims[variables.declared] == 0]] = True
-    is_own = [
+    is_written = [
         p.kind is Kind.TABLE
         and isinstance(p.values, np.ndarray)
         and not p.is_function
@@ -60,33 +58,32 @@ def sensitivities(network: Network, evidence: ev.Evidence, event: ev.Evidence) -
         for p in network.plates
     ]
     plates = [
-        p._replace(values=np.maximum(p.values, _TINY)) if own and isinstance(p.values, np.ndarray) else p
-        for p, own in zip(network.plates, is_own, strict=True)
+        p._replace(values=np.maximum(p.values, _TINY)) if is_table and isinstance(p.values, np.ndarray) else p
+        for p, is_table in zip(network.plates, is_written, strict=True)
     ]
     posterior = Posterior(replace(network, plates=plates), evidence, wanted := ev.mentioned(event), event=event)
-    whole, owned = posterior.base, np.flatnonzero(np.repeat(is_own, [len(plate.scopes) for plate in plates]))
-    goal = Goal(beliefs=np.intersect1d(whole.needed(wanted), owned))
+    conditioned = posterior.base
+    written = np.flatnonzero(np.repeat(is_written, [len(plate.scopes) for plate in plates]))
+    goal = Goal(beliefs=np.intersect1d(conditioned.needed(wanted), written))
 
-    def finish(found: list[tuple[float, Floats] | None]) -> dict[str, float]:
-        assert found[0] is not None
-        (total, before), (joint, after) = found[0], found[1] or (-np.inf, found[0][1])
-        slopes, first, gains = {}, 0, np.exp(joint - total) * (after - before)
+    def finish(readings: list[tuple[float, Floats] | None]) -> dict[str, float]:
+        assert readings[0] is not None
+        (total, before), (joint, after) = readings[0], readings[1] or (-np.inf, readings[0][1])
+        derivatives, first, gains = {}, 0, np.exp(joint - total) * (after - before)
         for table in goal.beliefs.tolist():
-            scope, cells = whole.graph.scope(table).tolist(), whole.graph.cells(table)
+            scope, cells = conditioned.graph.scope(table).tolist(), conditioned.graph.cells(table)
             rows = cells.reshape(-1, variables.cards[scope[-1]])
-            own, first = gains[first : first + len(cells)].reshape(rows.shape), first + len(cells)
+            gradient, first = gains[first : first + len(cells)].reshape(rows.shape), first + len(cells)
             others = ~np.eye(rows.shape[1], dtype=bool)
-            own = own / rows - (own @ others) / np.maximum(rows @ others, _TINY)
+            gradient = gradient / rows - (gradient @ others) / np.maximum(rows @ others, _TINY)
             for states in np.ndindex(*variables.cards[scope]) if rows.shape[1] > 1 else ():
                 *given, head = variables.setting(scope, states)
-                slope = float(own.reshape(variables.cards[scope])[states])
-                slopes[f"P({head}{' | ' * bool(given)}{', '.join(given)})"] = slope if abs(slope) > 1e-15 else 0.0
-        return dict(sorted(slopes.items(), key=lambda pair: -round(abs(pair[1]), 12)))
+                derivative = float(gradient.reshape(variables.cards[scope])[states])
+                name = f"P({head}{' | ' * bool(given)}{', '.join(given)})"
+                derivatives[name] = derivative if abs(derivative) > 1e-15 else 0.0
+        return dict(sorted(derivatives.items(), key=lambda pair: -round(abs(pair[1]), 12)))
 
-    runs = [
-        Run(whole, goal, wanted, _total_and_beliefs),
-        Run(whole.given(event, network), goal, wanted, _total_and_beliefs, True),
-    ]
-    return Query(
-        posterior, lambda _: runs, finish, 300.0 * sum(len(whole.graph.cells(table)) for table in goal.beliefs.tolist())
-    )
+    run = Run(conditioned, goal, wanted, _total_and_beliefs)
+    runs = [run, run._replace(conditioned=conditioned.given(event, network), of_event=True)]
+    answer_bytes = 300.0 * sum(len(conditioned.graph.cells(table)) for table in goal.beliefs.tolist())
+    return Query(posterior, lambda _: runs, finish, answer_bytes)

@@ -24,7 +24,7 @@ _MOST_ENUMERATED_CELLS = 1 << 18
 
 def terms(context: QueryContext, normaliser: Query, q: Mapping[int, Floats]) -> dict[str, float | None]:
     """`context` is for the total weight of the evidence, and `normaliser` for that of the model."""
-    posterior, planner, budget = context.posterior, context.resources.planner, context.budget
+    posterior, planner, budget = context.posterior, context.planner, context.budget
 
     def exactly(query: Query) -> float | None:
         try:
@@ -32,7 +32,7 @@ def terms(context: QueryContext, normaliser: Query, q: Mapping[int, Floats]) -> 
         except TooCostly:
             return None
 
-    total, whole = exactly(context.query), exactly(normaliser)
+    total, log_z = exactly(context.query), exactly(normaliser)
     entropy = sum(map(mean_field.entropy, q.values()), 0.0)
     try:
         weight, kl = _against_the_model(context, q)
@@ -42,12 +42,12 @@ def terms(context: QueryContext, normaliser: Query, q: Mapping[int, Floats]) -> 
         weight = kl = None
     if kl is None and weight is not None and total is not None:
         kl = max(0.0, total - weight - entropy)
-    joint = weight if weight == -np.inf else None if weight is None or whole is None else weight - whole
+    joint = weight if weight == -np.inf else None if weight is None or log_z is None else weight - log_z
     return {
         "expected_log_joint": joint,
         "entropy": entropy,
         "elbo": None if joint is None else joint + entropy,
-        "log_evidence": None if total is None or whole is None else total - whole,
+        "log_evidence": None if total is None or log_z is None else total - log_z,
         "kl": kl,
     }
 
@@ -56,25 +56,21 @@ def _against_the_model(context: QueryContext, q: Mapping[int, Floats]) -> tuple[
     """E_q[log weight]; and the KL as a sum over all joint states, where those are few."""
     reduced = context.reduce(context.posterior.targets, collapses=True)
     field, log_scale, variables, support = reduced.compact
-    if lacking := [v for v in variables[~reduced.is_helper].tolist() if v not in q]:
+    if lacking := [v for v in variables[~reduced.is_auxiliary].tolist() if v not in q]:
         names = listing(map(context.posterior.network.variables.name, lacking[:100]))
         raise Error(f"q has no distribution for {names}", None, "give one for every variable that is not observed")
-    if any(np.delete(chances, support.of(variable)).any() for variable, chances in q.items()):
+    if any(np.delete(probs, support.of(variable)).any() for variable, probs in q.items()):
         return -np.inf, np.inf
-    if reduced.is_helper.any():
+    if reduced.is_auxiliary.any():
         return None, None
-    flat, everyone = (
-        np.concatenate([np.zeros(0), *(q[v][support.of(v)] for v in variables.tolist())]),
-        np.arange(len(variables)),
-    )
+    flat = np.concatenate([np.zeros(0), *(q[v][support.of(v)] for v in variables.tolist())])
+    everyone = np.arange(len(variables))
     weight = mean_field.expected_log_weight(field, flat) + log_scale
     is_small = len(variables) > 0 and prod(field.cards[:64].tolist()) <= _MOST_ENUMERATED_CELLS
     outcome = is_small and solved(field, context.resources, Goal(keep=everyone), context.budget.operations)
     if not outcome:
         return weight, np.inf if weight == -np.inf else None
-    table, chances = (
-        outcome.weights(),
-        LogFactorGraph.over(field.cards, np.array([0, len(everyone)]), everyone).chances(flat),
-    )
-    logs = table.over(table.summed_from(0)).log_probabilities().ravel()[chances > 0]
-    return weight, max(0.0, float((chances[chances > 0] * (np.log(chances[chances > 0]) - logs)).sum()))
+    table = outcome.weights()
+    probs = LogFactorGraph.over(field.cards, np.array([0, len(everyone)]), everyone).probs(flat)
+    logs = table.over(table.summed_from(0)).log_probabilities().ravel()[probs > 0]
+    return weight, max(0.0, float((probs[probs > 0] * (np.log(probs[probs > 0]) - logs)).sum()))

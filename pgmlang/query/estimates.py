@@ -18,8 +18,8 @@ from pgmlang.ir.answer import Answer
 from pgmlang.ir.arrays import NO_INTS, Floats
 from pgmlang.ir.expr import Expr
 from pgmlang.lower.budget import TooCostly
-from pgmlang.query.accumulators import Averager, Reader, Reservoir, Tallies
-from pgmlang.query.context import QueryContext, ReducedModel, Summary
+from pgmlang.query.accumulators import CellCounter, ExpressionMean, Reservoir, WeightedCounts
+from pgmlang.query.context import EstimatedOutcome, QueryContext, ReducedModel
 from pgmlang.query.query import Run, Task
 
 Sampler = Callable[..., Trial]  # (field, resources, new_sink, effective size, **options)
@@ -44,23 +44,26 @@ class Sampling:
             return Answer(float(logs[0]), self.method, "estimate", diagnostics, float(spread(logs)))
         try:
             runs = list(context.query.runs(context.budget))
-            readers = [] if task is Task.DRAWS else [Reader(context, reduced, run) for run in runs]
+            counters = [] if task is Task.DRAWS else [CellCounter(context, reduced, run) for run in runs]
         except TooCostly:
             if context.query.average is None:
                 raise
             return self._averaged(reduced, *context.query.average)
-        return self._draws(reduced, runs[0]) if task is Task.DRAWS else self._means(reduced, readers)
+        return self._draws(reduced, runs[0]) if task is Task.DRAWS else self._means(reduced, counters)
 
     def _averaged(self, reduced: ReducedModel, expr_of: Callable[[], Expr], finish: Callable[[Floats], Any]) -> Answer:
-        reader = Averager(self.context, reduced, expr_of())
-        trial = self._run(reduced, lambda: Tallies([reader], reduced, self.context.resources.random), _WANTED_SIZE / 4)
+        counter = ExpressionMean(self.context, reduced, expr_of())
+        trial = self._count(reduced, [counter], _WANTED_SIZE / 4)
         means = leaving_out(trial.sink.sums[0]) / leaving_out(trial.sink.totals)
         if (means == means[:, :1]).all() and not means.any():
             raise Unreliable("it is 0 in every sample, and may only be rare", "ask about a likelier event")
         return self._with_errors(map(finish, [*means.T, means[:, 0]]), trial)
 
-    def _run(self, reduced: ReducedModel, new_sink: Callable[[], Weighing], size: float = _WANTED_SIZE) -> Trial:
+    def _run(self, reduced: ReducedModel, new_sink: Callable[[], Weighing], size: float) -> Trial:
         return self.sampler(reduced.compact.field, self.context.resources, new_sink, size, **self.context.options)
+
+    def _count(self, reduced: ReducedModel, counters: list[CellCounter], size: float = _WANTED_SIZE) -> Trial:
+        return self._run(reduced, lambda: WeightedCounts(counters, reduced, self.context.resources.random), size)
 
     def log_totals(self, reduced: ReducedModel) -> tuple[Floats, Diagnostics]:
         trial = self._run(reduced, Weighing, self.total_size)
@@ -68,53 +71,52 @@ class Sampling:
 
     def _draws(self, reduced: ReducedModel, run: Run) -> Answer:
         rows, random = self.context.query.rows, self.context.resources.random
-        trial = self._run(reduced, lambda: Reservoir(reduced, run.whole.graph, rows, random), max(1000, 4 * rows))
+        trial = self._run(reduced, lambda: Reservoir(reduced, run.conditioned.graph, rows, random), max(1000, 4 * rows))
         size = trial.diagnostics["ess"]
         notes = (f"these rows are worth about {size:,.0f} independent ones",) if size < rows else ()
-        return Answer(
-            self.context.finish([run], [trial.sink]), self.method, "approximate", trial.diagnostics, notes=notes
-        )
+        value = self.context.finish([run], [trial.sink])
+        return Answer(value, self.method, "approximate", trial.diagnostics, notes=notes)
 
-    def _means(self, reduced: ReducedModel, readers: list[Reader]) -> Answer:
-        runs = [reader.run for reader in readers]
-        trial = self._run(reduced, lambda: Tallies(readers, reduced, self.context.resources.random))
-        tallies, last = trial.sink, runs[-1]
-        versions: Iterator[list[Any]] = tallies.versions(trial.diagnostics["ess"])
-        hits = tallies.sums[-1].sum(axis=0)
-        if last.of_event and readers[-1].is_possible and not hits.std() < _RARE * np.sqrt(LANES) * hits.mean():
+    def _means(self, reduced: ReducedModel, counters: list[CellCounter]) -> Answer:
+        runs = [counter.run for counter in counters]
+        trial = self._count(reduced, counters)
+        counts, last = trial.sink, runs[-1]
+        versions: Iterator[list[Any]] = counts.versions(trial.diagnostics["ess"])
+        hits = counts.sums[-1].sum(axis=0)
+        if last.of_event and counters[-1].is_possible and not hits.std() < _RARE * np.sqrt(LANES) * hits.mean():
             if self.method == "gibbs" or len(last.goal.keep):
                 hint = "ask about the event alone, `using importance` or `using ais`"
                 raise Unreliable("the event is too rare for its samples", hint)
-            versions = self._by_ratio(tallies.log_means() + reduced.compact.log_scale, last)
-        return self._with_errors((self.context.finish(runs, own) for own in versions), trial)
+            versions = self._by_ratio(counts.log_means() + reduced.compact.log_scale, last)
+        return self._with_errors((self.context.finish(runs, version) for version in versions), trial)
 
     def _with_errors(self, values: Iterator[Any], trial: Trial) -> Answer:
         """From the value with all the groups, without each, and with one more sample where there are few."""
         value = next(values)
-        leaves = [np.fromiter(_leaves(own), float) for own in chain([value], values)]
-        if not all(np.array_equal(np.isfinite(own), np.isfinite(leaves[0])) for own in leaves):
+        leaves = [np.fromiter(_leaves(version), float) for version in chain([value], values)]
+        if not all(np.array_equal(np.isfinite(version), np.isfinite(leaves[0])) for version in leaves):
             reason = "a state that it must divide by, or take the log of, is too rare for its samples"
             raise Unreliable(reason, "ask about that state alone")
         numbers = np.nan_to_num(leaves, posinf=0, neginf=0)
         errors = np.hypot(spread(numbers[: 1 + LANES]), numbers[-1] - numbers[0])
         return Answer(value, self.method, "estimate", trial.diagnostics, _shaped(value, iter(errors.tolist())))
 
-    def _by_ratio(self, totals: Floats, run: Run) -> Iterator[list[Summary | None]]:
-        """A rare event's own total weight is found afresh."""
+    def _by_ratio(self, totals: Floats, run: Run) -> Iterator[list[EstimatedOutcome | None]]:
+        """For a rare event: the ratio of two totals, of which the event's is estimated afresh."""
         try:
-            reduced = self.context.reduce(NO_INTS, run.whole)
+            reduced = self.context.reduce(NO_INTS, run.conditioned)
             exact = solved(reduced.compact.field, self.context.resources, Goal(), self.context.budget.operations)
             if exact:
-                own = np.full(1 + LANES, exact.log_total() + reduced.compact.log_scale)
+                event_totals = np.full(1 + LANES, exact.log_total() + reduced.compact.log_scale)
             else:
-                own, diagnostics = self.log_totals(reduced)
+                event_totals, diagnostics = self.log_totals(reduced)
                 if "unseen" in diagnostics:  # too wide an error to carry through a ratio
                     raise Unreliable("its samples of the event miss a mode", "try `logZ(event) using bounds`")
         except NoWeight:
-            own = np.full(1 + LANES, -np.inf)
+            event_totals = np.full(1 + LANES, -np.inf)
         for at in (*range(1 + LANES), 0):
-            logs = totals[at], own[at]
-            yield [Summary(run.goal, Weights(np.array(log), 0.0, in_logs=True), np.zeros(0)) for log in logs]
+            logs = totals[at], event_totals[at]
+            yield [EstimatedOutcome(run.goal, Weights(np.array(log), 0.0, in_logs=True), np.zeros(0)) for log in logs]
 
 
 def _leaves(value: Any) -> Iterator[float]:

@@ -45,9 +45,8 @@ class Measured:
         for finding in evidence:
             if isinstance(finding, ev.Measurement):
                 if (np.abs(self.known[finding.variables] - finding.states) > 0).any():
-                    raise Error(
-                        "the evidence is impossible: it gives a numeric variable two values", finding.span, "keep one"
-                    )
+                    message = "the evidence is impossible: it gives a numeric variable two values"
+                    raise Error(message, finding.span, "keep one")
                 self.known[finding.variables] = finding.states
                 self.is_imposed[finding.variables] |= finding.imposed
 
@@ -58,22 +57,15 @@ class Measured:
             for at in equal_rows(np.isnan(known)):
                 if not isinstance(cells := (some := plate.members(members[at])).values, np.ndarray):
                     raise no_values(self.network.variables, plate, int(members[at[0]]))
-                yield Leaves(
-                    FAMILIES[plate.family],
-                    some.scopes,
-                    cells.reshape(len(cells), -1, plate.shape[-1]),
-                    known[at, None],
-                    plate,
-                )
+                cells = cells.reshape(len(cells), -1, plate.shape[-1])
+                yield Leaves(FAMILIES[plate.family], some.scopes, cells, known[at, None], plate)
 
     def energies(self) -> Iterator[Plate]:
         """Minus the log density of what was measured, over the parents."""
         seen = np.flatnonzero(~np.isnan(self.known) & ~self.is_imposed)
         for family, scopes, cells, known, plate in self._groups(self.network.variables.heads(seen)):
-            shape = plate.shape[:-1]
-            yield Plate(
-                Kind.ENERGY, scopes[:, :-1], shape, -family.log_density(known, cells).reshape(-1, *shape), plate.span
-            )
+            shape, energies = plate.shape[:-1], -family.log_density(known, cells)
+            yield Plate(Kind.ENERGY, scopes[:, :-1], shape, energies.reshape(-1, *shape), plate.span)
 
     def leaves(self, wanted: Ints) -> list[Leaves]:
         """With their arguments given what is measured of them."""
@@ -94,10 +86,8 @@ class Measured:
             with np.errstate(invalid="ignore"):
                 centre = np.where(probs > 0, probs * mean, 0).sum(axis=1)
                 terms = probs[..., None] * (cov + outer(mean - centre[:, None]))
-            spread, is_vector = (
-                np.where(probs[..., None] > 0, terms, 0).sum(axis=1),
-                variables.domain(int(scopes[0, -1])).is_vector,
-            )
+            spread = np.where(probs[..., None] > 0, terms, 0).sum(axis=1)
+            is_vector = variables.domain(int(scopes[0, -1])).is_vector
             for child, means, matrix in zip(scopes[:, -1].tolist(), centre.tolist(), spread.tolist(), strict=True):
                 scalar = {"mean": means[0], "sd": matrix[0][0] ** 0.5}
                 scalar = {
@@ -143,11 +133,8 @@ def discretised(
         )
 
     plates, cards = standins.tables()
-    network = replace(
-        network,
-        variables=Variables(network.variables.blocks, cards),
-        plates=[*network.plates, *measured.energies(), *plates],
-    )
+    variables = Variables(network.variables.blocks, cards)
+    network = replace(network, variables=variables, plates=[*network.plates, *measured.energies(), *plates])
     return network, rewritten(evidence), rewritten(event), averaged and standins.rewrite(averaged[0]), measured
 
 
@@ -160,6 +147,8 @@ def _as_condition(event: ev.Measurement, variables: Variables) -> ev.Constraint:
 
 
 class _StandIns:
+    """Discrete variables that stand in for the numeric ones in a query's expressions."""
+
     def __init__(self, measured: Measured) -> None:
         self.measured, self.variables = measured, measured.network.variables
         self.is_open = (self.variables.dims != 0) & np.isnan(measured.known)
@@ -225,31 +214,29 @@ class _StandIns:
                 cards[head] = logs.shape[1]
                 index: ex.Expr = ex.constant(0, 1)
                 for variable in scope.tolist():
-                    index = ex.apply(
-                        "+", ex.apply("*", index, ex.constant(cards[variable], 1)), ex.Var(np.array([variable]))
-                    )
+                    scaled = ex.apply("*", index, ex.constant(cards[variable], 1))
+                    index = ex.apply("+", scaled, ex.Var(np.array([variable])))
                 self._averaged |= {head + i: ex.lookup(points[..., i].ravel(), index) for i in range(known.shape[-1])}
                 block = self.variables.block_of(head)
                 assert block is not None
                 is_far = (logs[logs > -np.inf] < -600).any()  # too small for a probability, but not for an energy
-                kind, cells = (Kind.ENERGY, -logs) if is_far else (Kind.TABLE, np.exp(logs))
-                plates.append(
-                    Plate(kind, scope[None], (*shape, logs.shape[1]), cells.reshape(1, *shape, -1), block.span)
-                )
+                kind, table = (Kind.ENERGY, -logs) if is_far else (Kind.TABLE, np.exp(logs))
+                shape.append(logs.shape[1])
+                plates.append(Plate(kind, scope[None], tuple(shape), table.reshape(1, *shape), block.span))
         return plates, cards
 
     def _states(self, head: int, family: Family, cells: Floats, d: int) -> tuple[Floats, Floats]:
         """(k, m) log probabilities, and the (k, m, d) values at them."""
         cut = [i for i in range(d) if head + i in self.cuts]
-        degree, cuts = (
-            max(self.degrees.get(head + i, 0) for i in range(d)),
-            sorted(self.cuts[head + cut[0]] if cut else ()),
-        )
+        degree = max(self.degrees.get(head + i, 0) for i in range(d))
+        cuts = sorted(self.cuts[head + cut[0]] if cut else ())
         if len(cut) > 1 or (states := family.discretised(cells, (cut or [0])[0], np.array(cuts), degree)) is None:
-            hint = "compare it, or one component, with a number, as in x > 1, or `expect` a polynomial that has a mean; `sample` can do the rest"
-            raise Error(
-                f"{self.variables.name(head)} is real, and this use of it is not supported", self._spans.get(head), hint
+            hint = (
+                "compare it, or one component, with a number, as in x > 1, or `expect` a polynomial that has a mean; "
+                "`sample` can do the rest"
             )
+            message = f"{self.variables.name(head)} is real, and this use of it is not supported"
+            raise Error(message, self._spans.get(head), hint)
         self._compared |= {head + i: ex.lookup(states.witnesses, ex.Var(np.array([head]))) for i in cut}
         return states.logs, states.points
 
@@ -260,8 +247,8 @@ class _StandIns:
             places, parts = list(equal_rows(kinds)), []
             for at in places:
                 ids = expr.ids[at]
-                own = ex.Const(known[ids]) if kinds[at[0]] == -2 else ex.Var(ids)
-                parts.append(ex.take(standins[ids[0]], np.zeros(len(at), np.int64)) if kinds[at[0]] >= 0 else own)
+                plain = ex.Const(known[ids]) if kinds[at[0]] == -2 else ex.Var(ids)
+                parts.append(ex.take(standins[ids[0]], np.zeros(len(at), np.int64)) if kinds[at[0]] >= 0 else plain)
             return ex.merge(parts, places) if parts else expr
         inner = self._compared if self._sides(expr) else None
         return ex.rebuilt(expr, [self.rewrite(operand, inner) for operand in ex.operands(expr)])

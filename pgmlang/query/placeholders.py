@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pgmlang.engines.approximate.driver import Resources
+from pgmlang.engines.approximate.field import members_of
 from pgmlang.engines.exact.graph import joined_to
 from pgmlang.engines.exact.planner import Goal
 from pgmlang.errors import Error, listing
@@ -28,7 +29,7 @@ from pgmlang.query.numeric import Measured
 from pgmlang.query.query import Query, Run
 from pgmlang.query.questions import ratio_of
 
-_MOST_CHANCE = 0.01
+_MOST_PROB = 0.01
 _MOST_SHARE = 0.1  # of the probability of an event that is asked for
 _ROUNDING = 1e-12
 _QUICK_OPERATIONS = 1e9  # worth an exact check of an answer by another method
@@ -49,7 +50,7 @@ def vet(
     `evidence` is the query's own, with its measurements. `method` stands in where the exact engine is too costly.
     """
     plates = _bearing(posterior, evidence)
-    return _Passage(posterior, plates, method, resources, budget).verdict() if plates else None
+    return _PlaceholderCheck(posterior, plates, method, resources, budget).verdict() if plates else None
 
 
 class _Masks(NamedTuple):
@@ -62,38 +63,39 @@ class _Masks(NamedTuple):
 
 def _bearing(posterior: Posterior, evidence: ev.Evidence) -> list[_Masks]:
     """The tables with placeholders that a path through unobserved variables joins to what is asked."""
-    whole, network, measured = posterior.base, posterior.network, Measured(posterior.network, evidence)
-    graph, walls = whole.graph, whole.seen >= 0
+    conditioned, network, measured = posterior.base, posterior.network, Measured(posterior.network, evidence)
+    graph, walls = conditioned.graph, conditioned.seen >= 0
     walls[posterior.given] = True
 
     def marks(*groups: Ints) -> Bools:
         return np.isin(np.arange(len(graph.cards)), np.concatenate(groups))
 
-    def members(factors: Ints) -> Ints:
-        return graph.members[np.repeat(np.isin(np.arange(len(graph.child)), factors), np.diff(graph.starts))]
-
-    factors = whole.needed(posterior.targets)
+    factors = conditioned.needed(posterior.targets)
     if not posterior.is_absolute:
         factors = factors[joined_to(graph, factors, walls, posterior.targets, np.zeros(len(graph.child), bool))]
-    is_child, is_open = marks(graph.child[factors]), marks(members(factors), posterior.targets) & ~walls
-    is_unknown, is_needed = np.isnan(measured.known), marks(members(whole.needed(posterior.given)))
+    is_child, is_open = marks(graph.child[factors]), marks(members_of(graph, factors), posterior.targets) & ~walls
+    is_unknown, is_needed = np.isnan(measured.known), marks(members_of(graph, conditioned.needed(posterior.given)))
     is_measured = marks(network.variables.heads(np.flatnonzero(~is_unknown & ~measured.is_imposed)))
-    is_asked = marks(members(factors), network.variables.heads(posterior.numeric[is_unknown[posterior.numeric]]))
+    asked_reals = network.variables.heads(posterior.numeric[is_unknown[posterior.numeric]])
+    is_asked = marks(members_of(graph, factors), asked_reals)
 
-    found = []
+    masks = []
     for plate in network.placeholders:
         parents, children = plate.scopes[:, :-1], plate.scopes[:, -1]
         bears = is_child[children]
         if plate.kind is Kind.DENSITY:
             bears = is_asked[children] | is_measured[children] & (posterior.is_absolute | is_open[parents].any(axis=1))
         if bears.any():
-            found.append(_Masks(plate, plate.scopes[bears], (is_needed | is_measured)[children[bears]]))
-    return found
+            masks.append(_Masks(plate, plate.scopes[bears], (is_needed | is_measured)[children[bears]]))
+    return masks
 
 
-class _Passage:
-    """Beliefs give each placeholder's own chance, and their sum bounds the chance of any. If that does not settle it,
-    the chance of any is 1 - Z(with the placeholders ruled out) / Z."""
+class _PlaceholderCheck:
+    """Finds the probability that a query passes through a placeholder.
+
+    Beliefs give that of each one, and their sum bounds that of any. If that does not settle it, the probability of any
+    is 1 - Z(with the placeholders ruled out) / Z.
+    """
 
     def __init__(
         self, posterior: Posterior, masks: list[_Masks], method: str | None, resources: Resources, budget: Budget
@@ -101,56 +103,56 @@ class _Passage:
         self.posterior, self.masks, self.resources, self.budget = posterior, masks, resources, budget
         self.method, self.is_exact = None if method in ("exact", "bounds") else method, True
         # An entry for each placeholder of each table: the table's number, the row, and the place among the beliefs.
-        self.scopes = [(own.plate, scope) for own in masks for scope in own.scopes]
-        is_marked = [np.tile(np.ravel(np.array(own.plate.values)), (len(own.scopes), 1)) for own in masks]
+        self.scopes = [(mask.plate, scope) for mask in masks for scope in mask.scopes]
+        is_marked = [np.tile(np.ravel(np.array(mask.plate.values)), (len(mask.scopes), 1)) for mask in masks]
         self.places = np.flatnonzero(np.concatenate(is_marked, axis=None))
-        self.starts = starts_of(np.repeat([own.shape[1] for own in is_marked], [len(own) for own in is_marked]))
+        self.starts = starts_of(np.repeat([mask.shape[1] for mask in is_marked], [len(mask) for mask in is_marked]))
         self.table = np.searchsorted(self.starts, self.places, side="right") - 1
         self.row = self.places - self.starts[self.table]
 
     def verdict(self) -> str | None:
         posterior, event = self.posterior, self.posterior.event
-        chances = np.array(self._solve(self._chances(posterior.base)))
-        if event and self.is_exact and chances.any():  # a placeholder that the event rules out cannot change it
+        probs = np.array(self._solve(self._probs(posterior.base)))
+        if event and self.is_exact and probs.any():  # a placeholder that the event rules out cannot change it
             with suppress(TooCostly):
-                within = self._chances(posterior.base.given(event, posterior.network), of_event=True)
-                is_in_divisor = np.concatenate([own.is_in_divisor for own in self.masks])[self.table]
-                chances *= is_in_divisor | (np.array(self._exactly(within)) > 0)
-        if not chances.any():
-            return (
-                None if self.is_exact else f"this may rest a little on {self._name(0)}, or another setting with no data"
-            )
+                within = self._probs(posterior.base.given(event, posterior.network), of_event=True)
+                is_in_divisor = np.concatenate([mask.is_in_divisor for mask in self.masks])[self.table]
+                probs *= is_in_divisor | (np.array(self._exactly(within)) > 0)
+        if not probs.any():
+            if self.is_exact:
+                return None
+            return f"this may rest a little on {self._name(0)}, or another setting with no data"
 
         asked = self._probabilities(event) if event else np.ones(1)
-        limits, found = np.minimum(_MOST_CHANCE, _MOST_SHARE * asked), np.array([chances.sum()])
-        if not len(posterior.given) and chances.max() > limits[0]:  # one is enough
-            chances *= np.arange(len(chances)) == chances.argmax()
-            found[0] = chances.max()
-        elif len(posterior.given) or found[0] > max(limits[0], 1e3 * _ROUNDING):
-            found = np.nan_to_num(1 - self._probabilities(self._avoiding(chances > 0)) - _ROUNDING).clip(0)
-        is_over = found > limits * (1 + 1e-9)
-        worst = int(np.argmax(found + is_over))
-        if len(posterior.given) and self.is_exact and found[worst]:
+        limits, passing = np.minimum(_MOST_PROB, _MOST_SHARE * asked), np.array([probs.sum()])
+        if not len(posterior.given) and probs.max() > limits[0]:  # one is enough
+            probs *= np.arange(len(probs)) == probs.argmax()
+            passing[0] = probs.max()
+        elif len(posterior.given) or passing[0] > max(limits[0], 1e3 * _ROUNDING):
+            passing = np.nan_to_num(1 - self._probabilities(self._avoiding(probs > 0)) - _ROUNDING).clip(0)
+        is_over = passing > limits * (1 + 1e-9)
+        worst = int(np.argmax(passing + is_over))
+        if len(posterior.given) and self.is_exact and passing[worst]:
             states = np.array(np.unravel_index(worst, posterior.base.graph.cards[posterior.given].tolist()))
             there = posterior.base.given((ev.Assignment(posterior.given, states, None),), posterior.network)
-            chances = (chances > 0) * np.array(self._solve(self._chances(there)))
-        name, chance = self._name(int(chances.argmax())), _percent(float(found[worst]))
-        others = " or another such setting" if np.count_nonzero(chances) > 1 else ""
+            probs = (probs > 0) * np.array(self._solve(self._probs(there)))
+        name, prob = self._name(int(probs.argmax())), _percent(float(passing[worst]))
+        others = " or another such setting" if np.count_nonzero(probs) > 1 else ""
         if not is_over.any():
-            return f"the fit had no data for {name}; the chance of passing through it{others} is {chance}"
-        beside = f", and the event's own is only {_percent(asked[worst])}" if found[worst] <= _MOST_CHANCE else ""
+            return f"the fit had no data for {name}; the chance of passing through it{others} is {prob}"
+        beside = f", and the event's own is only {_percent(asked[worst])}" if passing[worst] <= _MOST_PROB else ""
         message = f"this needs {name}, for which the fit had no data: the chance of passing through it{others}"
-        raise Error(f"{message} is {chance}{beside}", None, PLACEHOLDER_HINT)
+        raise Error(f"{message} is {prob}{beside}", None, PLACEHOLDER_HINT)
 
     def _name(self, entry: int) -> str:
         return self.posterior.network.variables.row_name(self.scopes[self.table[entry]][1].tolist(), self.row[entry])
 
-    def _chances(self, whole: Slice, of_event: bool = False) -> Query:
+    def _probs(self, conditioned: Slice, of_event: bool = False) -> Query:
         """Of each placeholder's setting."""
-        probed = whole.plus([ones(own.scopes[:, :-1], whole.graph.cards) for own in self.masks])
-        goal = Goal(beliefs=np.arange(len(whole.usable), len(probed.usable)))
+        probed = conditioned.plus([ones(mask.scopes[:, :-1], conditioned.graph.cards) for mask in self.masks])
+        goal = Goal(beliefs=np.arange(len(conditioned.usable), len(probed.usable)))
         run = Run(probed, goal, NO_INTS, lambda outcome: outcome.beliefs()[self.places].tolist(), of_event)
-        return Query(self.posterior, lambda _: [run], lambda found: found[0] or [0.0] * len(self.places))
+        return Query(self.posterior, lambda _: [run], lambda readings: readings[0] or [0.0] * len(self.places))
 
     def _avoiding(self, is_counted: Bools) -> ev.Evidence:
         """The event that no parents are in the setting of a counted placeholder."""
@@ -176,12 +178,10 @@ class _Passage:
             with suppress(TooCostly):
                 return self._exactly(query)
         self.is_exact, why = False, "the chance of passing through a setting with no data is past the exact budget"
-        resources = self.resources
-        context = QueryContext(
-            query, self.budget, resources.planner, resources.progress, lambda: resources, self.method
-        )
+        resources, method = self.resources, self.method
+        context = QueryContext(query, self.budget, resources.planner, resources.progress, lambda: resources, method)
         return approximate(context, why).value
 
 
-def _percent(chance: float) -> str:
-    return f"{100 * chance:.3g}%" if chance > 1e-50 else "all but 0"
+def _percent(prob: float) -> str:
+    return f"{100 * prob:.3g}%" if prob > 1e-50 else "all but 0"

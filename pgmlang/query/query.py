@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from enum import Enum
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,20 +37,25 @@ class Task(Enum):
 
 
 class Run(NamedTuple):
-    """One pass over what the `wanted` variables need. `read` takes from it all that outlives it.
+    """One pass of an engine over the factors that the `wanted` variables need. `read` takes the result from it.
 
     A run `of_event` may turn out to have no weight, and then gives None.
     """
 
-    whole: Slice
+    conditioned: Slice
     goal: Goal
     wanted: Ints
     read: Callable[[Any], Any]  # an outcome, or what reads as one
     of_event: bool = False
 
 
+Jobs = list[tuple[Run, Job | Sliced | None]]  # None where a run plainly has no weight
+
+
 class Planned(NamedTuple):
-    jobs: list[tuple[Run, Job | Sliced | None]]
+    """A query's runs, each with the exact engine's job for it."""
+
+    jobs: Jobs
     answer_bytes: float
 
     @property
@@ -60,14 +66,15 @@ class Planned(NamedTuple):
 
 
 class Query(NamedTuple):
-    """`finish` makes the answer, of about `answer_bytes`, from what each run read. `rows` are the draws wanted.
+    """A question about a posterior: some runs of an engine, and a formula over their results.
 
-    Where the runs need too wide a table, a sampler can instead `average` an expression's lanes, and finish those.
+    `finish` makes the answer, of about `answer_bytes`, from what each run read. `rows` are the draws wanted.
+    Where the runs need too wide a table, a sampler can instead `average` an array expression, and finish its means.
     """
 
     posterior: Posterior
     runs: Callable[[Budget], Sequence[Run]]
-    finish: Callable[[list[Any]], Any]
+    finish: Callable[[list[Any]], Any] = itemgetter(0)
     answer_bytes: float = 0
     task: Task = Task.MEANS
     rows: int = 0
@@ -79,9 +86,8 @@ class Query(NamedTuple):
 
     def plan(self, planner: Planner, budget: Budget) -> Planned:
         self.require_room(budget)
-        return Planned(
-            [pair for run in self.runs(budget) for pair in self._jobs(run, planner, budget)], self.answer_bytes
-        )
+        jobs = [pair for run in self.runs(budget) for pair in self._jobs(run, planner, budget)]
+        return Planned(jobs, self.answer_bytes)
 
     def answer(self, planner: Planner, budget: Budget, progress: Callable[[str], None] = lambda text: None) -> Any:
         planned = self.plan(planner, budget)
@@ -97,9 +103,9 @@ class Query(NamedTuple):
             del outcome
         return self.finish(readings)
 
-    def _jobs(self, run: Run, planner: Planner, budget: Budget) -> list[tuple[Run, Job | Sliced | None]]:
+    def _jobs(self, run: Run, planner: Planner, budget: Budget) -> Jobs:
         """What does not fit is sliced; or for marginals put in groups, each of which needs only its own ancestors."""
-        job = self.posterior.job(run.whole, run.goal, run.wanted, planner, budget)
+        job = self.posterior.job(run.conditioned, run.goal, run.wanted, planner, budget)
         roomy, marginals = budget.less_overhead(self.answer_bytes), run.goal.marginals
         if job is None or roomy.allows(job.cost):
             return [(run, job)]
@@ -108,13 +114,13 @@ class Query(NamedTuple):
         if budget.allows(cost := (sliced or job).cost) and cost.memory_bytes > roomy.memory_bytes:
             # It is worth some more time to leave room for the engine itself.
             sliced = within(sliced or job, roomy.memory_bytes, min(most, _WORTH_SLICING * cost.operations)) or sliced
-        best: list[tuple[Run, Job | Sliced | None]] = [(run, sliced or job)]
+        best: Jobs = [(run, sliced or job)]
         is_good = budget.allows(cost) and cost.operations <= _WORTH_SLICING * job.cost.operations
         if is_good or not self.may_group or len(marginals) < 2:
             return best
-        if len(run.whole.needed(marginals[:0])) == len(job.factors):
+        if len(run.conditioned.needed(marginals[:0])) == len(job.factors):
             return best
-        groups: list[tuple[Run, Job | Sliced | None]] = []
+        groups: Jobs = []
         limit = budget._replace(operations=sliced.cost.operations) if sliced else budget
         for half in np.array_split(marginals, 2)[::-1]:
             groups += self._jobs(run._replace(goal=Goal(marginals=half), wanted=half), planner, limit)

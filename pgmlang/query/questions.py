@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pgmlang import limits
+from pgmlang.engines.approximate.field import members_of
 from pgmlang.engines.exact.planner import Cost, Goal, Outcome, Weights
 from pgmlang.errors import Span
 from pgmlang.ir import evidence as ev
@@ -28,23 +29,17 @@ from pgmlang.query.query import Query, Run, Task
 
 _BYTES_PER_ENTRY = 250  # of nested Python dictionaries of floats, and their text
 _BYTES_PER_CELL = 48  # of the arrays that a formula over a joint table passes through
+_weights = operator.methodcaller("weights")
 
 
 def _cells(network: Network, variables: Ints) -> float:
     return float(min(prod(network.graph.cards[variables[:2000]].tolist()), 10**300))
 
 
-def _weights(outcome: Outcome) -> Weights:
-    return outcome.weights()
-
-
 def log_partition(network: Network, evidence: ev.Evidence, targets: Ints = NO_INTS) -> Query:
     posterior = Posterior(network, evidence, targets, is_absolute=True)
-
-    def runs(_: Budget) -> list[Run]:
-        return [Run(posterior.base, Goal(), NO_INTS, lambda outcome: outcome.log_total())]
-
-    return Query(posterior, runs, lambda found: found[0], task=Task.TOTAL)
+    read = operator.methodcaller("log_total")
+    return Query(posterior, lambda _: [Run(posterior.base, Goal(), NO_INTS, read)], task=Task.TOTAL)
 
 
 def probability(
@@ -74,27 +69,23 @@ def ratio_of(posterior: Posterior, event: ev.Evidence, targets: Ints, finish: Ca
         joint = Run(posterior.base.given(event, network), Goal(keep=keep), keep, _weights, of_event=True)
         return [Run(posterior.base, Goal(keep=given), given, _weights), joint]
 
-    def divide(found: list[Weights | None]) -> Any:
-        assert found[0] is not None
-        joint = found[-1] or Weights(np.zeros(shape), found[0].log_scale)
-        total = found[0] if event else joint.summed_from(len(given))
+    def divide(readings: list[Weights | None]) -> Any:
+        assert readings[0] is not None
+        joint = readings[-1] or Weights(np.zeros(shape), readings[0].log_scale)
+        total = readings[0] if event else joint.summed_from(len(given))
         return finish(joint.over(total))
 
-    average = (
-        None
-        if len(keep) or not event
-        else (partial(_holds, event), lambda means: finish(Weights(np.array(means[0]), 0.0)))
-    )
+    def from_mean(means: Floats) -> Any:
+        return finish(Weights(np.array(means[0]), 0.0))
+
+    average = (partial(_holds, event), from_mean) if event and not len(keep) else None
     return Query(posterior, runs, divide, _BYTES_PER_ENTRY * _cells(network, keep), average=average)
 
 
 def _holds(event: ev.Evidence) -> ex.Expr:
     parts = [f.expr for f in event if isinstance(f, ev.Constraint)]
-    parts += [
-        ex.apply("==", ex.Var(f.variables), ex.Const(f.states.astype(float)))
-        for f in event
-        if isinstance(f, ev.Assignment)
-    ]
+    assignments = (f for f in event if isinstance(f, ev.Assignment))
+    parts += [ex.apply("==", ex.Var(f.variables), ex.Const(f.states.astype(float))) for f in assignments]
     return ex.reduce("and", lanes := ex.merge(parts), ex.lane_count(lanes))
 
 
@@ -118,7 +109,7 @@ def marginals(network: Network, evidence: ev.Evidence, targets: Ints, measured: 
         return [*(of_reals if leaves else []), Run(base, Goal(marginals=discrete), discrete, read)]
 
     answer_bytes = _BYTES_PER_ENTRY * float(network.graph.cards[targets].sum())
-    return Query(posterior, runs, lambda found: reduce(operator.ior, found[::-1]), answer_bytes)
+    return Query(posterior, runs, lambda readings: reduce(operator.ior, readings[::-1]), answer_bytes)
 
 
 def most_probable(network: Network, evidence: ev.Evidence, targets: Ints) -> Query:
@@ -130,12 +121,10 @@ def most_probable(network: Network, evidence: ev.Evidence, targets: Ints) -> Que
         best = Run(posterior.base, goal, targets, lambda o: (o.weights(), o.best_states()[: len(targets)]))
         return [Run(posterior.base, Goal(), NO_INTS, _weights), best]
 
-    def finish(found: list[Any]) -> dict[str, Any]:
-        total, (weight, states) = found
-        return {
-            "assignment": assignment(network, targets, states),
-            "logP": float(weight.over(total).log_probabilities()),
-        }
+    def finish(readings: list[Any]) -> dict[str, Any]:
+        total, (weight, states) = readings
+        log_prob = float(weight.over(total).log_probabilities())
+        return {"assignment": assignment(network, targets, states), "logP": log_prob}
 
     return Query(posterior, runs, finish, _BYTES_PER_ENTRY * len(targets), Task.BEST)
 
@@ -145,54 +134,54 @@ def assignment(network: Network, targets: Ints, states: Ints) -> dict[str, Any]:
     return {name: domain.states[state] for name, domain, state in described}
 
 
-def determined(whole: Slice, targets: Ints) -> Ints:
+def determined(conditioned: Slice, targets: Ints) -> Ints:
     """Other variables that the targets and the evidence fix. Maximising over them is the same as summing,
     and leaves the order of elimination free."""
-    graph, is_fixed, found = whole.graph, whole.seen >= 0, []
+    graph, is_fixed, children = conditioned.graph, conditioned.seen >= 0, []
     is_fixed[targets] = True
-    tables = whole.needed(targets)
+    tables = conditioned.needed(targets)
     tables = tables[(graph.child[tables] >= 0) & graph.has_zero[tables] & ~is_fixed[graph.child[tables]]]
     for table in tables.tolist():
         if is_fixed[graph.scope(table)[:-1]].all() and np.isin(graph.cells(table), (0, 1)).all():
             is_fixed[graph.child[table]] = True
-            found.append(graph.child[table])
-    return np.array(found, np.int64)
+            children.append(graph.child[table])
+    return np.array(children, np.int64)
 
 
 def expectation(
     network: Network, evidence: ev.Evidence, expr: ex.Expr, span: Span, finish: Callable[[Floats], Any]
 ) -> Query:
-    """E[lane] for each lane: each summand's cells against the belief over its own few variables."""
+    """The mean of each element: each summand's cells against the belief over its own few variables."""
     targets = ex.variables_in(expr)
     posterior = Posterior(network, evidence, targets)
 
     def runs(budget: Budget) -> list[Run]:
-        whole, cards = posterior.base, posterior.base.graph.cards.tolist()
-        wiring, helpers, groups = Decomposer(cards, span, network.most_cells), [], []
+        conditioned, cards = posterior.base, posterior.base.graph.cards.tolist()
+        decomposer, auxiliaries, groups = Decomposer(cards, span, network.most_cells), [], []
         for term, owners in summands(expr):
             for group in tabulate.by_scope(term, cards):
-                for narrow, parts in wiring.narrowed_lanes(group):
-                    helpers += parts
+                for narrow, parts in decomposer.narrowed_lanes(group):
+                    auxiliaries += parts
                     groups.append((narrow, owners[narrow.lanes]))
         cells = sum(len(group.scopes) * min(prod(group.shape), 10**300) for group, _ in groups)
         budget.require(Cost(cells, _BYTES_PER_CELL * cells), "the table of this expression")
-        whole = whole.plus(helpers, cards)
-        probed = whole.plus([ones(group.scopes, whole.graph.cards) for group, _ in groups])
+        conditioned = conditioned.plus(auxiliaries, cards)
+        probed = conditioned.plus([ones(group.scopes, conditioned.graph.cards) for group, _ in groups])
 
         def read(outcome: Outcome) -> Floats:
             beliefs, totals, first = outcome.beliefs(), np.zeros(ex.lane_count(expr)), 0
             for (term, scopes, shape, _), owners in groups:
                 cells = tabulate.compute(tabulate.formula_over(scopes, term), len(scopes), shape)
-                chances = beliefs[first : first + len(cells)]
+                probs = beliefs[first : first + len(cells)]
                 with np.errstate(invalid="ignore", over="ignore"):
-                    products = np.where(chances > 0, chances * cells, 0)
+                    products = np.where(probs > 0, probs * cells, 0)
                     np.add.at(totals, owners, products.reshape(len(scopes), -1).sum(axis=1))
                 first += len(cells)
             return totals
 
-        return [Run(probed, Goal(beliefs=np.arange(len(whole.usable), len(probed.usable))), targets, read)]
+        return [Run(probed, Goal(beliefs=np.arange(len(conditioned.usable), len(probed.usable))), targets, read)]
 
-    return Query(posterior, runs, lambda found: finish(found[0]), average=(lambda: expr, finish))
+    return Query(posterior, runs, lambda readings: finish(readings[0]), average=(lambda: expr, finish))
 
 
 def entropies(network: Network, evidence: ev.Evidence, signed_groups: list[tuple[int, Ints]]) -> Query:
@@ -203,53 +192,40 @@ def entropies(network: Network, evidence: ev.Evidence, signed_groups: list[tuple
     targets = np.unique(np.concatenate([group for _, group in signed_groups]))
     posterior = Posterior(network, evidence, targets)
     cells = _cells(network, targets)
-    if cells > 1 << 20 and len(groups := [group for _, group in signed_groups if len(group)]) == 1:
-        whole = _whole_entropy(posterior, groups[0])
-        if whole is not None:
-            return whole
+    groups = [group for _, group in signed_groups if len(group)]
+    if cells > 1 << 20 and len(groups) == 1 and (query := _joint_entropy(posterior, groups[0])):
+        return query
 
     def read(outcome: Outcome) -> float:
         weights = outcome.weights()
         joint = weights.over(weights.summed_from(0)).probabilities()
         total = 0.0
         for sign, group in signed_groups:
-            chances = joint.sum(axis=tuple(np.flatnonzero(~np.isin(targets, group))))
-            total -= sign * float((chances * np.log(np.where(chances > 0, chances, 1))).sum())
+            probs = joint.sum(axis=tuple(np.flatnonzero(~np.isin(targets, group))))
+            total -= sign * float((probs * np.log(np.where(probs > 0, probs, 1))).sum())
         return max(total, 0.0)
 
-    def runs(_: Budget) -> list[Run]:
-        return [Run(posterior.base, Goal(keep=targets), targets, read)]
-
-    return Query(posterior, runs, lambda found: found[0], _BYTES_PER_CELL * cells)
+    goal, answer_bytes = Goal(keep=targets), _BYTES_PER_CELL * cells
+    return Query(posterior, lambda _: [Run(posterior.base, goal, targets, read)], answer_bytes=answer_bytes)
 
 
-def _whole_entropy(posterior: Posterior, targets: Ints) -> Query | None:
+def _joint_entropy(posterior: Posterior, targets: Ints) -> Query | None:
     """With no other unknown in play, H = log Z - sum over factors of E[log weight], and needs no joint table."""
-    whole = posterior.base
-    graph, factors = whole.graph, whole.needed(targets)
-    in_play = np.unique(graph.members[np.repeat(np.isin(np.arange(len(graph.child)), factors), np.diff(graph.starts))])
-    if (graph.offsets[factors] < 0).any() or not np.isin(
-        in_play[whole.seen[in_play] < 0], np.append(targets, determined(whole, targets))
-    ).all():
+    conditioned = posterior.base
+    graph, factors = conditioned.graph, conditioned.needed(targets)
+    in_play, asked = members_of(graph, factors), np.append(targets, determined(conditioned, targets))
+    if (graph.offsets[factors] < 0).any() or not np.isin(in_play[conditioned.seen[in_play] < 0], asked).all():
         return None
 
     def read(outcome: Outcome) -> float:
         cells = [graph.cells(factor) for factor in factors.tolist()]
-        values, is_energy = (
-            np.concatenate(cells),
-            np.repeat(graph.is_energy[factors], [len(c) for c in cells]),
-        )
-        chances = outcome.beliefs()
-        values, is_energy, chances = values[chances > 0], is_energy[chances > 0], chances[chances > 0]
+        values, is_energy = np.concatenate(cells), np.repeat(graph.is_energy[factors], [len(c) for c in cells])
+        probs = outcome.beliefs()
+        values, is_energy, probs = values[probs > 0], is_energy[probs > 0], probs[probs > 0]
         log_weights = np.where(is_energy, -values, np.log(np.where(is_energy, 1, values)))
-        return max(outcome.log_total() - float(chances @ log_weights), 0.0)
+        return max(outcome.log_total() - float(probs @ log_weights), 0.0)
 
-    return Query(
-        posterior,
-        lambda _: [Run(whole, Goal(beliefs=factors), targets, read)],
-        lambda found: found[0],
-        task=Task.ENTROPY,
-    )
+    return Query(posterior, lambda _: [Run(conditioned, Goal(beliefs=factors), targets, read)], task=Task.ENTROPY)
 
 
 def samples(
@@ -266,22 +242,22 @@ def samples(
     code = np.min_scalar_type(-int(variables.cards.max(initial=1)))
 
     def runs(budget: Budget) -> list[Run]:
-        whole = posterior.filled(posterior.base, discrete, budget)
-        needed = whole.needed(discrete)
-        below = needed[~np.isin(needed, whole.needed(NO_INTS))]
+        conditioned = posterior.filled(posterior.base, discrete, budget)
+        needed = conditioned.needed(discrete)
+        below = needed[~np.isin(needed, conditioned.needed(NO_INTS))]
 
         def read(outcome: Outcome) -> list[NDArray[Any]]:
             drawn = [np.empty((b.size, rows), float if b.domain.dims else code) for b in variables.blocks]
             first = 0
             for states in outcome.draws(rows, below, random):
                 numbers = measured.draw(leaves, states, random) if leaves else states
-                for block, own in zip(variables.blocks, drawn, strict=True):
+                for block, array in zip(variables.blocks, drawn, strict=True):
                     source = numbers if block.domain.dims else states
-                    own[:, first : first + states.shape[1]] = source[block.first : block.first + block.size]
+                    array[:, first : first + states.shape[1]] = source[block.first : block.first + block.size]
                 first += states.shape[1]
             return drawn
 
-        return [Run(whole, Goal(draws=True), NO_INTS, read)]
+        return [Run(conditioned, Goal(draws=True), NO_INTS, read)]
 
     answer_bytes = float(rows) * (len(discrete) * code.itemsize + 8 * is_real.sum())
-    return Query(posterior, runs, lambda found: found[0], answer_bytes, Task.DRAWS, rows)
+    return Query(posterior, runs, answer_bytes=answer_bytes, task=Task.DRAWS, rows=rows)

@@ -12,14 +12,13 @@ import numpy as np
 
 from pgmlang.engines.approximate import blocks, structured
 from pgmlang.engines.approximate.driver import Diagnostics, Unreliable
-from pgmlang.engines.approximate.field import LogFactorGraph, cells_of
+from pgmlang.engines.approximate.field import LogFactorGraph, members_of
 from pgmlang.engines.approximate.mean_field import entropy, mean_field
 from pgmlang.engines.approximate.propagation import Propagation
 from pgmlang.engines.exact.planner import Outcome, Weights
 from pgmlang.errors import Error
 from pgmlang.ir.answer import Answer
-from pgmlang.ir.arrays import NO_INTS
-from pgmlang.query.context import QueryContext, ReducedModel, Summary
+from pgmlang.query.context import EstimatedOutcome, QueryContext, ReducedModel
 from pgmlang.query.query import Run, Task
 
 _MOST_JOINT_CELLS = 1024  # for belief propagation, which runs again for each row of them
@@ -33,45 +32,43 @@ def rounded_away(bound: float, sign: int, reduced: ReducedModel) -> float:
 
 
 def unsettled(diagnostics: Diagnostics) -> tuple[str, ...]:
-    is_settled = diagnostics["converged"]
-    return () if is_settled else (f"this has not converged after {diagnostics['iterations']:,} iterations",)
+    note = f"this has not converged after {diagnostics['iterations']:,} iterations"
+    return () if diagnostics["converged"] else (note,)
 
 
 def by_mean_field(context: QueryContext) -> Answer:
     max_cells = (options := dict(context.options)).pop("max_cells", None)
     reduced, resources = context.reduce(*context.above_reals(), collapses=True), context.resources
     field = reduced.compact.field
-    bound, chances, diagnostics = mean_field(field, resources, **options)
-    q = structured.product_field(field.cards, chances)
-    # A product over the helpers of a wide expression could not move, so they share a block with its variables.
-    if max_cells or reduced.is_helper.any():
+    bound, probs, diagnostics = mean_field(field, resources, **options)
+    q = structured.product_field(field.cards, probs)
+    # A product over the auxiliaries of a wide expression could not move, so they share a block with its variables.
+    if max_cells or reduced.is_auxiliary.any():
         cells, least = (max_cells, 0.0) if max_cells else (_CIRCUIT_CELLS, blocks.HARD)
+        iterations = options.get("iterations")
         try:
-            bound, q, own = structured.over_strong_joins(
-                field, resources, chances, cells, least, options.get("iterations")
-            )
+            bound, q, of_blocks = structured.over_strong_joins(field, resources, probs, cells, least, iterations)
         except MemoryError:
-            raise Error(
-                "the blocks of this mean field are past the budget of memory", None, "lower `max_cells`"
-            ) from None
-        diagnostics |= own
+            message = "the blocks of this mean field are past the budget of memory"
+            raise Error(message, None, "lower `max_cells`") from None
+        diagnostics |= of_blocks
     if context.query.task is Task.TOTAL:
         return Answer(rounded_away(bound, -1, reduced), "mean_field", "lower_bound", diagnostics)
     if context.query.task is Task.ENTROPY:
-        if max_cells or reduced.is_helper.any():
+        if max_cells or reduced.is_auxiliary.any():
             raise Unreliable("so wide an entropy needs a plain product", "use ais or importance")
-        return Answer(entropy(chances), "mean_field", "approximate", diagnostics)
+        return Answer(entropy(probs), "mean_field", "approximate", diagnostics)
     runs = list(context.query.runs(context.budget))
     value = context.finish(runs, [_under(context, reduced, run, q) for run in runs])
     return Answer(value, "mean_field", "approximate", diagnostics, notes=unsettled(diagnostics))
 
 
 def _under(context: QueryContext, reduced: ReducedModel, run: Run, q: LogFactorGraph) -> Outcome | None:
-    """The run, with q in the place of the core."""
-    whole, factors = context.beyond(reduced, run)
-    graph = whole.graph.extended(reduced.compact.expanded(q, whole.graph.cards))
-    factors = np.sort(np.append(factors, np.arange(len(whole.graph.child), len(graph.child))))
-    allowed, live = whole.allowed.copy(), reduced.compact.support.live()
+    """The run, with q in the place of the reduced model."""
+    conditioned, factors = context.beyond(reduced, run)
+    graph = conditioned.graph.extended(reduced.compact.expanded(q, conditioned.graph.cards))
+    factors = np.sort(np.append(factors, np.arange(len(conditioned.graph.child), len(graph.child))))
+    allowed, live = conditioned.allowed.copy(), reduced.compact.support.live()
     allowed[: len(live)] &= live
     goal = run.goal._replace(beliefs=np.searchsorted(factors, run.goal.beliefs))
     if job := context.resources.planner.job(graph, factors, allowed, goal):
@@ -81,45 +78,41 @@ def _under(context: QueryContext, reduced: ReducedModel, run: Run, q: LogFactorG
 
 def by_propagation(context: QueryContext) -> Answer:
     reduced = context.reduce(context.posterior.targets)
-    found = Propagation(reduced.compact.field, context.resources, **context.options)
+    propagation = Propagation(reduced.compact.field, context.resources, **context.options)
     if context.query.task is Task.TOTAL:
-        value = found.log_total() + reduced.compact.log_scale
+        value = propagation.log_total() + reduced.compact.log_scale
     else:
         runs = list(context.query.runs(context.budget))
-        value = context.finish(runs, [_from_beliefs(context, reduced, run, found) for run in runs])
-    return Answer(value, "bp", "approximate", found.diagnostics, notes=unsettled(found.diagnostics))
+        value = context.finish(runs, [_from_beliefs(context, reduced, run, propagation) for run in runs])
+    return Answer(value, "bp", "approximate", propagation.diagnostics, notes=unsettled(propagation.diagnostics))
 
 
 def _from_beliefs(
-    context: QueryContext, reduced: ReducedModel, run: Run, found: Propagation
-) -> Outcome | Summary | None:
+    context: QueryContext, reduced: ReducedModel, run: Run, propagation: Propagation
+) -> Outcome | EstimatedOutcome | None:
     """Marginals and small scopes are read one by one. Anything else needs one joint table of what it touches."""
-    (field, _, variables, support), (whole, factors) = reduced.compact, context.beyond(reduced, run)
-    graph, goal, number = (
-        whole.graph,
-        run.goal,
-        dict(zip(reduced.compact.variables.tolist(), range(len(variables)), strict=True)),
-    )
+    field, _, variables, support = reduced.compact
+    conditioned, factors = context.beyond(reduced, run)
+    graph, goal, number = conditioned.graph, run.goal, {variable: at for at, variable in enumerate(variables.tolist())}
 
     def joint(scope: list[int]) -> tuple[list[int], np.ndarray[Any, Any]]:
-        own = [number[variable] for variable in scope if variable in number]
-        if prod(field.cards[own[:-1]].tolist()) > _MOST_JOINT_CELLS:
-            raise Unreliable(
-                f"it cannot give the joint distribution of {len(own):,} variables", "use gibbs or mean_field"
-            )
-        return own, found.joint(own)
+        members = [number[variable] for variable in scope if variable in number]
+        if prod(field.cards[members[:-1]].tolist()) > _MOST_JOINT_CELLS:
+            reason = f"it cannot give the joint distribution of {len(members):,} variables"
+            raise Unreliable(reason, "use gibbs or mean_field")
+        return members, propagation.joint(members)
 
     if len(goal.marginals):
-        return _under(
-            context, reduced, run, structured.product_field(field.cards, np.exp(found.beliefs[: field.state_count]))
-        )
+        marginals = np.exp(propagation.beliefs[: field.state_count])
+        return _under(context, reduced, run, structured.product_field(field.cards, marginals))
     if len(goal.beliefs) and len(factors) == len(goal.beliefs):
         tables = []
         for scope in map(graph.scope, goal.beliefs.tolist()):
             tables.append(np.zeros(graph.cards[scope]))
             tables[-1][np.ix_(*map(support.of, scope))] = np.exp(joint(scope.tolist())[1]).reshape(support.cards[scope])
-        return Summary(goal, Weights(np.ones(()), 0.0), np.concatenate(tables, axis=None))
-    touched = [graph.members[cells_of(graph.starts, factors)], goal.keep, np.flatnonzero(whole.seen >= 0)]
-    own, logs = joint(np.unique(np.concatenate(touched)).tolist())
-    q = LogFactorGraph.over(field.cards, np.array([0, len(own)]), np.array(own), logs.ravel()) if own else None
-    return _under(context, reduced, run, q or LogFactorGraph.over(field.cards, np.zeros(1, np.int64), NO_INTS))
+        return EstimatedOutcome(goal, Weights(np.ones(()), 0.0), np.concatenate(tables, axis=None))
+    touched = [members_of(graph, factors), goal.keep, np.flatnonzero(conditioned.seen >= 0)]
+    members, logs = joint(np.unique(np.concatenate(touched)).tolist())
+    starts = np.array([0, len(members)] if members else [0])
+    q = LogFactorGraph.over(field.cards, starts, np.array(members, np.int64), logs.ravel() if members else None)
+    return _under(context, reduced, run, q)

@@ -14,9 +14,9 @@ from pgmlang.ir.answer import Answer
 from pgmlang.ir.arrays import Floats
 from pgmlang.methods import SEED, Method, MethodPlan, Refusal, chosen, whole
 from pgmlang.structure import families, incomplete, posterior
-from pgmlang.structure.incomplete import Judge
+from pgmlang.structure.incomplete import ScoreCache
 from pgmlang.structure.learning import Learner, Search
-from pgmlang.structure.moves import Graph
+from pgmlang.structure.moves import SearchGraph
 from pgmlang.structure.nodes import arcs_of
 from pgmlang.structure.scoring import Dag, ScoredData, Scorer
 from pgmlang.structure.searches import Effort
@@ -25,9 +25,9 @@ if TYPE_CHECKING:
     from pgmlang.structure.mcmc import Sampled
 
 _SUMMED_NODES, _MOST_SUMMED_NODES, _SUMMING_WORK = 4, 8, 3e10
-_FEW_ROWS = 60  # too few for Laplace's method, and few enough for any holes to mix
-_SLOW = 5.0  # rows for each that shows the three emptiest columns, past which drawn holes mix slowly
-_START_SHARE = 1 / 4  # of a search's usual work
+_FEW_ROWS = 60  # too few for Laplace's method, and few enough for any imputation to mix
+_SLOW = 5.0  # a `_slowness` past which imputation mixes slowly
+_START_WORK = 1 / 4  # of a search's usual work
 
 
 class GraphPosterior:
@@ -82,7 +82,7 @@ class GraphPosterior:
         from pgmlang.structure import mcmc
 
         if not self._has_missing:
-            start = Graph(self._complete_scorer(), self.space, self.space.fixed_parents())
+            start = SearchGraph(self._complete_scorer(), self.space, self.space.fixed_parents())
             return self._sampled(mcmc.sample(start, self.effort, self.present, self.steps))
         learner, best = self.learner, self._best
         if not self.fits.can_impute():
@@ -92,8 +92,8 @@ class GraphPosterior:
             imputed, work = self.fits.imputed(dag, self.effort.random, given), self.fits.imputing_work()
             return Scorer(imputed, self.nodes.rules("log_marginal", learner.total), learner.context.threads), work
 
-        holes = mcmc.Holes(impute, Judge(lambda dag: self.fits.score(dag, "log_marginal")), self._slowness)
-        return self._sampled(mcmc.sample_with_holes(holes, best, self.space, self.effort, self.present, self.steps))
+        missing = mcmc.MissingData(impute, ScoreCache(lambda dag: self.fits.score(dag, "log_marginal")), self._slowness)
+        return self._sampled(mcmc.sample_incomplete(missing, best, self.space, self.effort, self.present, self.steps))
 
     @cached_property
     def _has_missing(self) -> bool:
@@ -109,11 +109,11 @@ class GraphPosterior:
 
     @cached_property
     def _best(self) -> Dag:
-        return tuple(self.learner.find(self.search, self.space, _START_SHARE)[0].parents)
+        return tuple(self.learner.find(self.search, self.space, _START_WORK)[0].parents)
 
     def _complete_scorer(self) -> Scorer:
         learner = self.learner
-        table = self.fits.imputed(self.present, self.effort.random, None) if learner.has_holes else learner.table
+        table = self.fits.imputed(self.present, self.effort.random, None) if learner.has_missing else learner.table
         return learner.scorer(table, "log_marginal")
 
     def _named(self, current: float, edges: Floats) -> dict[str, Any]:
@@ -123,39 +123,49 @@ class GraphPosterior:
 
     def _is_present_allowed(self) -> bool:
         return all(
-            len(own) <= self.space.most_parents and self.space.allowed[child, list(own)].all()
-            for child, own in enumerate(self.present)
+            len(parents) <= self.space.most_parents and self.space.allowed[child, list(parents)].all()
+            for child, parents in enumerate(self.present)
         )
 
     def _exact(self, scorer: Scorer) -> Answer:
-        log_total, chances = posterior.exact(scorer, self.space, self.learner.progress)
-        score = Graph(scorer, self.space, self.present).score if self._is_present_allowed() else -np.inf
-        value = self._named(min(1.0, np.exp(score - log_total)), chances)
+        log_total, probs = posterior.exact(scorer, self.space, self.learner.progress)
+        score = SearchGraph(scorer, self.space, self.present).score if self._is_present_allowed() else -np.inf
+        value = self._named(min(1.0, np.exp(score - log_total)), probs)
         return Answer(value, "exact", "exact" if self.learner.is_exact else "approximate", {})
 
     def _sampled(self, chains: Sampled) -> Answer:
         floor = len(self.present) / chains.diagnostics["steps"]
-        shares = chains.current, chains.edges
-        errors = self._named(*(np.hypot(own.std(axis=0, ddof=1), floor) / np.sqrt(len(own)) for own in shares))
+        frequencies = chains.current, chains.edges
+        errors = self._named(
+            *(np.hypot(by_chain.std(axis=0, ddof=1), floor) / np.sqrt(len(by_chain)) for by_chain in frequencies)
+        )
         quality = "estimate" if self.learner.is_exact else "approximate"
-        return Answer(self._named(*(own.mean(axis=0) for own in shares)), "mcmc", quality, chains.diagnostics, errors)
+        return Answer(
+            self._named(*(by_chain.mean(axis=0) for by_chain in frequencies)),
+            "mcmc",
+            quality,
+            chains.diagnostics,
+            errors,
+        )
 
     def _summed(self, best: Dag) -> Answer | None:
         def evidence(dag: Dag) -> tuple[float, float]:
             self.learner.progress(f"scoring graphs: {len(judge.scores):,} so far")
             return self.fits.evidence(dag)
 
-        judge = Judge(evidence, incomplete.equivalence_class if self.nodes.scores_classes("log_marginal") else tuple)
+        judge = ScoreCache(
+            evidence, incomplete.equivalence_class if self.nodes.scores_classes("log_marginal") else tuple
+        )
         starts = [best, tuple(self.space.fixed_parents()), *[self.present] * self._is_present_allowed()]
-        chances = incomplete.summed(starts, judge, self.learner.available("log_marginal"), self.space, _SUMMING_WORK)
-        if chances is None:
+        probs = incomplete.summed(starts, judge, self.learner.available("log_marginal"), self.space, _SUMMING_WORK)
+        if probs is None:
             return None
         edges = np.zeros(self.space.allowed.shape)
-        for dag, chance in chances.items():
-            for child, own in enumerate(dag):
-                edges[child, list(own)] += chance
-        value = self._named(chances.get(self.present, 0.0), edges.clip(0, 1))
-        return Answer(value, "exact", "approximate", {"graphs": len(chances)})
+        for dag, prob in probs.items():
+            for child, parents in enumerate(dag):
+                edges[child, list(parents)] += prob
+        value = self._named(probs.get(self.present, 0.0), edges.clip(0, 1))
+        return Answer(value, "exact", "approximate", {"graphs": len(probs)})
 
 
 Method(

@@ -21,16 +21,16 @@ def compelled(edges: Iterable[tuple[N, N]], known: Collection[tuple[N, N]] = ())
         parents[head].add(tail)
         near[head].add(tail)
         near[tail].add(head)
-    found = {(a, b) for a, b in edges if (a, b) in known or parents[b] - near[a] - {a}}
+    directed = {(a, b) for a, b in edges if (a, b) in known or parents[b] - near[a] - {a}}
 
     def follows(a: N, b: N) -> bool:
-        into = [c for c in parents[b] if (c, b) in found and c in near[a]]
+        into = [c for c in parents[b] if (c, b) in directed and c in near[a]]
         return (
-            any((c, a) in found and c not in near[b] for c in parents[a])
-            or any((a, c) in found for c in into)
-            or any(d not in near[c] and not {(c, a), (d, a)} & found for c, d in combinations(into, 2))
+            any((c, a) in directed and c not in near[b] for c in parents[a])
+            or any((a, c) in directed for c in into)
+            or any(d not in near[c] and not {(c, a), (d, a)} & directed for c, d in combinations(into, 2))
         )
 
-    while new := {edge for edge in edges if edge not in found and follows(*edge)}:
-        found |= new
-    return found
+    while new := {edge for edge in edges if edge not in directed and follows(*edge)}:
+        directed |= new
+    return directed

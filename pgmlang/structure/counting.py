@@ -20,7 +20,7 @@ _DIGIT = 16  # bits sorted in a pass
 
 
 class Counts(NamedTuple):
-    """Column c's states are `hot[:, firsts[c]:firsts[c + 1]]`, of which a hole has none."""
+    """Rows laid out for counting. Column c is one-hot in `hot[:, firsts[c]:firsts[c + 1]]`, all 0 if missing."""
 
     cards: Ints
     firsts: Ints
@@ -155,21 +155,21 @@ def _neighbourhood(counts: Counts, child: int, parents: Ints, rule: ScoreRule, w
                 for state in range(width):
                     ones[state] += hot[line, state]
             else:
-                own = weights[line]
+                row_weight = weights[line]
                 for state in range(width):
-                    sums[state] += own * hot[line, state]
+                    sums[state] += row_weight * hot[line, state]
             if held == 255 or (held and (at == rows or keys[order[at]] != key)):
                 held = 0
                 for state in range(width):
                     sums[state] += ones[state]
                     ones[state] = 0
         cell_keys[cells], cell_weights[cells], cells = key, weight, cells + 1
-        is_last, own_state = at == rows or keys[order[at]] // card != key // card, key % card
+        is_last, child_state = at == rows or keys[order[at]] // card != key // card, key % card
         for column in range(columns):
             gain = 0.0
             for state in range(firsts[column], firsts[column + 1]):
                 if sums[state] > 0:
-                    gain += _term(sums[state], priors[column, 0, own_state], priors[column, 1, own_state])
+                    gain += _term(sums[state], priors[column, 0, child_state], priors[column, 1, child_state])
                     totals[state] += sums[state]
                     sums[state] = 0
                 if is_last and totals[state] > 0:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pgmlang.ir.arrays import Floats, Ints, starts_of
-from pgmlang.structure.moves import Space
+from pgmlang.structure.moves import SearchSpace
 from pgmlang.structure.scoring import Parents, Scorer
 
 MOST_NODES = 62
@@ -22,21 +22,21 @@ def parents_of(mask: int) -> Parents:
     return tuple(node for node in range(mask.bit_length()) if mask >> node & 1)
 
 
-class Lists(NamedTuple):
-    """Node v's sets are `masks[starts[v]:starts[v + 1]]`, best first."""
+class ParentSets(NamedTuple):
+    """Scored parent sets. Node v's are `masks[starts[v]:starts[v + 1]]`, best first."""
 
     starts: Ints
     masks: Ints
     scores: Floats
 
     @staticmethod
-    def of(scored: list[dict[int, float]]) -> Lists:
-        pairs = [sorted(own.items(), key=lambda pair: (-pair[1], pair[0])) for own in scored]
-        masks, scores = zip(*(pair for own in pairs for pair in own), strict=True)
-        return Lists(starts_of(np.array(list(map(len, pairs)))), np.array(masks, np.int64), np.array(scores))
+    def of(scored: list[dict[int, float]]) -> ParentSets:
+        pairs = [sorted(sets.items(), key=lambda pair: (-pair[1], pair[0])) for sets in scored]
+        masks, scores = zip(*(pair for sets in pairs for pair in sets), strict=True)
+        return ParentSets(starts_of(np.array(list(map(len, pairs)))), np.array(masks, np.int64), np.array(scores))
 
 
-def extensions(scorer: Scorer, space: Space, child: int, mask: int) -> dict[int, float]:
+def extensions(scorer: Scorer, space: SearchSpace, child: int, mask: int) -> dict[int, float]:
     """The set's own score, and that of each allowed set with one more parent."""
     if scorer.table.is_lag[child]:
         return {0: 0.0}

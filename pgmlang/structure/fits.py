@@ -1,4 +1,4 @@
-"""Fits graphs to rows with holes, with all their tables free: to score them, and to fill the holes."""
+"""Fits graphs to incomplete rows, with all their tables free: to score them, and to impute the missing cells."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ from pgmlang.lower.context import FitOptions, ModelContext
 from pgmlang.lower.encoding import EncodedData
 from pgmlang.lower.network import NOWHERE
 from pgmlang.structure.nodes import Edge, Nodes, arcs_of
-from pgmlang.structure.observed import Network
+from pgmlang.structure.observed import IncompleteFit
 from pgmlang.structure.scoring import Dag, ScoredData
 
 _COMPLETED_ROWS, _FEWEST_DRAWS, _MOST_DRAWS = 100_000, 4, 2000
 _SPLIT_DRAWS = 50  # heavy rows are split until each can be drawn about this often
-_DEAR = 3e6  # nanoseconds a pass, past which EM starts from the rows last completed, and drops poor graphs early
+_COSTLY = 3e6  # nanoseconds a pass, past which EM starts from the rows last completed, and drops poor graphs early
 _ROUGH, _FINE = 0.01, 1e-6  # nats that EM may leave: to compare graphs, and to report
 
 
@@ -33,7 +33,7 @@ def criteria(loglik: float, parameters: int, total: float) -> dict[str, Any]:
 
 
 class Fits:
-    """By `fit`, which takes any model. A score comes with about the nanoseconds that it took."""
+    """Fits graphs by `fit`, which takes any model. A score comes with about the nanoseconds that it took."""
 
     def __init__(self, context: ModelContext, encoded: EncodedData, nodes: Nodes, seed: int) -> None:
         self.context, self.encoded, self.nodes, self.seed = context, encoded.counted(), nodes, seed
@@ -41,7 +41,7 @@ class Fits:
         self._latest: ScoredData | None = None
 
     def _split(self, most: float) -> Rows:
-        """Outside time, a row with holes as several of at most this weight, so that their holes are drawn apart."""
+        """Outside time, an incomplete row as several of at most this weight, so that each is imputed apart."""
         rows, columns = self.encoded.rows, self.encoded.column_of[self.nodes.ids[~self.nodes.is_real]]
         if not rows.is_first.all():
             return rows
@@ -50,7 +50,7 @@ class Fits:
         return rows._replace(weights=rows.weights / parts).take(np.repeat(np.arange(rows.size), parts))
 
     def can_impute(self) -> bool:
-        """Whether `imputed` draws each individual's holes apart. Several drawn as one would show edges by chance."""
+        """Whether `imputed` imputes each individual apart. Several drawn as one would show edges by chance."""
         rows = self._split(1)
         return bool(rows.weights[(rows.codes < 0).any(axis=0)].max(initial=0) <= 1)
 
@@ -64,24 +64,24 @@ class Fits:
 
     def _arcs(self, dag: Dag) -> set[Edge]:
         """With those of first steps, which no node stands for."""
-        return self.nodes.arcs(dag) | {
-            (a, b) for a, b in arcs_of(self.context.model) if self.nodes.steps.copy[b] == FIRST
-        }
+        first_steps = {(a, b) for a, b in arcs_of(self.context.model) if self.nodes.steps.copy[b] == FIRST}
+        return self.nodes.arcs(dag) | first_steps
 
     def _fitted(self, context: ModelContext, estimate: str, **settings: Any) -> driver.FitResult:
         options = FitOptions(estimate, None, settings | {"e_step": "exact"}, seed=self.seed)
         return driver.fit(context, self.encoded, options, diagnoses=False)
 
     def report(self, arcs: set[Edge]) -> dict[str, Any]:
-        best, bayes = (self._fitted(self._all_free(arcs), own, tolerance=1e-7).answer.value for own in ("mle", "bayes"))
+        best, bayes = (
+            self._fitted(self._all_free(arcs), estimate, tolerance=1e-7).answer.value for estimate in ("mle", "bayes")
+        )
         return {"log_marginal": bayes["log_marginal"]} | criteria(best["loglik"], best["parameters"], self.total)
 
     def score(self, dag: Dag, by: str) -> tuple[float, float]:
         """Higher is better, so it is half of BIC or AIC, negated."""
         is_marginal = by == "log_marginal"
-        report = self._fitted(
-            self._all_free(self._arcs(dag)), "bayes" if is_marginal else "mle", tolerance=1e-7
-        ).answer.value
+        context = self._all_free(self._arcs(dag))
+        report = self._fitted(context, "bayes" if is_marginal else "mle", tolerance=1e-7).answer.value
         passes = (10 + report["iterations"]) * (1 + report.get("starts", {}).get("tried", 0) / 4)
         return report[by] if is_marginal else -report[by] / 2, passes * (1e6 + 40 * self.encoded.rows.size * len(dag))
 
@@ -108,15 +108,15 @@ class Fits:
         repeated = rows._replace(weights=rows.weights / count).take(np.tile(np.arange(rows.size), count))
         return self.nodes.table(self.encoded, repeated, codes.reshape(len(codes), -1))
 
-    def completed(self, dag: Dag, random: np.random.Generator, share: float) -> ScoredData:
-        """Each row several times, its holes drawn from their posterior under the fitted graph: expected counts."""
-        rows = self._split(max(1, _SPLIT_DRAWS * self.total / (wanted := share * _COMPLETED_ROWS)))
+    def completed(self, dag: Dag, random: np.random.Generator, work_fraction: float) -> ScoredData:
+        """Each row several times, imputed from the posterior under the fitted graph: expected counts."""
+        rows = self._split(max(1, _SPLIT_DRAWS * self.total / (wanted := work_fraction * _COMPLETED_ROWS)))
         draws = int(np.clip(wanted / rows.size, _FEWEST_DRAWS, _MOST_DRAWS))
         self._latest = self._filled(dag, rows, draws, random, None)
         return self._latest
 
     def imputed(self, dag: Dag, random: np.random.Generator, given: ScoredData | None) -> ScoredData:
-        """Each individual once, with its holes drawn: a step of Gibbs sampling from the rows `given` by the last."""
+        """Each individual once, imputed: a step of Gibbs sampling from the rows `given` by the last."""
         return self._filled(dag, self._split(1), 1, random, given)
 
     def imputing_work(self) -> float:
@@ -124,7 +124,7 @@ class Fits:
 
 
 class TableFits(Fits):
-    """For plain tables outside time, by a lighter EM: a search fits hundreds of graphs."""
+    """Fits plain tables outside time by a lighter EM: a search fits hundreds of graphs."""
 
     _best = -np.inf  # of the scores so far
 
@@ -134,36 +134,36 @@ class TableFits(Fits):
         is_latent = encoded.holes()[nodes.ids] >= encoded.rows.weights.sum()  # that takes many starts
         return is_plain and not nodes.model.variables.has_time and not is_latent.any()
 
-    def _network(self, dag: Dag, rows: Rows | None = None) -> Network:
+    def _network(self, dag: Dag, rows: Rows | None = None) -> IncompleteFit:
         rows, nodes, context = rows or self.encoded.rows, self.nodes, self.context
         rows = rows._replace(codes=rows.codes[self.encoded.column_of[nodes.ids]])
         rules = nodes.rules("log_marginal", self.total)
-        return Network(nodes.cards, dag, rules, rows, context.threads, context.budget.require)
+        return IncompleteFit(nodes.cards, dag, rules, rows, context.threads, context.budget.require)
 
     def report(self, arcs: set[Edge]) -> dict[str, Any]:
-        network = self._network(tuple(self.nodes.parents(arcs)))
-        return {"log_marginal": network.bound(_FINE)} | criteria(network.loglik(_FINE), network.parameters, self.total)
+        fit = self._network(tuple(self.nodes.parents(arcs)))
+        return {"log_marginal": fit.bound(_FINE)} | criteria(fit.loglik(_FINE), fit.parameters, self.total)
 
     def score(self, dag: Dag, by: str) -> tuple[float, float]:
-        network, start = self._network(dag), None
-        penalty = self.nodes.rules(by, self.total)[0].penalty * network.parameters
-        if self._latest and network.price > _DEAR:  # otherwise it goes just as `report` does
-            start, network.floor = network.counted(self._latest.codes, self._latest.weights), self._best + penalty
+        fit, start = self._network(dag), None
+        penalty = self.nodes.rules(by, self.total)[0].penalty * fit.parameters
+        if self._latest and fit.price > _COSTLY:  # otherwise it goes just as `report` does
+            start, fit.floor = fit.counted(self._latest.codes, self._latest.weights), self._best + penalty
         tolerance = _ROUGH if start is None else 5 * _ROUGH
-        score = (network.bound if by == "log_marginal" else network.loglik)(tolerance, start) - penalty
+        score = (fit.bound if by == "log_marginal" else fit.loglik)(tolerance, start) - penalty
         self._best = max(self._best, score)
-        return score, network.work
+        return score, fit.work
 
     def evidence(self, dag: Dag) -> tuple[float, float]:
-        network = self._network(dag)
-        return network.evidence(_ROUGH / 10), network.work
+        fit = self._network(dag)
+        return fit.evidence(_ROUGH / 10), fit.work
 
     def imputing_work(self) -> float:
         return super().imputing_work() / 6
 
     def _drawn(self, dag: Dag, rows: Rows, count: int, random: np.random.Generator, given: ScoredData | None) -> Ints:
-        network = self._network(dag, rows)
-        counts = network.counted(given.codes, given.weights) if given else self._network(dag).counts(_ROUGH)
+        fit = self._network(dag, rows)
+        counts = fit.counted(given.codes, given.weights) if given else self._network(dag).counts(_ROUGH)
         codes = np.zeros((len(self.context.model.variables.cards), count, rows.size), np.int16)
-        codes[self.nodes.ids] = network.drawn(counts, count, random, is_sampled=given is not None)
+        codes[self.nodes.ids] = fit.drawn(counts, count, random, is_sampled=given is not None)
         return codes  # type: ignore[return-value]

@@ -1,4 +1,4 @@
-"""Cross-validation: a fit on all but each fold, with its own search for edges if there is one, judged on the fold."""
+"""Cross-validation: a fit on all but each fold, with a fresh search for edges if there is one, judged on the fold."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from pgmlang.structure.learning import Learner, Search
 
 
 class Fold(NamedTuple):
-    """Weights of the held-out rows: of all, of those that show the target, of those predicted right, and of those
+    """A fold's results. It weighs the held-out rows: all, those with a target, those predicted right, and those
     that rest on placeholders. The `answer` has the fit's method, and the quality and notes of all."""
 
     loglik: float
@@ -37,7 +37,7 @@ class Fold(NamedTuple):
 
 
 class CrossValidation(NamedTuple):
-    """The context's model has no learned edges."""
+    """What every fold needs. The context's model has no learned edges."""
 
     context: ModelContext
     population: Population
@@ -59,12 +59,8 @@ def _fold(held: Ints, validation: CrossValidation) -> Fold:
     (fitted, learned), data = fit(context, rest, options, diagnoses=False), encode(context.model, population.part(held))
     context, weights = context._replace(learned=learned, max_exact_cost=context.budget.operations), data.rows.weights
     total = loglik(context, data, None, {}, context.resources(options.random()), checks=False)
-    judged, right, is_resting, is_approximate = (
-        0.0,
-        0.0,
-        rests_on_placeholders(context, data),
-        total.method == "mean_field",
-    )
+    judged, right = 0.0, 0.0
+    is_resting, is_approximate = rests_on_placeholders(context, data), total.method == "mean_field"
     if target is not None:
         if data.source[target] < 0:
             raise Error("the target has no column to be judged against", None, "name an observed variable")
@@ -72,12 +68,6 @@ def _fold(held: Ints, validation: CrossValidation) -> Fold:
         (prediction,), by_mean_field, rests = predictions(context, data, targets_in(context.model, data, [target]))
         is_resting, is_approximate = is_resting | ((truth >= 0) & rests), is_approximate or by_mean_field
         judged, right = weights[truth >= 0].sum(), weights[(truth >= 0) & (prediction.best == truth)].sum()
-    quality = (
-        "approximate"
-        if is_approximate or is_resting.any()
-        else "estimate"
-        if fitted.quality != "approximate"
-        else fitted.quality
-    )
-    answer = Answer(None, fitted.method, quality, notes=total.notes)
+    is_approximate = is_approximate or bool(is_resting.any()) or fitted.quality == "approximate"
+    answer = Answer(None, fitted.method, "approximate" if is_approximate else "estimate", notes=total.notes)
     return Fold(total.value, weights.sum(), judged, right, weights[is_resting].sum(), answer)

@@ -1,4 +1,4 @@
-"""Searches and sums over graphs that can be scored only as wholes, as on rows with holes."""
+"""Searches and sums over graphs that have no score by families, as on rows with missing cells."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 from pgmlang.errors import Error
 from pgmlang.execution.checkpoint import NO_CHECKPOINT, Checkpoint
 from pgmlang.structure.classes import compelled
-from pgmlang.structure.moves import LEAST_GAIN, Graph, Move, Space
+from pgmlang.structure.moves import LEAST_GAIN, SearchGraph, SearchSpace
 from pgmlang.structure.scoring import Dag, ScoredData, Scorer
 from pgmlang.structure.searches import Effort
 
@@ -19,17 +19,17 @@ _ROUNDS = 20  # of structural EM
 _MARGIN, _LEAST_RISE = 25.0, 0.1  # nats below the best that are worth a look; and above it, that count as progress
 _PATIENCE, _FEWEST_TRIES = 8e8, 24  # the work for each node, and the graphs, that may go by without progress
 _PATIENT_NODES = 10
-_LEAST_SHOWN = 0.03  # any less would magnify the noise of the draws
+_LEAST_OBSERVED = 0.03  # any less would magnify the noise of the draws
 _MOVES = 200  # kept of a graph's neighbours
-_NEGLECTED, _MOST_NEGLECTED = 0.003, 0.05  # shares of the posterior, on graphs whose neighbours have not been scored
+_NEGLECTED, _MOST_NEGLECTED = 0.003, 0.05  # fractions of the posterior, on graphs whose neighbours have not been scored
 
 
 def equivalence_class(dag: Dag) -> Hashable:
-    edges = [(parent, child) for child, own in enumerate(dag) for parent in own]
+    edges = [(parent, child) for child, parents in enumerate(dag) for parent in parents]
     return frozenset(map(frozenset, edges)), frozenset(compelled(edges))
 
 
-class Judge:
+class ScoreCache:
     """A cache of `score`, which gives a graph's score and the work that it took. Graphs with one `key` share it."""
 
     def __init__(
@@ -45,7 +45,7 @@ class Judge:
         if (key := self.key(dag)) not in self.scores:
             self.scores[key], work = self._known[dag] = self._known.get(dag) or self._tried(dag)
             self.work += work
-            self._slot.save(lambda: [[list(map(list, own)), *pair] for own, pair in self._known.items()])
+            self._slot.save(lambda: [[list(map(list, graph)), *pair] for graph, pair in self._known.items()])
         return self.scores[key]
 
     def _tried(self, dag: Dag) -> tuple[float, float]:
@@ -55,12 +55,7 @@ class Judge:
             return -np.inf, _PATIENCE / 4
 
 
-def _moved(graph: Graph, move: Move) -> Dag:
-    changed = dict(graph.changes(move))
-    return tuple(changed.get(*family) for family in enumerate(graph.parents))
-
-
-def _climbed(graph: Graph) -> Dag:
+def _climbed(graph: SearchGraph) -> Dag:
     """Available-case gains can lead in a circle, so it stops at a graph that it has met."""
     seen = set()
     while (dag := tuple(graph.parents)) not in seen:
@@ -70,13 +65,13 @@ def _climbed(graph: Graph) -> Dag:
     return dag
 
 
-def _explored(start: Dag, judge: Judge, guides: Sequence[Scorer], space: Space, effort: Effort) -> Dag:
+def _explored(start: Dag, judge: ScoreCache, guides: Sequence[Scorer], space: SearchSpace, effort: Effort) -> Dag:
     """Best first: it judges the neighbour, of any graph judged so far, for which some guide hopes the most."""
     best, seen, ties = start, set[Dag](), count()
     pending, since, tries = [(-np.inf, next(ties), start)], judge.work, 0
-    patience = _PATIENCE * min(len(start), _PATIENT_NODES) * effort.share
+    patience = _PATIENCE * min(len(start), _PATIENT_NODES) * effort.work_fraction
     while pending and -pending[0][0] > judge(best) - _MARGIN:
-        is_stale = tries > _FEWEST_TRIES * effort.share and judge.work - since > patience
+        is_stale = tries > _FEWEST_TRIES * effort.work_fraction and judge.work - since > patience
         if is_stale if effort.deadline is None else effort.is_late():
             break
         if (dag := heapq.heappop(pending)[2]) in seen:
@@ -90,32 +85,32 @@ def _explored(start: Dag, judge: Judge, guides: Sequence[Scorer], space: Space, 
         best = max(best, dag, key=judge)
         effort.progress(f"judging moves: best score {judge(best):,.1f}")
         for guide in guides if score > judge(best) - _MARGIN else ():
-            graph = Graph(guide, space, dag)
+            graph = SearchGraph(guide, space, dag)
             for move in graph.best_moves(_MOVES):
                 # A guide's large gain may be an illusion, which must not be followed from every graph.
                 hope = score + (move.gain if dag == best else min(move.gain, 0.0))
-                heapq.heappush(pending, (-hope, next(ties), _moved(graph, move)))
+                heapq.heappush(pending, (-hope, next(ties), graph.after(move)))
     return best
 
 
-def _magnified(completed: Scorer, holed: ScoredData) -> Scorer:
-    """Completed rows show a missing edge's gain shrunk by about the share of the rows that show both its ends."""
-    shown = float(((holed.codes >= 0) @ holed.weights).mean() / holed.weights.sum())
-    weights = completed.table.weights / max(shown**2, _LEAST_SHOWN)
+def _magnified(completed: Scorer, incomplete: ScoredData) -> Scorer:
+    """Completed rows shrink an absent edge's gain by about the fraction of rows that observe both its ends."""
+    observed = float(((incomplete.codes >= 0) @ incomplete.weights).mean() / incomplete.weights.sum())
+    weights = completed.table.weights / max(observed**2, _LEAST_OBSERVED)
     return Scorer(completed.table._replace(weights=weights), completed.rules, completed.threads)
 
 
 def structural_em(
-    judge: Judge, available: Scorer, completed: Callable[[Dag], Scorer], search: Callable[[Graph], Graph], space: Space,
-    effort: Effort,
+    judge: ScoreCache, available: Scorer, completed: Callable[[Dag], Scorer],
+    search: Callable[[SearchGraph], SearchGraph], space: SearchSpace, effort: Effort,
 ) -> Dag:  # fmt: skip
     """A round searches rows `completed` under the best graph. Those favour the graph that filled them, so once that
     stalls, single moves are judged, as those rows and the available cases suggest them."""
     best = tuple(space.fixed_parents())
-    best = max(best, _climbed(Graph(available, space, best)), key=judge)
+    best = max(best, _climbed(SearchGraph(available, space, best)), key=judge)
     for _ in range(_ROUNDS):
         scorer, reached = completed(best), judge(best) + _LEAST_RISE
-        best = max(best, tuple(search(Graph(scorer, space, best)).parents), key=judge)
+        best = max(best, tuple(search(SearchGraph(scorer, space, best)).parents), key=judge)
         if judge(best) < reached:
             best = _explored(best, judge, [available, scorer, _magnified(scorer, available.table)], space, effort)
         if judge(best) < reached or effort.is_late():
@@ -123,20 +118,22 @@ def structural_em(
     return best
 
 
-def _neighbours(dag: Dag, scorer: Scorer, space: Space) -> Iterator[Dag]:
-    graph = Graph(scorer, space, dag)
-    return (_moved(graph, move) for move in graph.best_moves(scorer.size**2))
+def _neighbours(dag: Dag, scorer: Scorer, space: SearchSpace) -> Iterator[Dag]:
+    graph = SearchGraph(scorer, space, dag)
+    return (graph.after(move) for move in graph.best_moves(scorer.size**2))
 
 
-def summed(starts: Sequence[Dag], judge: Judge, scorer: Scorer, space: Space, work: float) -> dict[Dag, float] | None:
+def summed(
+    starts: Sequence[Dag], judge: ScoreCache, scorer: Scorer, space: SearchSpace, work: float
+) -> dict[Dag, float] | None:
     """Posterior probabilities, from scoring the neighbours of the likeliest graphs until the rest hardly count.
     None if that takes too much `work`, or one has no score. The `scorer` only says which moves there are."""
     scores = {dag: judge(dag) for dag in starts}
     pending = sorted((-score, dag) for dag, score in scores.items())
 
     def neglected() -> float:
-        whole = np.logaddexp.reduce([*scores.values(), -1e300])
-        return float(np.exp(-np.array([loss for loss, _ in pending]) - whole).sum())
+        log_total = np.logaddexp.reduce([*scores.values(), -1e300])
+        return float(np.exp(-np.array([loss for loss, _ in pending]) - log_total).sum())
 
     # The first quarter of the work is always done, to cross valleys to other peaks.
     while pending and judge.work < work and (judge.work < work / 4 or neglected() > _NEGLECTED):

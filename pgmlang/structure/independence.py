@@ -17,20 +17,22 @@ _MOST_LOST = 100
 
 
 class Lost(NamedTuple):
+    """An independence that another graph cannot show."""
+
     first: int
     second: int
     given: list[int]
 
 
 class Map(NamedTuple):
-    """`edges` are (parent, child), or unordered."""
+    """An I-map, and what it loses. `edges` are (parent, child), or unordered."""
 
     edges: list[tuple[int, int]]
     lost: list[Lost]
 
 
 class Structure:
-    """A family has its child last."""
+    """A model's graph, from its families, each with the child last, and its factors."""
 
     def __init__(self, variables: Iterable[int], families: Iterable[Scope], factors: Iterable[Scope]) -> None:
         self.dag = nx.DiGraph()
@@ -53,8 +55,10 @@ class Structure:
 
     def _lost(self, pairs: Iterable[tuple[int, int]]) -> list[Lost]:
         """Those of the pairs that something separates."""
-        found = ((pair, nx.find_minimal_d_separator(self.dag, *pair, included=self.factors)) for pair in pairs)
-        lost = (Lost(min(pair), max(pair), sorted(given - self.factors)) for pair, given in found if given is not None)
+        separators = ((pair, nx.find_minimal_d_separator(self.dag, *pair, included=self.factors)) for pair in pairs)
+        lost = (
+            Lost(min(pair), max(pair), sorted(given - self.factors)) for pair, given in separators if given is not None
+        )
         return list(islice(lost, _MOST_LOST))
 
     def undirected(self) -> Map:
@@ -81,7 +85,5 @@ class Structure:
             del weights[node]
             weights.update({other: weights[other] + 1 for other in chordal[node] if other in weights})
         edges = [(a, b) if ranks[a] < ranks[b] else (b, a) for a, b in chordal.edges]
-        return Map(
-            edges + [edge for edge in self.dag.edges if edge[1] not in above],
-            self._lost(sorted(edge for edge in edges if not moral.has_edge(*edge))),
-        )
+        lost = self._lost(sorted(edge for edge in edges if not moral.has_edge(*edge)))
+        return Map(edges + [edge for edge in self.dag.edges if edge[1] not in above], lost)

@@ -20,55 +20,53 @@ from pgmlang.engines.approximate.loops import LANES, Streams, fill_uniforms, new
 from pgmlang.execution.jit import helper, kernel
 from pgmlang.execution.workers import share
 from pgmlang.ir.arrays import Floats, Ints
-from pgmlang.structure.families import Lists, extensions, mask_of, parents_of
-from pgmlang.structure.moves import Graph, Space
+from pgmlang.structure.families import ParentSets, extensions, mask_of, parents_of
+from pgmlang.structure.moves import SearchGraph, SearchSpace
 from pgmlang.structure.scoring import Dag, ScoredData, Scorer
 from pgmlang.structure.searches import Effort, iterated
 
 _CHAINS = 16
-_GROWING_ROUNDS, _UNLISTED = 12, 0.002  # the share of a node's samples on sets whose extensions may go unlisted
+_GROWING_ROUNDS, _UNLISTED = 12, 0.002  # the fraction of a node's samples on sets whose extensions may go unlisted
 _NEGLIGIBLE = 25.0  # nats below a set's own subset, or below the best that a draw could take
 _LOST = 15.0  # nats, beyond the usual spread, by which a chain is in a mode of no weight
 _WANTED_ERROR, _TEMPERED_ERROR, _MOST_ERROR = 0.004, 0.04, 0.06
 _RUNGS = 8
 _WORK = 4e10
 _IMPUTING_CHAINS, _IMPUTING_ERROR = 8, 0.01
-_STEPS_A_NODE = 200  # between one drawing of the holes and the next
+_STEPS_A_NODE = 200  # between one imputation and the next
 _FEWEST_SWEEPS, _SWEEPS_TO_MIX = 12, 4
 
 
 class Sampled(NamedTuple):
-    """(chains, child, parent) shares of samples with each edge; and (chains,) with the given graph."""
+    """(chains, child, parent) fractions of samples with each edge; and (chains,) with the given graph."""
 
     edges: Floats
     current: Floats
     diagnostics: Diagnostics
 
 
-def _singles(space: Space) -> set[tuple[int, int]]:
+def _singles(space: SearchSpace) -> set[tuple[int, int]]:
     return {(node, 1 << parent) for node, parent in np.argwhere(space.allowed).tolist() if space.most_parents}
 
 
-def _interactions(scorer: Scorer, space: Space) -> set[tuple[int, int]]:
+def _interactions(scorer: Scorer, space: SearchSpace) -> set[tuple[int, int]]:
     """Sets of three or more parents that help together though none helps alone, as in a parity. No chain comes near
     those, so all are tried, up to the largest size that the work allows."""
     alone = {node: scorer.around(node, ()) for node in np.flatnonzero(space.allowed.any(axis=1)).tolist()}
     idle = {node: space.allowed[node] & (scores < scores[node]) for node, scores in alone.items()}
     sets, work = set(), 0.0
     for size in range(2, min(space.most_parents, scorer.size)):
-        if (
-            work := work + sum(math.comb(own.sum(), size) * scorer.price_of(node) for node, own in idle.items())
-        ) > _WORK / 20:
+        work += sum(math.comb(subset.sum(), size) * scorer.price_of(node) for node, subset in idle.items())
+        if work > _WORK / 20:
             break
         for node, is_idle in idle.items():
-            smaller = [
-                own for own in combinations(np.flatnonzero(is_idle).tolist(), size) if scorer.is_small(node, own)
-            ]
-            scorer.prepare([(node, own) for own in smaller])
-            for own in smaller:
-                scores = scorer.around(node, own)
+            subsets = combinations(np.flatnonzero(is_idle).tolist(), size)
+            smaller = [subset for subset in subsets if scorer.is_small(node, subset)]
+            scorer.prepare([(node, subset) for subset in smaller])
+            for subset in smaller:
+                scores = scorer.around(node, subset)
                 if scores[node] < alone[node][node] < scores[other := int(np.where(is_idle, scores, -np.inf).argmax())]:
-                    sets.add((node, mask_of({*own} ^ {other})))
+                    sets.add((node, mask_of({*subset} ^ {other})))
     return sets
 
 
@@ -89,7 +87,7 @@ def _require_agreement(error: float, steps: int) -> None:
         raise Unreliable(reason, "raise `steps`, take fewer variables, or use bootstrap")
 
 
-def sample(graph: Graph, effort: Effort, present: Dag, steps: int | None) -> Sampled:
+def sample(graph: SearchGraph, effort: Effort, present: Dag, steps: int | None) -> Sampled:
     current = np.array(list(map(mask_of, present)))
     scorer, space, random, size = graph.scorer, graph.space, effort.random, graph.scorer.size
     scored: list[dict[int, float]] = [{} for _ in range(size)]
@@ -97,28 +95,25 @@ def sample(graph: Graph, effort: Effort, present: Dag, steps: int | None) -> Sam
 
     def extend(sets: set[tuple[int, int]]) -> None:
         new = sorted(_with_smaller(sets) - extended)
-        scorer.prepare([(v, parents_of(mask)) for v, mask in new if not scorer.table.is_lag[v]])
+        scorer.prepare([(v, parents_of(mask)) for v, mask in new])
         for node, mask in new:
-            found = extensions(scorer, space, node, mask)
-            scored[node] |= {own: score for own, score in found.items() if score > found[mask] - _NEGLIGIBLE}
+            scores = extensions(scorer, space, node, mask)
+            scored[node] |= {larger: score for larger, score in scores.items() if score > scores[mask] - _NEGLIGIBLE}
         extended.update(new)
 
-    # Half the chains start from searches of their own, and half from nothing.
-    effort.share, starts = 1 / 8, np.zeros((_CHAINS, size), np.int64)
+    # Half the chains start from separate searches, and half from nothing.
+    effort.work_fraction, starts = 1 / 8, np.zeros((_CHAINS, size), np.int64)
     starts[::2] = [list(map(mask_of, iterated(graph.copy(), effort).parents)) for _ in starts[::2]]
-    extend(
-        _singles(space)
-        | _interactions(scorer, space)
-        | {(node, mask) for own in starts.tolist() for node, mask in enumerate(own)}
-    )
-    for node, own in enumerate(scored):  # an edge's reversal must find both its sets, however poor
-        own |= {mask: extensions(scorer, space, node, mask)[mask] for other, mask in extended if other == node}
+    first_sets = {family for start in starts.tolist() for family in enumerate(start)}
+    extend(_singles(space) | _interactions(scorer, space) | first_sets)
+    for node, sets in enumerate(scored):  # an edge's reversal must find both its sets, however poor
+        sets |= {mask: extensions(scorer, space, node, mask)[mask] for other, mask in extended if other == node}
     streams, nearness, length = [new_streams(random) for _ in starts], np.ones((size, size)), 300 * size
 
     ladders, betas = starts[:, None], np.ones(1)
 
-    def run(steps: int) -> tuple[Lists, list[tuple[Floats, float, float]]]:
-        lists, pairs = Lists.of(scored), np.argwhere(~np.eye(size, dtype=bool))
+    def run(steps: int) -> tuple[ParentSets, list[tuple[Floats, float, float]]]:
+        lists, pairs = ParentSets.of(scored), np.argwhere(~np.eye(size, dtype=bool))
         totals = np.cumsum(nearness[pairs[:, 0], pairs[:, 1]])
 
         def walk(chain: int) -> tuple[Floats, float, float]:
@@ -128,12 +123,15 @@ def sample(graph: Graph, effort: Effort, present: Dag, steps: int | None) -> Sam
         return lists, list(share(walk, range(_CHAINS), scorer.threads))
 
     for turn in range(_GROWING_ROUNDS):
-        lists, found = run(length)
-        levels, visits = np.array([level for _, level, _ in found]), np.mean([own for own, _, _ in found], axis=0)
+        lists, walks = run(length)
+        levels, visits = (
+            np.array([level for _, level, _ in walks]),
+            np.mean([visited for visited, _, _ in walks], axis=0),
+        )
         for chain, other in (lost := _replacements(levels, size, random)):
             starts[chain] = starts[other]
-        shares = _edge_shares(lists, visits)
-        nearness = 0.5 / size + shares + shares.T + 0.3 * (shares.T @ shares)
+        frequencies = _edge_frequencies(lists, visits)
+        nearness = 0.5 / size + frequencies + frequencies.T + 0.3 * (frequencies.T @ frequencies)
         owners = np.repeat(np.arange(size), np.diff(lists.starts))
         used = {(int(owners[at]), int(lists.masks[at])): visits[at] for at in np.flatnonzero(visits > _UNLISTED / 10)}
         unlisted = sum(weight for key, weight in used.items() if key not in extended) / size
@@ -144,8 +142,8 @@ def sample(graph: Graph, effort: Effort, present: Dag, steps: int | None) -> Sam
     price, spent = 2.0 * _CHAINS * (len(lists.masks) / size + 30 * size), 0.0
     while True:
         length = steps or length * 4
-        lists, found = run(length)
-        edges, spent = np.array([_edge_shares(lists, own) for own, _, _ in found]), spent + length * price
+        lists, walks = run(length)
+        edges, spent = np.array([_edge_frequencies(lists, visited) for visited, _, _ in walks]), spent + length * price
         error = float(edges.std(axis=0, ddof=1).max() / np.sqrt(_CHAINS))
         if error > _TEMPERED_ERROR and len(betas) == 1 and not steps:
             betas = np.exp(-np.arange(_RUNGS) * 1.5 / np.sqrt(size))
@@ -153,26 +151,23 @@ def sample(graph: Graph, effort: Effort, present: Dag, steps: int | None) -> Sam
         elif steps or error < _WANTED_ERROR or spent + 4 * length * price > _WORK:
             break
     _require_agreement(error, length)
-    return Sampled(
-        edges,
-        np.array([hits for _, _, hits in found]),
-        {"chains": _CHAINS, "steps": length, "parent_sets": len(lists.masks)},
-    )
+    diagnostics = {"chains": _CHAINS, "steps": length, "parent_sets": len(lists.masks)}
+    return Sampled(edges, np.array([hits for _, _, hits in walks]), diagnostics)
 
 
-class Holes(NamedTuple):
-    """`impute` draws them given a graph and the last draw, and says what work that took. `score` sums them out.
-    They take about `slowness` sweeps to forget the graph that drew them."""
+class MissingData(NamedTuple):
+    """Missing cells. `impute` draws them given a graph and the last draw, and says what work that took. `score` sums
+    them out. They take about `slowness` sweeps to forget the graph that drew them."""
 
     impute: Callable[[Dag, ScoredData | None], tuple[Scorer, float]]
     score: Callable[[Dag], float]
     slowness: float
 
 
-def sample_with_holes(
-    holes: Holes, best: Dag, space: Space, effort: Effort, present: Dag, steps: int | None
+def sample_incomplete(
+    missing: MissingData, best: Dag, space: SearchSpace, effort: Effort, present: Dag, steps: int | None
 ) -> Sampled:
-    """Gibbs sampling: a sweep draws the holes given the graph, and then walks among graphs given those rows.
+    """Gibbs sampling: a sweep imputes the missing cells given the graph, and then walks among graphs given those rows.
 
     Half the chains start from the `best` graph and half from nothing, so that they disagree until they have mixed.
     """
@@ -184,65 +179,63 @@ def sample_with_holes(
     edges: list[Floats] = []
     hits: list[float] = []
     length, spent, first = _STEPS_A_NODE * size, 0.0, 0
-    fewest = math.ceil(max(_FEWEST_SWEEPS, _SWEEPS_TO_MIX * holes.slowness))
+    fewest = math.ceil(max(_FEWEST_SWEEPS, _SWEEPS_TO_MIX * missing.slowness))
     for sweep in count(1):
         effort.progress(f"mcmc: drawing the holes, sweep {sweep:,}")
-        for chain, own in enumerate(masks):
-            scorer, work = holes.impute(tuple(map(parents_of, own[0].tolist())), tables[chain])
-            used = set(enumerate(own[0].tolist())) | (set() if edges else _interactions(scorer, space))
+        for chain, graph in enumerate(masks):
+            scorer, work = missing.impute(tuple(map(parents_of, graph[0].tolist())), tables[chain])
+            used = set(enumerate(graph[0].tolist())) | (set() if edges else _interactions(scorer, space))
             tables[chain], extended = scorer.table, extended | _with_smaller(used)
             lists, totals = _listed(scorer, space, extended), np.arange(1.0, len(pairs) + 1)
-            visits, _, hit = _walk.compiled(lists, pairs, totals, own, np.ones(1), streams[chain], current, length)
-            edges.append(_edge_shares(lists, visits))
+            visits, _, hit = _walk.compiled(lists, pairs, totals, graph, np.ones(1), streams[chain], current, length)
+            edges.append(_edge_frequencies(lists, visits))
             hits.append(hit)
             spent += work + scorer.work + 1e3 * len(lists.masks)
         most = math.ceil(steps / length) if steps else _WORK * sweep / spent
-        if most < _SWEEPS_TO_MIX * holes.slowness and (steps or sweep == 2):
+        if most < _SWEEPS_TO_MIX * missing.slowness and (steps or sweep == 2):
             reason = f"with these holes, its chains need at least {fewest * length:,} steps"
             raise Unreliable(reason, "set `steps`, take fewer or fuller variables, or use bootstrap")
         if sweep in (2, 4, 8) and sweep < most:
-            levels = np.array([holes.score(tuple(map(parents_of, own))) for own in masks[:, 0].tolist()])
+            levels = np.array([missing.score(tuple(map(parents_of, graph))) for graph in masks[:, 0].tolist()])
             for chain, other in _replacements(levels, size, effort.random):
                 masks[chain], tables[chain], first = masks[other], tables[other], sweep
         kept = slice(min(max(first, sweep // 4), sweep - 1), None)
-        shares = np.reshape(edges, (sweep, -1, size, size))[kept].mean(axis=0)
-        error = float(shares.std(axis=0, ddof=1).max() / np.sqrt(len(masks)))
+        frequencies = np.reshape(edges, (sweep, -1, size, size))[kept].mean(axis=0)
+        error = float(frequencies.std(axis=0, ddof=1).max() / np.sqrt(len(masks)))
         if sweep >= most if steps else sweep >= first + fewest and (error < _IMPUTING_ERROR or sweep >= most / 2):
             break
     _require_agreement(error, sweep * length)
     diagnostics: Diagnostics = {"chains": len(masks), "steps": sweep * length, "parent_sets": len(lists.masks)}
-    return Sampled(shares, np.reshape(hits, (sweep, -1))[kept].mean(axis=0), diagnostics)
+    return Sampled(frequencies, np.reshape(hits, (sweep, -1))[kept].mean(axis=0), diagnostics)
 
 
-def _listed(scorer: Scorer, space: Space, sets: set[tuple[int, int]]) -> Lists:
+def _listed(scorer: Scorer, space: SearchSpace, sets: set[tuple[int, int]]) -> ParentSets:
     scored: list[dict[int, float]] = [{} for _ in range(scorer.size)]
-    scorer.prepare([(node, parents_of(mask)) for node, mask in sorted(sets) if not scorer.table.is_lag[node]])
+    scorer.prepare([(node, parents_of(mask)) for node, mask in sorted(sets)])
     for node, mask in sorted(sets):
         scored[node] |= extensions(scorer, space, node, mask)
-    return Lists.of(scored)
+    return ParentSets.of(scored)
 
 
-def _edge_shares(lists: Lists, visits: Floats) -> Floats:
-    columns = [
-        np.add.reduceat(visits * (lists.masks >> node & 1), lists.starts[:-1]) for node in range(len(lists.starts) - 1)
-    ]
-    return np.array(columns).T
+def _edge_frequencies(lists: ParentSets, visits: Floats) -> Floats:
+    nodes = range(len(lists.starts) - 1)
+    return np.array([np.add.reduceat(visits * (lists.masks >> node & 1), lists.starts[:-1]) for node in nodes]).T
 
 
 @helper
 def _descendants(masks: Ints, node: int) -> int:
     """Itself included."""
-    found, before = 1 << node, 0
-    while found != before:
-        before = found
+    reached, before = 1 << node, 0
+    while reached != before:
+        before = reached
         for other in range(len(masks)):
-            found |= (masks[other] & found != 0) << other
-    return found
+            reached |= (masks[other] & reached != 0) << other
+    return reached
 
 
 @helper
 def _draw(
-    lists: Lists,
+    lists: ParentSets,
     node: int,
     barred: int,
     joining: int,
@@ -273,7 +266,7 @@ def _draw(
 
 @helper
 def _step(
-    lists: Lists, pair: Ints, masks: Ints, places: Ints, beta: float, uniforms: Floats, picks: Ints, logs: Floats
+    lists: ParentSets, pair: Ints, masks: Ints, places: Ints, beta: float, uniforms: Floats, picks: Ints, logs: Floats
 ) -> None:
     masks[pair[0]] = masks[pair[1]] = 0
     first, second = _descendants(masks, pair[0]), _descendants(masks, pair[1])
@@ -290,10 +283,17 @@ def _step(
 
 @kernel
 def _walk(
-    lists: Lists, pairs: Ints, totals: Floats, masks: Ints, betas: Floats, streams: Streams, current: Ints, steps: int
+    lists: ParentSets,
+    pairs: Ints,
+    totals: Floats,
+    masks: Ints,
+    betas: Floats,
+    streams: Streams,
+    current: Ints,
+    steps: int,
 ) -> tuple[Floats, float, float]:
-    """`masks` has a graph for each of `betas`, and neighbours swap. For the first, this gives the share of steps
-    spent on each set, the mean score, and the share spent on the `current` graph."""
+    """`masks` has a graph for each of `betas`, and neighbours swap. For the first, this gives the fraction of steps
+    spent on each set, the mean score, and the fraction spent on the `current` graph."""
     size, visits, level, hits = masks.shape[1], np.zeros(len(lists.masks)), 0.0, 0
     places, scores, uniforms = np.empty(masks.shape, np.int64), np.zeros(len(betas)), np.empty(LANES)
     picks, logs = np.empty((2, 2), np.int64), np.empty((2, 2))

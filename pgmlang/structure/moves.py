@@ -10,13 +10,13 @@ import numpy as np
 
 from pgmlang.execution.jit import helper, kernel
 from pgmlang.ir.arrays import Bools, Floats, Ints
-from pgmlang.structure.scoring import Parents, Scorer
+from pgmlang.structure.scoring import Dag, Parents, Scorer
 
 LEAST_GAIN = 1e-7
 
 
-class Space(NamedTuple):
-    """[child, parent]: edges that may be added, and those that must stay. No addition passes `most_parents`."""
+class SearchSpace(NamedTuple):
+    """The graphs to search among: by [child, parent], the edges that may be added, and those that must stay."""
 
     allowed: Bools
     fixed: Bools
@@ -35,8 +35,10 @@ class Move(NamedTuple):
     reverses: bool
 
 
-class Graph:
-    def __init__(self, scorer: Scorer, space: Space, parents: Sequence[Parents]) -> None:
+class SearchGraph:
+    """A DAG under search. `scores[child, node]` is the child's score with that node added or taken away."""
+
+    def __init__(self, scorer: Scorer, space: SearchSpace, parents: Sequence[Parents]) -> None:
         self.scorer, self.space, self.parents = scorer, space, list(parents)
         self.edges, self.scores = np.zeros(space.allowed.shape, bool), np.zeros(space.allowed.shape)
         self._never = np.zeros(space.allowed.shape, bool)
@@ -46,7 +48,7 @@ class Graph:
     def score(self) -> float:
         return float(self.scores.trace())
 
-    def copy(self) -> Graph:
+    def copy(self) -> SearchGraph:
         twin = copy(self)
         twin.parents, twin.edges, twin.scores = list(self.parents), self.edges.copy(), self.scores.copy()
         return twin
@@ -57,11 +59,8 @@ class Graph:
         if len(scored) > 1:
             self.scorer.prepare(scored)
         for child, parents in scored:
-            self.parents[child], self.edges[child], self.scores[child] = (
-                parents,
-                False,
-                self.scorer.around(child, parents),
-            )
+            self.parents[child], self.scores[child] = parents, self.scorer.around(child, parents)
+            self.edges[child] = False
             for parent in parents:
                 self.edges[child, parent] = True
 
@@ -69,22 +68,21 @@ class Graph:
         pairs = [(move.child, move.parent), (move.parent, move.child)][: 1 + move.reverses]
         return [(child, tuple(sorted({*self.parents[child]} ^ {parent}))) for child, parent in pairs]
 
+    def after(self, move: Move) -> Dag:
+        changed = dict(self.changes(move))
+        return tuple(changed.get(*family) for family in enumerate(self.parents))
+
     def apply(self, move: Move) -> None:
         self.assign(self.changes(move))
 
     def best_moves(self, count: int = 1, barred: Bools | None = None) -> list[Move]:
         """That keep it acyclic, and are not `barred` by [child, parent]."""
         self.scorer.work += 1.5e4 + 1.5 * self.edges.size
-        found = _best_moves.compiled(
-            self.edges, self.scores, self.space, self._never if barred is None else barred, count
-        )
-        return [
-            Move(gain, int(child), int(parent), bool(flag))
-            for gain, child, parent, flag in found.tolist()
-            if gain > -np.inf
-        ]
+        barred = self._never if barred is None else barred
+        rows = _best_moves.compiled(self.edges, self.scores, self.space, barred, count).tolist()
+        return [Move(gain, int(child), int(parent), bool(flag)) for gain, child, parent, flag in rows if gain > -np.inf]
 
-    def climb(self, barred: Bools | None = None, on_step: Callable[[], object] = lambda: None) -> Graph:
+    def climb(self, barred: Bools | None = None, on_step: Callable[[], object] = lambda: None) -> SearchGraph:
         """It stops too where a gain proves to be only rounding, as it can be with large weights."""
         reached = np.nan
         while not self.score <= reached and (moves := self.best_moves(1, barred)) and moves[0].gain > LEAST_GAIN:
@@ -126,7 +124,7 @@ def _ancestors(edges: Bools) -> tuple[Ints, Ints]:
 
 
 @kernel
-def _best_moves(edges: Bools, scores: Floats, space: Space, barred: Bools, count: int) -> Floats:
+def _best_moves(edges: Bools, scores: Floats, space: SearchSpace, barred: Bools, count: int) -> Floats:
     """(count, 4), best first. Gains that differ only by rounding count as equal, and the earlier wins."""
     (above, beyond), best, (allowed, fixed, most) = _ancestors(edges), np.full((count, 4), -np.inf), space
     degrees, least = np.zeros(len(edges), np.int64), -np.inf
@@ -134,9 +132,9 @@ def _best_moves(edges: Bools, scores: Floats, space: Space, barred: Bools, count
         for parent in range(len(edges)):
             degrees[child] += edges[child, parent]
     for child in range(len(edges)):
-        own = scores[child, child]
+        present = scores[child, child]
         for parent in range(len(edges)):
-            gain = scores[child, parent] - own
+            gain = scores[child, parent] - present
             if (gain <= least and not edges[child, parent]) or barred[child, parent] or fixed[child, parent]:
                 continue
             for reverses in range(1 + edges[child, parent]):
@@ -157,14 +155,14 @@ def _best_moves(edges: Bools, scores: Floats, space: Space, barred: Bools, count
 
 
 @kernel
-def _covered(edges: Bools, space: Space) -> Ints:
-    found, count = np.empty((len(edges), 2), np.int64), 0
+def _covered(edges: Bools, space: SearchSpace) -> Ints:
+    pairs, count = np.empty((len(edges), 2), np.int64), 0
     for child in range(len(edges)):
         for parent in range(len(edges)):
             if edges[child, parent] and space.allowed[parent, child] and not space.fixed[child, parent]:
                 differences = 0
                 for other in range(len(edges)):
                     differences += edges[child, other] != edges[parent, other]
-                if differences == 1 and count < len(found):
-                    found[count, 0], found[count, 1], count = child, parent, count + 1
-    return found[:count]
+                if differences == 1 and count < len(pairs):
+                    pairs[count, 0], pairs[count, 1], count = child, parent, count + 1
+    return pairs[:count]

@@ -20,7 +20,7 @@ from pgmlang.lower.encoding import EncodedData
 from pgmlang.passes.unroll import STATIC, Steps
 from pgmlang.structure.classes import compelled
 from pgmlang.structure.counting import MOST_CELLS, ScoreRule
-from pgmlang.structure.moves import Space
+from pgmlang.structure.moves import SearchSpace
 from pgmlang.structure.scoring import NumericNode, Parents, ScoredData
 
 Edge = tuple[int, int]  # the ids of a parent and a child
@@ -35,7 +35,7 @@ def arcs_of(model: Model) -> set[Edge]:
 def links_of(model: Model) -> set[Edge]:
     """The undirected edges, declared or implied by a factor or an energy; the lower id first."""
     scopes = [p.scopes for p in model.plates if not p.kind.has_child] + [links.pairs for links in model.links]
-    return {pair for own in scopes for scope in own.tolist() for pair in combinations(sorted(scope), 2)}
+    return {pair for plate in scopes for scope in plate.tolist() for pair in combinations(sorted(scope), 2)}
 
 
 def class_of(model: Model, arcs: Iterable[Edge], known: Collection[Edge] = ()) -> tuple[set[Edge], set[Edge]]:
@@ -47,12 +47,8 @@ def class_of(model: Model, arcs: Iterable[Edge], known: Collection[Edge] = ()) -
 
 def edge_names(model: Model, directed: Iterable[Edge], undirected: Iterable[Edge] = ()) -> list[str]:
     name = model.variables.name
-    return sorted(
-        {
-            *(f"{name(a)} -> {name(b)}" for a, b in directed),
-            *(" -- ".join(sorted(map(name, pair))) for pair in undirected),
-        }
-    )
+    arcs = {f"{name(a)} -> {name(b)}" for a, b in directed}
+    return sorted(arcs | {" -- ".join(sorted(map(name, pair))) for pair in undirected})
 
 
 class Nodes:
@@ -63,16 +59,13 @@ class Nodes:
         for block in model.variables.blocks:
             if block.domain.support not in ("", "real"):
                 hint = "give it states, or declare it real; or compare graphs by `fit`, whose report has bic"
-                error = Error(
-                    f"scores and searches take states and real numbers, and {block.name} is neither", None, hint
-                )
-                raise error.note("it is declared here", block.span)
+                message = f"scores and searches take states and real numbers, and {block.name} is neither"
+                raise Error(message, None, hint).note("it is declared here", block.span)
         self.model, self.steps, variables = model, Steps(model.variables), model.variables
         heads = variables.declared[variables.dims[variables.declared] >= 0]
         is_lagged = (self.steps.copy == BEFORE) & (variables.dims == 0)
-        self.ids: Ints = np.array(
-            sorted([*heads.tolist(), *np.flatnonzero(is_lagged).tolist()], key=variables.name), np.int64
-        )
+        ids = [*heads.tolist(), *np.flatnonzero(is_lagged).tolist()]
+        self.ids: Ints = np.array(sorted(ids, key=variables.name), np.int64)
         limits.require(len(self.ids), limits.SEARCHED_VARIABLES, "variables to search among", None)
         self.number = dict(zip(self.ids.tolist(), range(len(self.ids)), strict=True))
         self.is_real, self.copy = variables.dims[self.ids] > 0, self.steps.copy[self.ids]
@@ -84,39 +77,37 @@ class Nodes:
 
     def parents(self, arcs: Iterable[Edge]) -> list[Parents]:
         """A first step's own table follows from the later steps'."""
-        found: list[set[int]] = [set() for _ in self.ids]
+        sets: list[set[int]] = [set() for _ in self.ids]
         for parent, child in arcs:
             if self.steps.copy[child] != FIRST:
-                found[self.number[child]].add(self.number[parent])
-        for child, own in enumerate(found):
-            if (cells := prod(self.cards[[*own, child]].tolist())) > MOST_CELLS:
+                sets[self.number[child]].add(self.number[parent])
+        for child, parents in enumerate(sets):
+            if (cells := prod(self.cards[[*parents, child]].tolist())) > MOST_CELLS:
                 limits.require(
                     cells, MOST_CELLS, f"cells in the table of {self.name(child)}", None, "give it fewer parents"
                 )
-        return [tuple(sorted(own)) for own in found]
+        return [tuple(sorted(parents)) for parents in sets]
 
     def arcs(self, parents: Sequence[Parents]) -> set[Edge]:
-        return {(int(self.ids[parent]), int(self.ids[child])) for child, own in enumerate(parents) for parent in own}
+        ids = self.ids.tolist()
+        return {(ids[parent], ids[child]) for child, family in enumerate(parents) for parent in family}
 
-    def space(self, declared: Iterable[Edge] | None, most_parents: int | None) -> Space:
+    def space(self, declared: Iterable[Edge] | None, most_parents: int | None) -> SearchSpace:
         """With no `declared` edges, nothing is fixed: not even a written table's parents."""
         model, size = self.model, len(self.ids)
-        allowed, fixed = (
-            ~np.eye(size, dtype=bool) & ~self.is_real & (self.copy != BEFORE)[:, None],
-            np.zeros((size, size), bool),
-        )
+        allowed = ~np.eye(size, dtype=bool) & ~self.is_real & (self.copy != BEFORE)[:, None]
+        fixed = np.zeros((size, size), bool)
         allowed[self.copy == STATIC] &= self.copy == STATIC
         for tails, heads in model.forbidden:
-            allowed[
-                np.ix_(*(np.ones(size, bool) if own is None else np.isin(self.ids, own) for own in (heads, tails)))
-            ] = False
+            marks = (np.ones(size, bool) if ids is None else np.isin(self.ids, ids) for ids in (heads, tails))
+            allowed[np.ix_(*marks)] = False
         if declared is not None:
-            for child, own in enumerate(self.parents(declared)):
-                fixed[child, list(own)] = True
+            for child, ids in enumerate(self.parents(declared)):
+                fixed[child, list(ids)] = True
             written = [v for plate in model.plates for v in plate.scopes[:, -1].tolist()]
             written += [v for v, prior in model.priors.items() if v is not None and prior.parents is not None]
             allowed[np.isin(self.ids, self.steps.now[written]) & (self.copy != BEFORE)] = False
-        return Space(allowed, fixed, size if most_parents is None else most_parents)
+        return SearchSpace(allowed, fixed, size if most_parents is None else most_parents)
 
     def _prior(self, node: int) -> TablePrior | None:
         return self.model.prior_of(int(self.ids[node]))
@@ -152,17 +143,14 @@ class Nodes:
     def require_few_states(self, encoded: EncodedData, budget: Budget) -> None:
         total = encoded.rows.weights.sum()
         limits.require(total, limits.SEARCHED_WEIGHT, "rows by weight", None, "scale the weights down")
-        for node in np.flatnonzero(
-            (self.cards > limits.SEARCHED_STATES) | ((self.cards > 50) & (2 * self.cards > total))
-        )[:1]:
-            hint = "if it is an id, leave it out of the model; or group its states"
-            raise Error(
-                f"{self.name(node)} has {self.cards[node]:,} states, too many to count in {total:,.0f} rows", None, hint
-            )
+        has_too_many = (self.cards > limits.SEARCHED_STATES) | ((self.cards > 50) & (2 * self.cards > total))
+        for node in np.flatnonzero(has_too_many)[:1]:
+            message = f"{self.name(node)} has {self.cards[node]:,} states, too many to count in {total:,.0f} rows"
+            raise Error(message, None, "if it is an id, leave it out of the model; or group its states")
         budget.require(Cost(0, float(encoded.rows.size * (self.cards.sum() + 64 + 2 * len(self.cards)))), "counting")
 
     def table(self, encoded: EncodedData, rows: Rows, codes: Ints | None = None) -> ScoredData:
-        """`codes` are by id, and fill the holes of `rows`."""
+        """`codes` are by id, and fill the missing cells of `rows`."""
         now = self.steps.now[self.ids]
         columns = np.where(self.is_real, -1, encoded.column_of[now])
         if codes is None:
@@ -176,7 +164,7 @@ class Nodes:
         for node in np.flatnonzero(self.is_real).tolist():
             first, d = encoded.column_of[self.ids[node]], int(self.model.variables.dims[self.ids[node]])
             leaves[node] = NumericNode(values := rows.reals[first : first + d].T, self._leaf_prior(node, d))
-            if not (whole := values[~np.isnan(values).any(axis=1)]).size or not whole.std(axis=0).all():
+            if not (complete := values[~np.isnan(values).any(axis=1)]).size or not complete.std(axis=0).all():
                 raise Error(f"{self.name(node)} never varies in this data", None, "leave it out, or make it discrete")
         is_static = (self.copy == STATIC) & bool((self.copy == NOW).any() and is_lag.any())
         return ScoredData(self.cards, codes, rows.weights, leaves, rows.is_first, is_lag, is_static).merged()

@@ -1,4 +1,4 @@
-"""Scores of whole graphs on discrete rows with holes, by EM. The holes are summed out, so families do not separate."""
+"""Observed-data scores of a graph, by EM. Missing cells are summed out, so they are no sum over families."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from pgmlang.ir.rows import Rows
 from pgmlang.structure.counting import ScoreRule
 from pgmlang.structure.scoring import Parents
 
-_MOST_LEAPS = 300
+_MOST_EXTRAPOLATIONS = 300
 _NUDGE = 1e-7  # of a logit, for a finite difference
 _LEAST_LOG = -200.0
 
 
 def _barren(codes: Ints, parents: Sequence[Parents]) -> Bools:
-    """(nodes, n): the holes with no observed descendant in their row."""
+    """(nodes, n): the missing cells with no observed descendant in their row."""
     is_needed, pending = codes >= 0, set(range(len(parents)))
     while pending:
         for child in (sinks := pending - {parent for node in pending for parent in parents[node]}):
@@ -37,11 +37,11 @@ def _stirling_error(counts: Floats) -> float:
     return float((gammaln(small) - (small - 0.5) * np.log(small) + small - log(2 * np.pi) / 2).sum())
 
 
-class Network:
+class IncompleteFit:
     """One graph's tables, end to end, and the rows. `work` counts about the nanoseconds that it has taken, and EM
     gives up where it plainly cannot reach `floor`.
 
-    A barren hole says nothing of its table. It is sent to a second copy, whose counts are thrown away.
+    A barren missing cell says nothing of its table. It is sent to a second copy, whose counts are thrown away.
     """
 
     def __init__(
@@ -49,19 +49,18 @@ class Network:
         require: Callable[[Cost], None],
     ) -> None:  # fmt: skip
         self.cards, self.rows, size = cards, rows, len(cards)
-        self.scopes = [(*own, child) for child, own in enumerate(parents)]
-        settings = np.array([prod(cards[list(own)].tolist()) for own in parents])
+        self.scopes = [(*family, child) for child, family in enumerate(parents)]
+        settings = np.array([prod(cards[list(family)].tolist()) for family in parents])
         starts = starts_of(lengths := settings * cards)
         require(Cost(0, 400.0 * starts[-1]))
         self.widths, self.parameters = np.repeat(cards, settings), int(settings @ (cards - 1))
         self.firsts, self.places = starts_of(self.widths)[:-1], np.arange(starts[-1]) + np.repeat(starts[:-1], lengths)
         self.copies = self.places + np.repeat(lengths, lengths)
-        shares = [rule.counts / (own if rule.is_shared else 1) for rule, own in zip(rules, settings, strict=True)]
-        self.prior = np.concatenate(list(map(np.tile, shares, settings)))
+        per_row = [rule.counts / (n if rule.is_shared else 1) for rule, n in zip(rules, settings, strict=True)]
+        self.prior = np.concatenate(list(map(np.tile, per_row, settings)))
         families = tuple(Factor((size + scope[-1], *scope), 2 * int(starts[scope[-1]])) for scope in self.scopes)
-        model = RowModel(
-            np.append(cards, [2] * size), np.arange(2 * size), 2 * int(starts[-1]), TimeSlice(families, ())
-        )
+        flagged_cards = np.append(cards, [2] * size)
+        model = RowModel(flagged_cards, np.arange(2 * size), 2 * int(starts[-1]), TimeSlice(families, ()))
         flagged = rows._replace(codes=np.concatenate([rows.codes, _barren(rows.codes, parents)], dtype=np.int32))
         self.engine = RowEngine(model, flagged, threads, require)
         self.price, self.floor = self.engine.cost, -np.inf
@@ -89,25 +88,24 @@ class Network:
 
     def _expected(self, logs: Floats) -> tuple[float, Floats]:
         """The log-likelihood and the expected counts."""
-        tally, _ = self.engine.run(self._numbers(logs))
+        stats, _ = self.engine.run(self._numbers(logs))
         self.work += self.price
-        return tally.loglik, tally.counts[self.places]
+        return stats.loglik, stats.counts[self.places]
 
     def counted(self, codes: Ints, weights: Floats) -> Floats:
-        """Each family's counts in the rows that show it whole."""
+        """Each family's counts in the rows that observe all of it."""
         counts = []
         for scope in map(list, self.scopes):
             at, shape = (codes[scope] >= 0).all(axis=0), self.cards[scope]
-            counts.append(
-                np.bincount(np.ravel_multi_index(tuple(codes[scope][:, at]), shape), weights[at], shape.prod())
-            )
+            cells = np.ravel_multi_index(tuple(codes[scope][:, at]), shape)
+            counts.append(np.bincount(cells, weights[at], shape.prod()))
         return np.concatenate(counts).astype(float)
 
     def _climb(
         self, update: Callable[[Floats], Floats], penalty: Callable[[Floats, Floats], float], tolerance: float,
         start: Floats | None = None,
     ) -> tuple[float, Floats]:  # fmt: skip
-        """The top of loglik + `penalty(logs, counts)`, and the counts there. It is EM, with SQUAREM's leaps."""
+        """The top of loglik + `penalty(logs, counts)`, and the counts there. It is EM, with SQUAREM's extrapolation."""
 
         def step(roots: Floats) -> tuple[float, Floats]:
             loglik, counts = self._expected(logs := update(roots**2))
@@ -116,12 +114,12 @@ class Network:
         if start is None:  # uneven, as tables that are flat in a hidden parent would stay so
             start = self.counted(self.rows.codes, self.rows.weights) + 0.5 + np.arange(len(self.prior)) ** 2 * 0.618 % 1
         (value, roots), longest, idle = step(np.sqrt(start)), 4.0, 0
-        for _ in range(_MOST_LEAPS):
+        for _ in range(_MOST_EXTRAPOLATIONS):
             once = step(roots)[1]
             reached, twice = step(once)
-            slope, bend = once - roots, twice - 2 * once + roots
-            length = float(np.clip(np.sqrt(slope @ slope / (bend @ bend + 1e-300)), 1, longest))
-            leap = step(step(roots + 2 * length * slope + length**2 * bend)[1]) if length > 1.5 else (reached, twice)
+            change, bend = once - roots, twice - 2 * once + roots
+            length = float(np.clip(np.sqrt(change @ change / (bend @ bend + 1e-300)), 1, longest))
+            leap = step(step(roots + 2 * length * change + length**2 * bend)[1]) if length > 1.5 else (reached, twice)
             longest = max(2.0, length / 4) if leap[0] < reached else longest * (4 if length == longest else 1)
             reached, roots = leap if leap[0] >= reached else (reached, twice)
             value, gain = reached, reached - value
@@ -157,27 +155,29 @@ class Network:
     def evidence(self, tolerance: float) -> float:
         """The log marginal likelihood by Laplace's method in logits, arranged to be exact when nothing is hidden.
 
-        The bound takes the holes for data. This adds back log(det(complete information) / det(observed)) / 2, and what
-        Stirling's formula misses at the counts that were really seen.
+        The bound takes expected counts for data. This adds back log(det(complete information) / det(observed)) / 2,
+        and what Stirling's formula misses at the counts that were really seen.
         """
         logs = self._mean(self.counts(tolerance))
-        (loglik, counts), chances = self._expected(logs), np.exp(logs)
+        (loglik, counts), probs = self._expected(logs), np.exp(logs)
         after, row = counts + self.prior, np.repeat(np.arange(len(self.widths)), self.widths)
-        complete = self._sums(after)[:, None] * chances[:, None] * (np.eye(len(row)) - (row[:, None] == row) * chances)
+        complete = self._sums(after)[:, None] * probs[:, None] * (np.eye(len(row)) - (row[:, None] == row) * probs)
         missing, free = np.zeros(complete.shape), np.setdiff1d(np.arange(len(row)), self.firsts)
         for cell in free.tolist():
-            nudged = self._normalised(chances * np.exp(_NUDGE * (np.arange(len(row)) == cell)))
+            nudged = self._normalised(probs * np.exp(_NUDGE * (np.arange(len(row)) == cell)))
             missing[:, cell] = (self._expected(nudged)[1] - counts) / _NUDGE
-        missing -= chances[:, None] * self._sums(missing)
+        missing -= probs[:, None] * self._sums(missing)
         missing[:, self.firsts] = -np.add.reduceat(missing, self.firsts, axis=1)
         root, least = np.linalg.inv(np.linalg.cholesky(complete[np.ix_(free, free)])), self.prior / after
-        shown = 1 - np.linalg.eigvalsh(root @ missing[np.ix_(free, free)] @ root.T)
+        observed = 1 - np.linalg.eigvalsh(root @ missing[np.ix_(free, free)] @ root.T)
         seen = after * np.clip(1 - missing.diagonal() / np.maximum(complete.diagonal(), 1e-300), least, 1)
-        small = [_stirling_error(own) - _stirling_error(np.add.reduceat(own, self.firsts)) for own in (seen, after)]
-        widening = -np.log(np.maximum(shown, np.sort(least[free]) / 2)).sum() / 2
+        small = [
+            _stirling_error(totals) - _stirling_error(np.add.reduceat(totals, self.firsts)) for totals in (seen, after)
+        ]
+        widening = -np.log(np.maximum(observed, np.sort(least[free]) / 2)).sum() / 2
         return float(loglik + self._occam(logs, counts) + widening + small[0] - small[1])
 
     def drawn(self, counts: Floats, count: int, random: np.random.Generator, is_sampled: bool) -> Ints:
-        """(nodes, count, n): the rows with their holes drawn, under the posterior's mean tables or a sample of them."""
+        """(nodes, count, n): the rows imputed, under the posterior's mean tables or a sample of them."""
         weights = random.gamma(counts + self.prior) if is_sampled else counts + self.prior
         return self.engine.drawn(self._numbers(self._normalised(weights)), list(range(len(self.cards))), count, random)

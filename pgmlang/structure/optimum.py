@@ -11,8 +11,8 @@ import numpy as np
 from pgmlang.execution.jit import helper, kernel
 from pgmlang.ir.arrays import Floats, Ints
 from pgmlang.methods import Method, requested
-from pgmlang.structure.families import MOST_NODES, Lists, extensions, mask_of, parents_of
-from pgmlang.structure.moves import Graph
+from pgmlang.structure.families import MOST_NODES, ParentSets, extensions, mask_of, parents_of
+from pgmlang.structure.moves import SearchGraph
 from pgmlang.structure.searches import TIMED, Effort, SearchProblem, iterated
 
 _LISTING_WORK = 2.5e10
@@ -21,29 +21,29 @@ _GROUP = 16
 _SLACK = 1e-6
 
 
-def branch_and_bound(problem: SearchProblem) -> tuple[Graph, float]:
-    """The best graph found, and by how much at most the best of all scores higher."""
+def branch_and_bound(problem: SearchProblem) -> tuple[SearchGraph, float]:
+    """The best graph reached, and by how much at most the best of all scores higher."""
     graph, effort, _ = problem
     deadline, effort.deadline = effort.deadline, None
     best = iterated(graph, effort)
     effort.deadline, size = deadline, graph.scorer.size
     if size > MOST_NODES:
-        return best, sum(
-            _ceiling(best, child, parents) for child, parents in enumerate(graph.space.fixed_parents())
-        ) - best.score
-    found = [_candidates(best, child, effort) for child in range(size)]
-    real, hoped = Lists.of([own for own, _ in found]), Lists.of([own | more for own, more in found])
+        ceilings = (_ceiling(best, *family) for family in enumerate(graph.space.fixed_parents()))
+        return best, sum(ceilings) - best.score
+    candidates = [_candidates(best, child, effort) for child in range(size)]
+    real = ParentSets.of([scored for scored, _ in candidates])
+    hoped = ParentSets.of([scored | more for scored, more in candidates])
     best, bound = _search(best, real, effort)
-    if any(more for _, more in found):
+    if any(more for _, more in candidates):
         bound = _search(best, hoped, effort, adopts=False)[1] if np.isfinite(hoped.scores).all() else np.inf
     return best, 0.0 if bound <= best.score + _SLACK else bound - best.score
 
 
-def _ceiling(graph: Graph, child: int, parents: tuple[int, ...]) -> float:
+def _ceiling(graph: SearchGraph, child: int, parents: tuple[int, ...]) -> float:
     """No set that holds these parents scores higher.
 
     A likelihood is at most 1, so a penalty alone bounds it. Under a symmetric Dirichlet, the first row in each cell
-    that occurs has a chance of at most one in the child's states, and more parents only split the cells further.
+    that occurs has a probability of at most one in the child's states, and more parents only split the cells further.
     """
     scorer, rule = graph.scorer, graph.scorer.rules[child]
     if scorer.table.is_lag[child]:
@@ -58,22 +58,22 @@ def _ceiling(graph: Graph, child: int, parents: tuple[int, ...]) -> float:
     return -scorer.cells(child, parents) * float(np.log(len(rule.counts))) if is_sound else 0.0
 
 
-def _candidates(graph: Graph, child: int, effort: Effort) -> tuple[dict[int, float], dict[int, float]]:
+def _candidates(graph: SearchGraph, child: int, effort: Effort) -> tuple[dict[int, float], dict[int, float]]:
     """The sets that beat all their subsets; and, where the work ran out, a ceiling for each set not yet extended."""
     scorer, space = graph.scorer, graph.space
     root = mask_of(space.fixed_parents()[child])
-    own = extensions(scorer, space, child, root)[root]
-    kept, level, limit = {root: own}, {root: own}, scorer.work + _LISTING_WORK * effort.share / scorer.size
+    root_score = extensions(scorer, space, child, root)[root]
+    kept, level = {root: root_score}, {root: root_score}
+    limit = scorer.work + _LISTING_WORK * effort.work_fraction / scorer.size
     ceilings = {root: np.inf}
     while level := {mask: best for mask, best in level.items() if mask.bit_count() < space.most_parents}:
         following: dict[int, float] = {}
         is_late = effort.deadline is not None and not effort.lasts(graph)
         if is_late or (effort.deadline is None and scorer.work + len(level) * scorer.price > limit):
-            return kept, {
-                mask: min(ceilings[mask], 0.0 if child not in scorer.table.leaves else np.inf) for mask in level
-            }
+            highest = np.inf if child in scorer.table.leaves else 0.0
+            return kept, {mask: min(ceilings[mask], highest) for mask in level}
         effort.progress(f"listing parent sets: node {child + 1} of {scorer.size}, {len(level):,} sets")
-        scorer.prepare([] if scorer.table.is_lag[child] else [(child, parents_of(mask)) for mask in level])
+        scorer.prepare([(child, parents_of(mask)) for mask in level])
         tops = {mask: _ceiling(graph, child, parents_of(mask)) for mask in level}
         level = {mask: best for mask, best in level.items() if tops[mask] > best}
         for mask in level:
@@ -87,7 +87,7 @@ def _candidates(graph: Graph, child: int, effort: Effort) -> tuple[dict[int, flo
     return kept, {}
 
 
-def _search(best: Graph, lists: Lists, effort: Effort, adopts: bool = True) -> tuple[Graph, float]:
+def _search(best: SearchGraph, lists: ParentSets, effort: Effort, adopts: bool = True) -> tuple[SearchGraph, float]:
     """The best graph, if it `adopts` what the lists offer; and a bound on the lists' best."""
     size, groups = best.scorer.size, _groups(best)
     tables = [_rest.compiled(lists, group) for group in groups]
@@ -119,14 +119,14 @@ def _search(best: Graph, lists: Lists, effort: Effort, adopts: bool = True) -> t
     if not len(masks) or not adopts:
         return best, float(values.max(initial=best.score))
     parents, mask = list(best.parents), int(masks[0])
-    for own, lasts in reversed(layers):
-        mask ^= 1 << (node := int(lasts[np.searchsorted(own, mask)]))
+    for subsets, lasts in reversed(layers):
+        mask ^= 1 << (node := int(lasts[np.searchsorted(subsets, mask)]))
         sets = lists.masks[lists.starts[node] : lists.starts[node + 1]]
         parents[node] = parents_of(int(sets[(sets & ~mask == 0).argmax()]))
-    return (found := Graph(best.scorer, best.space, parents)), found.score
+    return (optimum := SearchGraph(best.scorer, best.space, parents)), optimum.score
 
 
-def _groups(graph: Graph) -> list[Ints]:
+def _groups(graph: SearchGraph) -> list[Ints]:
     """Nodes that are near in the best graph known go together, as their cycles matter most."""
     joined, order = graph.edges | graph.edges.T, list[int]()
     for root in np.argsort(joined.sum(axis=1), kind="stable").tolist():
@@ -139,7 +139,7 @@ def _groups(graph: Graph) -> list[Ints]:
 
 
 @helper
-def _first_within(lists: Lists, node: int, mask: int) -> float:
+def _first_within(lists: ParentSets, node: int, mask: int) -> float:
     for at in range(lists.starts[node], lists.starts[node + 1]):
         if lists.masks[at] & ~mask == 0:
             return float(lists.scores[at])
@@ -147,15 +147,15 @@ def _first_within(lists: Lists, node: int, mask: int) -> float:
 
 
 @kernel
-def _best_within(lists: Lists, node: int, masks: Ints) -> Floats:
-    found = np.empty(len(masks))
+def _best_within(lists: ParentSets, node: int, masks: Ints) -> Floats:
+    scores = np.empty(len(masks))
     for at, mask in enumerate(masks):
-        found[at] = _first_within(lists, node, mask)
-    return found
+        scores[at] = _first_within(lists, node, mask)
+    return scores
 
 
 @kernel
-def _rest(lists: Lists, group: Ints) -> Floats:
+def _rest(lists: ParentSets, group: Ints) -> Floats:
     """For each subset of the group already placed, the best score of its others, with any parents outside it."""
     rest = np.full(1 << len(group), -np.inf)
     rest[-1] = 0
@@ -169,11 +169,4 @@ def _rest(lists: Lists, group: Ints) -> Floats:
     return rest
 
 
-Method(
-    "structure",
-    "branch_and_bound",
-    "Finds the best graph, or bounds the gap to it.",
-    TIMED,
-    requested,
-    branch_and_bound,
-)
+Method("structure", "branch_and_bound", "Finds the best graph, or bounds the gap.", TIMED, requested, branch_and_bound)

@@ -15,42 +15,36 @@ import numpy as np
 from pgmlang.execution.jit import helper, kernel
 from pgmlang.ir.arrays import Floats, Ints
 from pgmlang.structure.families import extensions, mask_of, parents_of
-from pgmlang.structure.moves import Space
+from pgmlang.structure.moves import SearchSpace
 from pgmlang.structure.scoring import Scorer
 
 EASY_NODES, MOST_NODES = 14, 18
 _PREPARED_AT_ONCE = 512
 
 
-def exact(scorer: Scorer, space: Space, progress: Callable[[str], None]) -> tuple[float, Floats]:
+def exact(scorer: Scorer, space: SearchSpace, progress: Callable[[str], None]) -> tuple[float, Floats]:
     """The log of the total weight, and [child, parent] probabilities."""
     size, everyone = scorer.size, np.arange(1 << scorer.size)
     sums = np.full((size, 1 << size), -np.inf)
     for child in range(size):
         # Each set is one more than a set without the last candidate.
-        allowed = np.flatnonzero(space.allowed[child]).tolist()
-        masks = [
-            m
-            for m in everyone[everyone & ~mask_of(allowed[:-1]) == 0].tolist()
-            if m.bit_count() < max(space.most_parents, 1)
-        ]
+        others = mask_of(np.flatnonzero(space.allowed[child]).tolist()[:-1])
+        masks = [m for m in everyone[everyone & ~others == 0].tolist() if m.bit_count() < max(space.most_parents, 1)]
         for first in range(0, len(masks), _PREPARED_AT_ONCE):
-            some = [
-                mask for mask in masks[first : first + _PREPARED_AT_ONCE] if scorer.is_small(child, parents_of(mask))
-            ]
-            scorer.prepare([] if scorer.table.is_lag[child] else [(child, parents_of(mask)) for mask in some])
+            some = [m for m in masks[first : first + _PREPARED_AT_ONCE] if scorer.is_small(child, parents_of(m))]
+            scorer.prepare([(child, parents_of(mask)) for mask in some])
             for mask in some:
-                found = extensions(scorer, space, child, mask)
-                sums[child, list(found)] = list(found.values())
+                scores = extensions(scorer, space, child, mask)
+                sums[child, list(scores)] = list(scores.values())
             progress(f"scoring parent sets: node {child + 1} of {size}")
     peaks = sums.max(axis=1)
     sums -= peaks[:, None]
     for node in range(size):
         halves = sums.reshape(size, -1, 2, 1 << node)
         np.logaddexp(halves[:, :, 0], halves[:, :, 1], out=halves[:, :, 1])
-    log_total, slopes = _passes.compiled(sums)
-    chances = [(slopes * -np.expm1(sums[:, everyone & ~(1 << node)] - sums)).sum(axis=1) for node in range(size)]
-    return log_total + float(peaks.sum()), np.clip(np.array(chances).T, 0, 1)
+    log_total, derivatives = _passes.compiled(sums)
+    probs = [(derivatives * -np.expm1(sums[:, everyone & ~(1 << node)] - sums)).sum(axis=1) for node in range(size)]
+    return log_total + float(peaks.sum()), np.clip(np.array(probs).T, 0, 1)
 
 
 @helper
@@ -80,7 +74,7 @@ def _passes(sums: Floats) -> tuple[float, Floats]:
             if term > totals[above]:
                 scaled[above], totals[above] = scaled[above] * math.exp(totals[above] - term), term
             scaled[above] += signs[at] * math.exp(term - totals[above])
-    flows, slopes = np.zeros(count), np.zeros(sums.shape)
+    flows, derivatives = np.zeros(count), np.zeros(sums.shape)
     flows[-1] = 1
     for below in range(count - 2, -1, -1):
         for at in range(1, _terms(sums, below, subsets, logs, signs)):
@@ -88,5 +82,5 @@ def _passes(sums: Floats) -> tuple[float, Floats]:
             flow = signs[at] * flows[above] * math.exp(totals[below] + logs[at] - totals[above])
             flows[below] += flow
             for node in range(len(sums) if flow != 0 else 0):
-                slopes[node, below] += flow * (subsets[at] >> node & 1)
-    return totals[-1], slopes
+                derivatives[node, below] += flow * (subsets[at] >> node & 1)
+    return totals[-1], derivatives

@@ -48,21 +48,18 @@ class ScoredData(NamedTuple):
 
     def merged(self) -> ScoredData:
         """In an order that does not depend on that of the rows given; and without duplicates, if nothing is real."""
-
         if not self.leaves:
             rows, _ = Rows(self.codes, np.zeros((0, len(self.weights))), self.weights, self.is_first).merged()
             return self._replace(codes=rows.codes, weights=rows.weights, is_first=rows.is_first)
-        at = np.lexsort(
-            [self.weights, *self.codes, *(column for leaf in self.leaves.values() for column in leaf.values.T)]
-        )
+        reals = [column for leaf in self.leaves.values() for column in leaf.values.T]
+        at = np.lexsort([self.weights, *self.codes, *reals])
         leaves = {node: leaf._replace(values=leaf.values[at]) for node, leaf in self.leaves.items()}
-        return self._replace(
-            codes=self.codes[:, at], weights=self.weights[at], leaves=leaves, is_first=self.is_first[at]
-        )
+        codes, weights, is_first = self.codes[:, at], self.weights[at], self.is_first[at]
+        return self._replace(codes=codes, weights=weights, leaves=leaves, is_first=is_first)
 
 
 class Scorer:
-    """`work` counts about the nanoseconds that its passes have taken, the same on every machine."""
+    """Scores families. `work` counts about the nanoseconds that it has taken, the same on every machine."""
 
     def __init__(
         self, table: ScoredData, rules: Sequence[ScoreRule], threads: int, checkpoint: Checkpoint = NO_CHECKPOINT
@@ -78,29 +75,31 @@ class Scorer:
         # A search that resumes is run again, with the scores at hand but charged for, so that it goes the same way.
         self._slot = checkpoint.slot()
         families, scores, cells = self._slot.saved or ([], [], [])
-        self._earlier = {(own[0], tuple(own[1:])): pair for own, *pair in zip(families, scores, cells, strict=True)}
+        self._earlier = {
+            (family[0], tuple(family[1:])): pair for family, *pair in zip(families, scores, cells, strict=True)
+        }
         self.price = 2e4 + len(table.weights) * (8 + table.cards.sum() / 24)
 
     def around(self, child: int, parents: Parents) -> Floats:
         """For each node, the family's score with it added or taken away; the family's own at `child`."""
-        if (found := self._cache.get((child, parents))) is None:
-            self.prepare([(child, parents)])
-            return self._cache[child, parents][0]
-        return found[0]
+        if (family := (child, parents)) not in self._cache:
+            self.prepare([family])
+        return self._cache[family][0]
 
     def cells(self, child: int, parents: Parents) -> int:
         self.around(child, parents)
         return self._cache[child, parents][1]
 
     def prepare(self, families: Sequence[tuple[int, Parents]]) -> None:
+        """Scores them together, on several threads. A node for a step before has no family."""
         if len(self._cache) * (8 * self.size + 300) > _CACHED_BYTES:
             self._cache.clear()
-        missing = [family for family in families if family not in self._cache]
+        missing = [family for family in families if family not in self._cache and not self.table.is_lag[family[0]]]
         threads = self.threads if self.price * len(missing) > 2 * _SHARED_PRICE else 1
-        for family, found in zip(missing, share(self._around, missing, threads, each=32), strict=True):
-            self._cache[family] = found
+        for family, result in zip(missing, share(self._around, missing, threads, each=32), strict=True):
+            self._cache[family] = result
             self._slot.save(self._kept)
-            self.work += self.price_of(family[0]) + 22 * found[1] * self.size
+            self.work += self.price_of(family[0]) + 22 * result[1] * self.size
 
     def price_of(self, child: int) -> float:
         return float(self.price * (20 * self.size if child in self.table.leaves else 1))
@@ -115,7 +114,7 @@ class Scorer:
         rule, now = rule or self.rules[child], tuple(p for p in parents if not self.table.is_lag[p])
         if now != parents:
             return self._on("later", child, parents, rule) + self._on("first", child, now, rule)
-        return self._on(self._whole(child), child, parents, rule)
+        return self._on(self._rows_for(child), child, parents, rule)
 
     def is_small(self, child: int, parents: Parents) -> bool:
         return prod(self.table.cards[[*parents, child]].tolist()) <= MOST_CELLS
@@ -126,7 +125,7 @@ class Scorer:
         settings = prod(cards[list(parents)].tolist()) + (len(now) < len(parents)) * prod(cards[now].tolist())
         return settings * (d * (d + 3) // 2 if d else int(cards[child]) - 1)
 
-    def _whole(self, child: int) -> str:
+    def _rows_for(self, child: int) -> str:
         return "first" if self.table.is_static[child] else "all"
 
     def _on(self, rows: str, child: int, parents: Parents, rule: ScoreRule) -> float:
@@ -140,13 +139,13 @@ class Scorer:
         (child, parents), is_lag = family, self.table.is_lag
         if child in self.table.leaves:
             toggled = (tuple(sorted({*parents} ^ {node} - {child})) for node in range(self.size))
-            return np.array([self.family(child, own) for own in toggled]), 0
+            return np.array([self.family(child, subset) for subset in toggled]), 0
 
-        def on(rows: str, own: Parents) -> tuple[Floats, int]:
-            return neighbourhood(self._counts[rows], child, np.array(own, np.int64), self.rules[child])
+        def on(rows: str, subset: Parents) -> tuple[Floats, int]:
+            return neighbourhood(self._counts[rows], child, np.array(subset, np.int64), self.rules[child])
 
         if not is_lag.any() or self.table.is_static[child]:
-            return on(self._whole(child), parents)
+            return on(self._rows_for(child), parents)
         lags, now = [p for p in parents if is_lag[p]], tuple(p for p in parents if not is_lag[p])
         first = on("first", now)[0]
         scores = on("later", parents)[0] + np.where(is_lag, first[child], first)
@@ -156,22 +155,18 @@ class Scorer:
         return scores, 0
 
     def _gaussian(self, rows: Bools, child: int, parents: Parents, rule: ScoreRule) -> float:
-        """Of the rows that show the whole leaf."""
+        """A real node's score, on the rows in which all its components are observed."""
         (values, prior), table = self.table.leaves[child], self.table
-        is_whole = ~np.isnan(values).any(axis=1)
-        at, settings = np.flatnonzero(rows & is_whole), prod(table.cards[list(parents)].tolist())
+        is_complete = ~np.isnan(values).any(axis=1)
+        at, settings = np.flatnonzero(rows & is_complete), prod(table.cards[list(parents)].tolist())
         if settings > 1e6 or not len(at):
             return -np.inf if len(at) else 0.0
-        keys = (
-            np.ravel_multi_index(tuple(table.codes[list(parents)][:, at]), table.cards[list(parents)])
-            if parents
-            else 0 * at
-        )
+        columns = list(parents)
+        keys = np.ravel_multi_index(tuple(table.codes[columns][:, at]), table.cards[columns]) if parents else 0 * at
         keys, weights, d = np.unique(keys, return_inverse=True)[1], table.weights[at], values.shape[1]
-        centre = np.average(values[is_whole], axis=0, weights=table.weights[is_whole])
-        spread = ColumnScale(
-            centre, np.sqrt(np.average((values[is_whole] - centre) ** 2, axis=0, weights=table.weights[is_whole]))
-        )
+        centre = np.average(values[is_complete], axis=0, weights=table.weights[is_complete])
+        variance = np.average((values[is_complete] - centre) ** 2, axis=0, weights=table.weights[is_complete])
+        spread = ColumnScale(centre, np.sqrt(variance))
         totals = np.bincount(keys, weights).astype(float)
 
         def means(columns: Floats) -> Floats:

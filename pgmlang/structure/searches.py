@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pgmlang.methods import SEED, Method, Option, requested, whole
-from pgmlang.structure.moves import LEAST_GAIN, Graph, Move
+from pgmlang.structure.moves import LEAST_GAIN, Move, SearchGraph
 
 _LEAST_WORK, _CLIMBS, _MOST_WORK = 5.5e8, 14, 1e11  # a search may do this much, or the work of so many first climbs
 _TENURE, _TABU_PATIENCE = 30, 300
@@ -17,31 +17,35 @@ _BEAM_PATIENCE = 40
 _POPULATION = 10
 
 TIMED = {"seconds": Option("seconds", 1e-3, 1e9), "seed": SEED}
-SearchResult = tuple[Graph, float | None]  # with how much higher the best of all graphs can score, if that is known
+SearchResult = tuple[
+    SearchGraph, float | None
+]  # with how much higher the best of all graphs can score, if that is known
 
 
 class Effort:
     """A budget of work, or of `seconds`, which no longer gives the same answer on every run."""
 
     def __init__(
-        self, random: np.random.Generator, progress: Callable[[str], None], share: float, seconds: float | None
+        self, random: np.random.Generator, progress: Callable[[str], None], work_fraction: float, seconds: float | None
     ) -> None:
-        self.random, self.progress, self.share = random, progress, share
+        self.random, self.progress, self.work_fraction = random, progress, work_fraction
         self.deadline = None if seconds is None else monotonic() + seconds
         self._limit = np.inf
 
-    def begin(self, graph: Graph, times: float = 1) -> Graph:
+    def begin(self, graph: SearchGraph, times: float = 1) -> SearchGraph:
         """Climb, and set the budget by what that took."""
         before = graph.scorer.work
         graph.climb(on_step=lambda: self.progress(f"climbing: score {graph.score:,.1f}"))
         spent = graph.scorer.work - before + graph.scorer.size * 1e5
-        self._limit = graph.scorer.work + times * self.share * float(np.clip(_CLIMBS * spent, _LEAST_WORK, _MOST_WORK))
+        self._limit = graph.scorer.work + times * self.work_fraction * float(
+            np.clip(_CLIMBS * spent, _LEAST_WORK, _MOST_WORK)
+        )
         return graph
 
     def is_late(self) -> bool:
         return self.deadline is not None and monotonic() >= self.deadline
 
-    def lasts(self, best: Graph) -> bool:
+    def lasts(self, best: SearchGraph) -> bool:
         self.progress(f"searching: best score {best.score:,.1f}")
         return best.scorer.work < self._limit if self.deadline is None else not self.is_late()
 
@@ -49,16 +53,16 @@ class Effort:
 class SearchProblem(NamedTuple):
     """What a method of the topic "structure" is given."""
 
-    start: Graph
+    start: SearchGraph
     effort: Effort
     options: Mapping[str, Any]
 
 
-def hill_climb(graph: Graph, effort: Effort) -> Graph:
+def hill_climb(graph: SearchGraph, effort: Effort) -> SearchGraph:
     return effort.begin(graph)
 
 
-def tabu(graph: Graph, effort: Effort) -> Graph:
+def tabu(graph: SearchGraph, effort: Effort) -> SearchGraph:
     """Goes on by the best move even if it loses, but leaves a pair of nodes alone for a while after moving it."""
     best, until, step, last_gain = effort.begin(graph).copy(), np.zeros(graph.edges.shape, np.int64), 0, 0
     while step < last_gain + _TABU_PATIENCE and effort.lasts(best):
@@ -75,28 +79,24 @@ def tabu(graph: Graph, effort: Effort) -> Graph:
     return best.climb()
 
 
-def beam(graph: Graph, effort: Effort, width: int = 10) -> Graph:
+def beam(graph: SearchGraph, effort: Effort, width: int = 10) -> SearchGraph:
     """From the start, keeps the best `width` graphs not yet seen at each number of moves."""
     level, seen, idle = [graph.copy()], {hash(tuple(graph.parents))}, 0
     best, top = effort.begin(graph, width), -np.inf
     while level and idle < _BEAM_PATIENCE and effort.lasts(best):
-        offers = [(own.score + move.gain, own, move) for own in level for move in own.best_moves(2 * width)]
+        offers = [(member.score + move.gain, member, move) for member in level for move in member.best_moves(2 * width)]
         level = []
-        for _, own, move in sorted(offers, key=lambda offer: -round(offer[0], 6)):
-            changed = dict(own.changes(move))
-            if (
-                len(level) < width
-                and (key := hash(tuple(changed.get(*pair) for pair in enumerate(own.parents)))) not in seen
-            ):
+        for _, member, move in sorted(offers, key=lambda offer: -round(offer[0], 6)):
+            if len(level) < width and (key := hash(member.after(move))) not in seen:
                 seen.add(key)
-                level.append(own.copy())
+                level.append(member.copy())
                 level[-1].apply(move)
         idle, top = (0, level[0].score) if level and level[0].score > top + LEAST_GAIN else (idle + 1, top)
         best = level[0] if level and top > best.score + LEAST_GAIN and not idle else best
     return best.climb()
 
 
-def _shaken(graph: Graph, random: np.random.Generator) -> Graph:
+def _shaken(graph: SearchGraph, random: np.random.Generator) -> SearchGraph:
     """Wander among equivalent graphs, take away the edges around one node, and climb; at first without some of them."""
     for _ in range(random.integers(8)):
         if len(covered := graph.covered()):
@@ -109,14 +109,13 @@ def _shaken(graph: Graph, random: np.random.Generator) -> Graph:
         is_near |= (graph.edges[centre] | graph.edges[:, centre]) & (random.random(size) < (0.5 if kind == 1 else 1))
     cut = loose & (is_near[:, None] | is_near)
     kept = graph.edges & ~cut
-    graph.assign(
-        (child, tuple(np.flatnonzero(kept[child]).tolist())) for child in np.flatnonzero(cut.any(axis=1)).tolist()
-    )
+    children = np.flatnonzero(cut.any(axis=1)).tolist()
+    graph.assign((child, tuple(np.flatnonzero(kept[child]).tolist())) for child in children)
     graph.scorer.work += 6e4 + 4 * cut.size
     return graph.climb(cut & (random.random(cut.shape) < 0.5 if size < 100 else random.random(size) < 0.5)).climb()
 
 
-def iterated(graph: Graph, effort: Effort) -> Graph:
+def iterated(graph: SearchGraph, effort: Effort) -> SearchGraph:
     """Shakes and climbs again and again. It keeps what is no worse, and now and then what is a little worse."""
     best = effort.begin(graph)
     while effort.lasts(best):
@@ -127,20 +126,17 @@ def iterated(graph: Graph, effort: Effort) -> Graph:
     return best
 
 
-def _crossed(mother: Graph, father: Graph, random: np.random.Generator) -> Graph:
+def _crossed(mother: SearchGraph, father: SearchGraph, random: np.random.Generator) -> SearchGraph:
     """The father's parents for the nodes of one region, wherever the mother's other edges allow them."""
     size, joined = len(mother.edges), mother.edges | father.edges
     region, joined = np.arange(size) == random.integers(size), joined | joined.T
     for _ in range(random.integers(1, 4)):
         region |= joined[region].any(axis=0)
-    parents = [
-        own if is_taken else mine for own, mine, is_taken in zip(father.parents, mother.parents, region, strict=True)
-    ]
     child, fixed = mother.copy(), mother.space.fixed_parents()
-    kept = [fixed[node] if is_taken else parents[node] for node, is_taken in enumerate(region)]
+    kept = [fixed[node] if is_taken else mother.parents[node] for node, is_taken in enumerate(region)]
     for node in random.permutation(np.flatnonzero(region)).tolist():
-        kept[node] = tuple(p for p in parents[node] if p in fixed[node] or not _leads_to(kept, node, p))
-    child.assign((node, own) for node, own in enumerate(kept) if own != mother.parents[node])
+        kept[node] = tuple(p for p in father.parents[node] if p in fixed[node] or not _leads_to(kept, node, p))
+    child.assign((node, parents) for node, parents in enumerate(kept) if parents != mother.parents[node])
     return child.climb()
 
 
@@ -152,7 +148,7 @@ def _leads_to(parents: list[tuple[int, ...]], ancestor: int, node: int) -> bool:
     return ancestor in seen
 
 
-def genetic(graph: Graph, effort: Effort) -> Graph:
+def genetic(graph: SearchGraph, effort: Effort) -> SearchGraph:
     """Each child is a cross of two climbed graphs, shaken and climbed. It replaces the worst, unless it is a twin."""
     start, random = graph.copy(), effort.random
     population = [effort.begin(graph, 3)]
@@ -163,14 +159,14 @@ def genetic(graph: Graph, effort: Effort) -> Graph:
         else:
             mother, father = (population[min(random.integers(len(population), size=2))] for _ in range(2))
             crossed = _crossed(mother, father, random)
-            child = max(crossed, _shaken(crossed.copy(), random), key=lambda own: own.score)
-        if all(abs(child.score - own.score) > 1e-6 for own in population):
-            population = sorted([*population, child], key=lambda own: -own.score)[:_POPULATION]
+            child = max(crossed, _shaken(crossed.copy(), random), key=lambda member: member.score)
+        if all(abs(child.score - member.score) > 1e-6 for member in population):
+            population = sorted([*population, child], key=lambda member: -member.score)[:_POPULATION]
     return population[0]
 
 
 def _register(
-    search: Callable[..., Graph], summary: str, options: Mapping[str, Option], rank: int | None = None
+    search: Callable[..., SearchGraph], summary: str, options: Mapping[str, Option], rank: int | None = None
 ) -> None:
     def run(problem: SearchProblem) -> SearchResult:
         return search(problem.start, problem.effort, **problem.options), None

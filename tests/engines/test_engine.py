@@ -228,7 +228,7 @@ def _cutting(monkeypatch):
     cuts = []
 
     def jobs(inquiry, run, planner, budget):
-        job = inquiry.posterior.job(run.whole, run.goal, run.wanted, planner, budget)
+        job = inquiry.posterior.job(run.conditioned, run.goal, run.wanted, planner, budget)
         found = slicing.Sliced(job, [], [], job.cost)
         while len(found.cut) < 2:
             found = slicing.within(job, 0.98 * found.cost.memory_bytes, 1e12)

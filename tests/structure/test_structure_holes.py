@@ -10,7 +10,7 @@ from scipy.special import gammaln, logsumexp
 
 import pgmlang
 from pgmlang.structure import incomplete, mcmc, searches
-from pgmlang.structure.available import Available
+from pgmlang.structure.available import AvailableCaseScorer
 from pgmlang.structure.counting import ScoreRule
 from pgmlang.structure.scoring import ScoredData
 
@@ -90,7 +90,9 @@ def test_available_case_gains_are_of_the_rows_that_show_the_larger_family():
         return bdeu(np.bincount(np.ravel_multi_index(kept[scope], [2] * len(scope))).reshape(-1, 2))
 
     wanted = [score([0, 1, 2], [0, 1, 2]) - score([1, 2], [0, 1, 2]), score([2], [1, 2]) - score([1, 2], [1, 2]), 0]
-    assert Available(table, [ScoreRule(np.full(2, 0.5), True)] * 3, 1).around(2, (1,)) == pytest.approx(wanted)
+    assert AvailableCaseScorer(table, [ScoreRule(np.full(2, 0.5), True)] * 3, 1).around(2, (1,)) == pytest.approx(
+        wanted
+    )
 
 
 @pytest.mark.parametrize(("blank", "search", "by", "depends"), [

@@ -25,8 +25,8 @@ def couplings(field: LogFactorGraph) -> Floats:
 @kernel
 def _couplings(field: LogFactorGraph) -> Floats:
     cards, starts, members, offsets, logs, _, _, _ = field
-    found = np.zeros(len(starts) - 1)
-    for factor in range(len(cards), len(found)):
+    strengths = np.zeros(len(starts) - 1)
+    for factor in range(len(cards), len(strengths)):
         first, end, stride = offsets[factor], offsets[factor + 1], 1
         for member in range(starts[factor + 1] - 1, starts[factor] - 1, -1):
             card = cards[members[member]]
@@ -39,9 +39,9 @@ def _couplings(field: LogFactorGraph) -> Floats:
                             low, high = -HARD, HARD
                         else:
                             low, high = min(low, b - a), max(high, b - a)
-                found[factor] = min(max(found[factor], high - low), HARD)
+                strengths[factor] = min(max(strengths[factor], high - low), HARD)
             stride *= card
-    return found
+    return strengths
 
 
 def parts_of(field: LogFactorGraph, labels: Ints) -> tuple[Scopes, Ints]:
@@ -130,6 +130,5 @@ def ordered_within(field: LogFactorGraph, labels: Ints) -> tuple[list[tuple[int,
     """The blocks' parts of factors, and an elimination order that takes the blocks one after another."""
     scopes, owners = parts_of(field, labels)
     turns = order.greedy(field.cards, np.zeros(len(labels), np.int64), scopes, np.inf).variables
-    return list(zip(owners.tolist(), listed(scopes), strict=True)), turns[
-        np.argsort(labels[turns], kind="stable")
-    ].tolist()
+    turns = turns[np.argsort(labels[turns], kind="stable")]
+    return list(zip(owners.tolist(), listed(scopes), strict=True)), turns.tolist()

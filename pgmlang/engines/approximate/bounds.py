@@ -33,13 +33,13 @@ def _lower(field: LogFactorGraph, resources: Resources, buckets: MiniBuckets) ->
         starts.append(mean_field.mean_field(field, resources, restarts=1 if field.has_zeros else 3, iterations=200)[1])
     if not starts:
         return -np.inf
-    found = [mean_field.bound(field, start) for start in starts]
+    lower_bounds = [mean_field.bound(field, start) for start in starts]
     with suppress(MemoryError):
         labels = blocks.around_cutsets(field, buckets.order, doubt, buckets.most_cells)
         tried = [structured(field, resources, labels, start, iterations=2).bound for start in starts]
-        found.append(structured(field, resources, labels, starts[int(np.argmax(tried))]).bound)
-        found.append(over_strong_joins(field, resources, starts[-1], buckets.most_cells).bound)
-    return max(found)
+        lower_bounds.append(structured(field, resources, labels, starts[int(np.argmax(tried))]).bound)
+        lower_bounds.append(over_strong_joins(field, resources, starts[-1], buckets.most_cells).bound)
+    return max(lower_bounds)
 
 
 def _promising(field: LogFactorGraph, resources: Resources, buckets: MiniBuckets) -> tuple[list[Floats], Floats]:
@@ -47,7 +47,7 @@ def _promising(field: LogFactorGraph, resources: Resources, buckets: MiniBuckets
     packs = int(np.clip(min(_SAMPLING_WORK / buckets.price, 2e7 / len(field.cards)) / 32, 1, 256))
     states, importances = buckets.draw(new_streams(resources.random), packs)
     weights, firsts = field.log_weights(states), starts_of(field.cards)[:-1]
-    chances = np.bincount((firsts[:, None] + states).ravel(), minlength=field.state_count) / states.shape[1]
-    doubt = -np.add.reduceat(chances * np.log(np.where(chances > 0, chances, 1)), firsts)
+    probs = np.bincount((firsts[:, None] + states).ravel(), minlength=field.state_count) / states.shape[1]
+    doubt = -np.add.reduceat(probs * np.log(np.where(probs > 0, probs, 1)), firsts)
     best = dict.fromkeys([*np.argsort(-importances)[:2].tolist(), *np.argsort(-weights)[:3].tolist()])
     return [field.point_mass(states[:, at]) for at in best if weights[at] > -np.inf], doubt

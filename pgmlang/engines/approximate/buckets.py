@@ -16,8 +16,8 @@ _CANDIDATES = 12  # tables that a scope is tried in, which keeps a huge bucket l
 
 
 class Tree(NamedTuple):
-    """Node n has a table over `axes[starts[n]:starts[n + 1]]` at `offsets[n]`, and removes the last of those
-    variables. Its message, over the rest, is at `message_offsets[n]`.
+    """A bucket tree. Node n has a table over `axes[starts[n]:starts[n + 1]]` at `offsets[n]`, and removes the last of
+    those variables. Its message, over the rest, is at `message_offsets[n]`.
 
     It multiplies `inputs[input_starts[n]:input_starts[n + 1]]`: factors, and ~m for the message of node m.
     A variable's nodes are adjacent.
@@ -73,9 +73,9 @@ class BucketTreeBuilder:
 
     def _split(self, bucket: list[Item], most_cells: float) -> list[tuple[list[int], set[int]]]:
         """Widest first, each goes into the table that it enlarges least."""
-        whole = set[int]().union(*(scope for _, scope in bucket))
-        if self.cells(whole) <= most_cells:
-            return [([number for number, _ in bucket], whole)]
+        union = set[int]().union(*(scope for _, scope in bucket))
+        if self.cells(union) <= most_cells:
+            return [([number for number, _ in bucket], union)]
         tables: list[tuple[list[int], set[int]]] = []
         sizes: list[int] = []
         for number, scope in sorted(bucket, key=lambda item: -len(item[1])):

@@ -33,8 +33,8 @@ _RECORDED_AT_ONCE = 1 << 21
 
 
 class _Program(NamedTuple):
-    """For each input of the tree: its cells' places, from `place_starts`; and for a factor, the (variable, stride)
-    of each member outside the block, from `key_starts`."""
+    """Index tables. For each input of the tree: its cells' places, from `place_starts`; and for a factor, the
+    (variable, stride) of each member outside the block, from `key_starts`."""
 
     tree: Tree
     place_starts: Ints
@@ -54,6 +54,8 @@ class Record(NamedTuple):
 
 
 class Chains:
+    """Blocked Gibbs chains, in packs of LANES. `price` is the work of one sweep of them all."""
+
     def __init__(self, field: LogFactorGraph, resources: Resources, packs: int) -> None:
         self.field, self.resources = field, resources
         self.streams = [new_streams(resources.random) for _ in range(packs)]
@@ -87,13 +89,13 @@ class Chains:
         length = max(1, int(min(_WORK_A_CALL / self.price, _RECORDED_AT_ONCE / LANES / max(len(watched), 4))))
         for first in range(0, len(betas), length):
 
-            def sweep(pack: int, own: Floats = betas[first : first + length]) -> Record:
+            def sweep(pack: int, piece: Floats = betas[first : first + length]) -> Record:
                 record = Record(
-                    np.empty((len(watched), len(own), LANES), np.int32),
+                    np.empty((len(watched), len(piece), LANES), np.int32),
                     np.zeros((2, len(field.cards), LANES)),
-                    np.zeros((len(own) * measures, LANES)),
+                    np.zeros((len(piece) * measures, LANES)),
                 )
-                _sweeps.compiled(field, self._program, self.states[pack], self.streams[pack], own, watched, record)
+                _sweeps.compiled(field, self._program, self.states[pack], self.streams[pack], piece, watched, record)
                 return record
 
             yield list(share(sweep, range(len(self.streams)), self.resources.planner.threads))
@@ -144,11 +146,11 @@ def _compile(field: LogFactorGraph, tree: Tree) -> _Program:
         for variable in axes[a:b]:
             marks[variable] = node
         for at in range(input_starts[node], input_starts[node + 1]):
-            item, own, end, stride = inputs[at], places[place_starts[at] :], key_starts[at], 1
+            item, cells, end, stride = inputs[at], places[place_starts[at] :], key_starts[at], 1
             if item < 0:
-                fill_places(field.cards, axes, a, b, axes, starts[~item], starts[~item + 1] - 1, own)
+                fill_places(field.cards, axes, a, b, axes, starts[~item], starts[~item + 1] - 1, cells)
             else:
-                fill_places(field.cards, axes, a, b, field.members, field.starts[item], field.starts[item + 1], own)
+                fill_places(field.cards, axes, a, b, field.members, field.starts[item], field.starts[item + 1], cells)
                 for member in range(field.starts[item + 1] - 1, field.starts[item] - 1, -1):
                     if marks[field.members[member]] != node:
                         keys[end, 0], keys[end, 1] = field.members[member], stride
@@ -170,9 +172,8 @@ def _sweeps(
 ) -> None:
     """A block's nodes turn their tables into running totals and send messages; then its variables are drawn, last
     first. Its last node is the one with no message to send."""
-    (starts, axes, input_starts, inputs, offsets, message_offsets), place_starts, places, key_starts, keys, room = (
-        program
-    )
+    tree, place_starts, places, key_starts, keys, room = program
+    starts, axes, input_starts, inputs, offsets, message_offsets = tree
     cards, logs, factor_offsets, sums = field.cards, field.logs, field.offsets, record.sums
     tables, messages = np.empty((room, LANES)), np.empty((room, LANES))
     bases, peaks, uniforms = np.empty(LANES, np.int32), np.empty(LANES), np.empty(LANES)
@@ -197,9 +198,9 @@ def _sweeps(
                 power, origin, key = beta if item >= len(cards) else 1.0, factor_offsets[item], key_starts[at]
                 if key_starts[at + 1] == key:
                     for cell in range(cells):
-                        own = power * logs[origin + places[listed + cell]]
+                        term = power * logs[origin + places[listed + cell]]
                         for lane in range(LANES):
-                            tables[table + cell, lane] += own
+                            tables[table + cell, lane] += term
                 elif key_starts[at + 1] == key + 1 and cards[keys[key, 0]] == 2:  # a choice is quicker than a look-up
                     other = keys[key, 0]
                     for cell in range(cells):

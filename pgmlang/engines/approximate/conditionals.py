@@ -1,4 +1,4 @@
-"""Each variable's probability given all the others, in rows that show every one."""
+"""Each variable's probability given all the others, in complete rows."""
 
 import math
 

@@ -1,9 +1,9 @@
-"""What the iterative methods share: when to stop, how to restart, and how to report and draw."""
+"""What the iterative methods share: when to stop, and how to report and draw."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, Protocol, TypeVar
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -11,7 +11,6 @@ from pgmlang.engines.exact.planner import Planner
 from pgmlang.execution.checkpoint import NO_CHECKPOINT, Checkpoint
 from pgmlang.ir.arrays import Floats, Ints, States
 
-T = TypeVar("T")
 Diagnostics = dict[str, Any]
 
 WORK = 5e10  # that a sampler may do before it gives up: under a minute. A unit is about a nanosecond of one core.
@@ -30,11 +29,13 @@ class NoWeight(Exception):
 
 
 class Resources(NamedTuple):
+    """What an iterative method may use."""
+
     random: np.random.Generator
     planner: Planner
     memory_bytes: float
     progress: Callable[[str], None] = lambda text: None
-    work_fraction: float = 1  # the share of WORK that a sampler may spend
+    work_fraction: float = 1  # the fraction of WORK that a sampler may spend
     checkpoint: Checkpoint = NO_CHECKPOINT
 
 
@@ -55,16 +56,6 @@ def settle(resources: Resources, name: str, step: Callable[[], float], most: int
         if change <= tolerance:
             return {"converged": True, "iterations": iteration}
     return {"converged": False, "iterations": most}
-
-
-def best_of(runs: Iterable[tuple[float, T]]) -> tuple[float, T, Diagnostics]:
-    """The first of the runs with the highest objective, and how many others reached it."""
-    best, objectives = None, []
-    for objective, run in runs:
-        objectives.append(objective)
-        best = best if best and best[0] >= objective - 1e-9 * (1 + abs(objective)) else (objective, run)
-    assert best is not None
-    return *best, {"starts": len(objectives), "agreed": sum(found >= best[0] - 1e-3 for found in objectives)}
 
 
 class Trial(NamedTuple):

@@ -15,8 +15,9 @@ from pgmlang.ir.arrays import Bools, Floats, Ints, States, ranks_within, starts_
 
 
 class LogFactorGraph(NamedTuple):
-    """Factor f is over `members[starts[f]:starts[f + 1]]`, and has `logs[offsets[f]:offsets[f + 1]]`.
+    """A Markov random field, as flat arrays of log potentials.
 
+    Factor f is over `members[starts[f]:starts[f + 1]]`, and has `logs[offsets[f]:offsets[f + 1]]`.
     Variable v is the members at `uses[use_starts[v]:use_starts[v + 1]]`. Each member has its factor in `owners`.
     From `compact`, factor v is over variable v alone, no other scope lies within another, and no log is above 0.
     """
@@ -37,9 +38,8 @@ class LogFactorGraph(NamedTuple):
         use_starts = starts_of(np.bincount(members, minlength=len(cards)))
         owners = np.repeat(np.arange(len(starts) - 1), np.diff(starts))
         logs = np.zeros(offsets[-1]) if logs is None else logs
-        return LogFactorGraph(
-            cards, starts, members, offsets, logs, use_starts, np.argsort(members, kind="stable"), owners
-        )
+        uses = np.argsort(members, kind="stable")
+        return LogFactorGraph(cards, starts, members, offsets, logs, use_starts, uses, owners)
 
     @property
     def scopes(self) -> Scopes:
@@ -74,21 +74,21 @@ class LogFactorGraph(NamedTuple):
 
     def tally(self, states: States, weights: Floats, sums: Floats) -> None:
         """Add each sample's weight to its cell of each factor, in its own lane of the (cells, LANES) sums."""
-        _tally.compiled(self, states, weights, sums)
+        _count_cells.compiled(self, states, weights, sums)
 
-    def chances(self, q: Floats) -> Floats:
-        """Each cell's chance under a product distribution. One that is positive never rounds to 0."""
-        return _chances.costing(3 * len(self.logs))(self, starts_of(self.cards), q)
+    def probs(self, q: Floats) -> Floats:
+        """Each cell's probability under a product distribution. One that is positive never rounds to 0."""
+        return _probs.costing(3 * len(self.logs))(self, starts_of(self.cards), q)
 
     def clamped(self, variables: Ints, states: Ints) -> LogFactorGraph:
-        logs, own = self.logs.copy(), self.offsets[variables] + states
-        logs[cells_of(self.offsets, variables)], logs[own] = -np.inf, self.logs[own]
+        logs, kept = self.logs.copy(), self.offsets[variables] + states
+        logs[cells_of(self.offsets, variables)], logs[kept] = -np.inf, self.logs[kept]
         return self._replace(logs=logs)
 
     def point_mass(self, states: Ints) -> Floats:
-        chances = np.zeros(self.state_count)
-        chances[starts_of(self.cards)[:-1] + states] = 1
-        return chances
+        probs = np.zeros(self.state_count)
+        probs[starts_of(self.cards)[:-1] + states] = 1
+        return probs
 
 
 def cells_of(starts: Ints, items: Ints) -> Ints:
@@ -97,8 +97,13 @@ def cells_of(starts: Ints, items: Ints) -> Ints:
     return np.repeat(starts[items], lengths) + ranks_within(lengths)
 
 
+def members_of(graph: FactorGraph, factors: Ints) -> Ints:
+    """The factors' scopes, end to end."""
+    return graph.members[cells_of(graph.starts, factors)]
+
+
 class Compact(NamedTuple):
-    """Variable v of the field is `variables[v]` of a graph, and its states are that one's live ones in `support`."""
+    """A graph less its settled variables. The field's v is its `variables[v]`, with the live states in `support`."""
 
     field: LogFactorGraph
     log_scale: float
@@ -221,7 +226,7 @@ def _log_weights(field: LogFactorGraph, states: States) -> Floats:
 
 
 @kernel
-def _tally(field: LogFactorGraph, states: States, weights: Floats, sums: Floats) -> None:
+def _count_cells(field: LogFactorGraph, states: States, weights: Floats, sums: Floats) -> None:
     places = np.empty(states.shape[1], np.int64)
     for factor in range(len(field.starts) - 1):
         _locate(field, factor, states, places)
@@ -246,23 +251,23 @@ def _restore(support: Support, variables: Ints, states: States, wanted: Ints, fu
 
 
 @helper
-def fill_chances(field: LogFactorGraph, firsts: Ints, q: Floats, factor: int, skipped: int, chances: Floats) -> int:
-    """The product of the members' chances at each cell, leaving out one. Gives that one's stride."""
-    chances[0], cells, stride = 1.0, 1, 0
+def fill_probs(field: LogFactorGraph, firsts: Ints, q: Floats, factor: int, skipped: int, probs: Floats) -> int:
+    """The product of the members' probabilities at each cell, leaving out one. Gives that one's stride."""
+    probs[0], cells, stride = 1.0, 1, 0
     for member in range(field.starts[factor + 1] - 1, field.starts[factor] - 1, -1):
         variable = field.members[member]
         stride = cells if member == skipped else stride
         for state in range(field.cards[variable] - 1, -1, -1):
-            own = 1.0 if member == skipped else q[firsts[variable] + state]
+            prob = 1.0 if member == skipped else q[firsts[variable] + state]
             for cell in range(cells):
-                chances[state * cells + cell] = max(chances[cell] * own, 1e-300) if min(chances[cell], own) > 0 else 0.0
+                probs[state * cells + cell] = max(probs[cell] * prob, 1e-300) if min(probs[cell], prob) > 0 else 0.0
         cells *= field.cards[variable]
     return stride
 
 
 @kernel
-def _chances(field: LogFactorGraph, firsts: Ints, q: Floats) -> Floats:
-    chances = np.empty(len(field.logs))
+def _probs(field: LogFactorGraph, firsts: Ints, q: Floats) -> Floats:
+    probs = np.empty(len(field.logs))
     for factor in range(len(field.starts) - 1):
-        fill_chances(field, firsts, q, factor, -1, chances[field.offsets[factor] :])
-    return chances
+        fill_probs(field, firsts, q, factor, -1, probs[field.offsets[factor] :])
+    return probs

@@ -37,15 +37,17 @@ def gibbs(
         sink, half = new_sink(), max(2, length // 2)
         sums = np.zeros((2, len(walkers.streams), 2, len(field.cards), LANES))
         levels = np.zeros((2, min(_PIECES, half), len(walkers.streams) * LANES))
-        for own, own_levels in zip(sums, levels, strict=True):
-            for level, betas in zip(own_levels, np.array_split(np.ones(half), len(own_levels)), strict=True):
+        for half_sums, half_levels in zip(sums, levels, strict=True):
+            for level, betas in zip(half_levels, np.array_split(np.ones(half), len(half_levels)), strict=True):
                 for records in walkers.run("gibbs", betas, watched=sink.watched):
-                    for total, record in zip(own, records, strict=True):
+                    for total, record in zip(half_sums, records, strict=True):
                         total += record.sums
                         count = record.states.shape[1] * LANES
                         sink.add(record.states.reshape(len(sink.watched), count), np.zeros(count))
                 level[:] = field.log_weights(walkers.present())
-        means, squares = np.moveaxis(sums / half, (2, 3), (0, 1)).reshape(2, len(field.cards), 2 * len(own) * LANES)
+        means, squares = np.moveaxis(sums / half, (2, 3), (0, 1)).reshape(
+            2, len(field.cards), 2 * len(half_sums) * LANES
+        )
         r_hat, size = _agreement(means, squares, half)
         spans = np.maximum(field.cards[:, None] - 1, 1)
         level = levels.mean(axis=1).ravel() / (4 * levels.std() + 1e-6)
@@ -55,11 +57,10 @@ def gibbs(
             f"its chains disagree after {2 * half:,} sweeps ({sign})",
             "the model has modes that a chain cannot move between; try `using ais` or `using importance`",
         )
-        found = {"chains": len(own) * LANES, "sweeps": 2 * half, "blocks": walkers.blocks, "r_hat": r_hat}
+        diagnostics = {"chains": len(half_sums) * LANES, "sweeps": 2 * half, "blocks": walkers.blocks, "r_hat": r_hat}
         shortfall = max(wanted_size / size, (r_hat - 1) / (_GOOD - 1), 4 * is_stuck)
-        return Trial(
-            sink, found | {"ess": size}, shortfall, fault if r_hat > _SOUND or is_stuck else None, r_hat > _GOOD
-        )
+        is_sound = not (r_hat > _SOUND or is_stuck)
+        return Trial(sink, diagnostics | {"ess": size}, shortfall, None if is_sound else fault, r_hat > _GOOD)
 
     return lengthen(resources, attempt, sweeps, range(64, 1 << 18), walkers.price)
 

@@ -34,15 +34,14 @@ def importance(
     packs = int(np.clip(_STATES_AT_ONCE // LANES // max(len(field.cards), 1), 1, 64))
 
     def attempt(length: int) -> Trial:
-        sink, found, count = new_sink(), [], -(-length // LANES)
+        sink, batches, count = new_sink(), [], -(-length // LANES)
         pieces = [(new_streams(resources.random), min(packs, count - first)) for first in range(0, count, packs)]
-        for states, log_weights in share(
-            lambda piece: proposal.draw(*piece), pieces, resources.planner.threads, each=4
-        ):
+        draws = share(lambda piece: proposal.draw(*piece), pieces, resources.planner.threads, each=4)
+        for states, log_weights in draws:
             sink.add(states[sink.watched], log_weights)
-            found.append(log_weights)
-            resources.progress(f"importance: {len(found) * packs * LANES:,} of {length:,} samples")
-        logs = np.concatenate(found)
+            batches.append(log_weights)
+            resources.progress(f"importance: {len(batches) * packs * LANES:,} of {length:,} samples")
+        logs = np.concatenate(batches)
         if (size := effective_size(logs)) == 0:
             return Trial(sink, {}, np.inf, no_state_found())
         # No weight passes the bound, so a total of many times that leaves no room for an unseen tail.
@@ -76,9 +75,8 @@ def _from_peaks(proposal: MiniBuckets, resources: Resources, log_weights: Floats
 def _proposal(field: LogFactorGraph, resources: Resources) -> MiniBuckets:
     """With small tables if a trial shows those to be enough, or hopeless; and else with large ones."""
     small = MiniBuckets(field, resources, None, effort=1 / 4)
-    logs = small.draw(
-        new_streams(resources.random), int(np.clip(_TRIAL_STATES / LANES / (len(field.cards) + 1), 4, 256))
-    )[1]
+    packs = int(np.clip(_TRIAL_STATES / LANES / (len(field.cards) + 1), 4, 256))
+    logs = small.draw(new_streams(resources.random), packs)[1]
     is_hopeless = logs.max() > -np.inf and logs[logs > -np.inf].std() > _HOPELESS_SPREAD
     is_enough = effective_size(logs) > 0.03 * len(logs) and _tail(logs) < _GOOD_TAIL
     return small if is_enough or is_hopeless or small.is_exact else MiniBuckets(field, resources, None, effort=4)

@@ -1,6 +1,6 @@
 """Mean field: the product distribution q with the highest bound E_q[log weight] + H(q), and so the least KL(q || p).
 
-q is flat: each variable's chances in turn. A state that meets a zero within the others' support gets none.
+q is flat: each variable's probabilities in turn. A state that meets a zero within the others' support gets none.
 """
 
 from __future__ import annotations
@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pgmlang.engines.approximate.driver import Diagnostics, Resources, best_of, settle
-from pgmlang.engines.approximate.field import LogFactorGraph, cells_of, compact, fill_chances
+from pgmlang.engines.approximate.driver import Diagnostics, Resources, settle
+from pgmlang.engines.approximate.field import LogFactorGraph, cells_of, compact, fill_probs
 from pgmlang.engines.approximate.loops import log_sum
 from pgmlang.engines.approximate.search import QUICK, best_state, no_state_found
 from pgmlang.engines.exact.graph import FactorGraph
@@ -29,12 +29,12 @@ def expected_logs(field: LogFactorGraph, q: Floats, variables: Ints) -> Floats:
 
 
 def expected_log_weight(field: LogFactorGraph, q: Floats) -> float:
-    chances = field.chances(q)
-    return float((chances[chances > 0] * field.logs[chances > 0]).sum())
+    probs = field.probs(q)
+    return float((probs[probs > 0] * field.logs[probs > 0]).sum())
 
 
-def entropy(chances: Floats) -> float:
-    return float(-(chances * np.log(np.where(chances > 0, chances, 1))).sum())
+def entropy(probs: Floats) -> float:
+    return float(-(probs * np.log(np.where(probs > 0, probs, 1))).sum())
 
 
 def bound(field: LogFactorGraph, q: Floats) -> float:
@@ -44,15 +44,14 @@ def bound(field: LogFactorGraph, q: Floats) -> float:
 def ascend(field: LogFactorGraph, resources: Resources, q: Floats, iterations: int, tolerance: float) -> Diagnostics:
     """Coordinate ascent, in place: q(v) is set proportional to exp(E[log weight | v]) for each v in turn."""
     firsts = starts_of(field.cards)
-    return settle(
-        resources, "mean field", lambda: _sweep.costing(5 * len(field.logs))(field, firsts, q), iterations, tolerance
-    )
+    cost = 5 * len(field.logs)
+    return settle(resources, "mean field", lambda: _sweep.costing(cost)(field, firsts, q), iterations, tolerance)
 
 
 def descend(field: LogFactorGraph, resources: Resources, q: Floats, iterations: int, tolerance: float) -> Diagnostics:
-    """L-BFGS on the logs of q, in place. The slope by one is q * (g - E_q[g]), where g = E[log weight | v] - log q.
+    """L-BFGS on the logs of q, in place. The gradient is q * (g - E_q[g]), where g = E[log weight | v] - log q.
 
-    No slope leads out of a zero, so sweeps of coordinate ascent first settle which states have any chance.
+    No gradient leads out of a zero, so sweeps of coordinate ascent first settle which states are possible.
     """
     from scipy.optimize import minimize
 
@@ -73,8 +72,8 @@ def descend(field: LogFactorGraph, resources: Resources, q: Floats, iterations: 
         return -value, (q * (np.repeat(np.add.reduceat(q * gains, firsts), field.cards) - gains))[is_live]
 
     options = {"maxiter": iterations, "gtol": max(tolerance, 1e-7), "ftol": 1e-15}
-    found = minimize(loss, np.log(q[is_live]), jac=True, method="L-BFGS-B", options=options)
-    return {"converged": bool(np.abs(loss(found.x)[1]).max() < 1e-5), "iterations": int(found.nit)}
+    result = minimize(loss, np.log(q[is_live]), jac=True, method="L-BFGS-B", options=options)
+    return {"converged": bool(np.abs(loss(result.x)[1]).max() < 1e-5), "iterations": int(result.nit)}
 
 
 def starts(field: LogFactorGraph, resources: Resources, count: int) -> Iterator[Floats]:
@@ -103,15 +102,16 @@ def mean_field(
     iterations: int = 2000,
     tolerance: float = 1e-9,
 ) -> tuple[float, Floats, Diagnostics]:
+    """The best bound among the restarts, its q, and how many restarts reached it."""
     optimise = ascend if optimizer == "coordinate" else descend
-
-    def run(q: Floats) -> tuple[float, tuple[Floats, Diagnostics]]:
+    count, bounds = restarts or int(np.clip(_WORK / (3000 * len(field.logs) + 1), 2, 8)), list[float]()
+    best = -np.inf
+    for q in starts(field, resources, count):
         stop = optimise(field, resources, q, iterations, tolerance)
-        return bound(field, q), (q, stop)
-
-    count = restarts or int(np.clip(_WORK / (3000 * len(field.logs) + 1), 2, 8))
-    best, (q, stop), agreement = best_of(map(run, starts(field, resources, count)))
-    return best, q, stop | agreement
+        bounds.append(reached := bound(field, q))
+        if len(bounds) == 1 or best < reached - 1e-9 * (1 + abs(reached)):
+            best, best_q, diagnostics = reached, q, stop
+    return best, best_q, diagnostics | {"starts": count, "agreed": sum(reached >= best - 1e-3 for reached in bounds)}
 
 
 class Product(NamedTuple):
@@ -119,13 +119,13 @@ class Product(NamedTuple):
 
     bound: float
     q: Floats
-    chances: Floats
+    probs: Floats
 
     def log_total(self) -> float:
         return self.bound
 
     def beliefs(self) -> Floats:
-        return self.chances
+        return self.probs
 
 
 def in_place_of_exact(
@@ -134,51 +134,49 @@ def in_place_of_exact(
     """Going on from the `guess`, if that has a finite bound; so that the bound of variational EM never falls."""
     field, log_scale, variables, support = compact(graph, np.arange(len(graph.child)), allowed)
     live = support.live()
-    places = (own := cells_of(support.starts, variables))[live[own]]
+    places = (states := cells_of(support.starts, variables))[live[states]]
     q = 1 / np.repeat(field.cards, field.cards) if guess is None else guess[places]
-    if bound(field, q) == -np.inf or (guess is not None and guess[own][~live[own]].any()):
+    if bound(field, q) == -np.inf or (guess is not None and guess[states][~live[states]].any()):
         q = next(starts(field, resources, 1))
     ascend(field, resources, q, 50, 1e-4)
-    whole = live / np.repeat(support.cards, graph.cards)
-    whole[places] = q
-    of_factors = (
-        LogFactorGraph.over(graph.cards, graph.starts, graph.members).chances(whole) if len(goal.beliefs) else whole[:0]
-    )
-    return Product(
-        bound(field, q) + log_scale, whole, np.append(whole[cells_of(support.starts, goal.marginals)], of_factors)
-    )
+    full_q = live / np.repeat(support.cards, graph.cards)
+    full_q[places] = q
+    beliefs = full_q[cells_of(support.starts, goal.marginals)]
+    if len(goal.beliefs):
+        beliefs = np.append(beliefs, LogFactorGraph.over(graph.cards, graph.starts, graph.members).probs(full_q))
+    return Product(bound(field, q) + log_scale, full_q, beliefs)
 
 
 @helper
-def _gather(field: LogFactorGraph, firsts: Ints, q: Floats, variable: int, chances: Floats, logs: Floats) -> None:
+def _gather(field: LogFactorGraph, firsts: Ints, q: Floats, variable: int, probs: Floats, logs: Floats) -> None:
     first, card = firsts[variable], field.cards[variable]
     logs[first : first + card] = 0
     for use in range(field.use_starts[variable], field.use_starts[variable + 1]):
         factor = field.owners[field.uses[use]]
-        stride, origin = fill_chances(field, firsts, q, factor, field.uses[use], chances), field.offsets[factor]
+        stride, origin = fill_probs(field, firsts, q, factor, field.uses[use], probs), field.offsets[factor]
         for outer in range(0, field.offsets[factor + 1] - origin, stride * card):
             for state in range(card):
                 for cell in range(outer + state * stride, outer + (state + 1) * stride):
-                    if chances[cell] > 0:
-                        logs[first + state] += chances[cell] * field.logs[origin + cell]
+                    if probs[cell] > 0:
+                        logs[first + state] += probs[cell] * field.logs[origin + cell]
 
 
 @kernel
 def _expected_logs(field: LogFactorGraph, firsts: Ints, q: Floats, variables: Ints) -> Floats:
-    chances, logs = np.empty(len(field.logs)), np.zeros(len(q))
+    probs, logs = np.empty(len(field.logs)), np.zeros(len(q))
     for variable in variables:
-        _gather(field, firsts, q, variable, chances, logs)
+        _gather(field, firsts, q, variable, probs, logs)
     return logs
 
 
 @kernel
 def _sweep(field: LogFactorGraph, firsts: Ints, q: Floats) -> float:
-    """Gives the largest change in a chance."""
-    chances, logs, change = np.empty(len(field.logs)), np.empty(len(q)), 0.0
+    """Gives the largest change in a probability."""
+    probs, logs, change = np.empty(len(field.logs)), np.empty(len(q)), 0.0
     for variable in range(len(field.cards)):
-        _gather(field, firsts, q, variable, chances, logs)
+        _gather(field, firsts, q, variable, probs, logs)
         total = log_sum(logs, firsts[variable], field.cards[variable], 1.0)
         for at in range(firsts[variable], firsts[variable + 1] if total > -np.inf else 0):
-            chance = math.exp(logs[at] - total)
-            change, q[at] = max(change, abs(chance - q[at])), chance
+            prob = math.exp(logs[at] - total)
+            change, q[at] = max(change, abs(prob - q[at])), prob
     return change

@@ -28,7 +28,7 @@ _MAX_WEIGHT = 1e-7  # of a maximised variable
 
 
 class _Tables(NamedTuple):
-    """Bucket b has the nodes `buckets[b]:buckets[b + 1]`, which all hold `shared[shared_starts[b]:...]`.
+    """The numbers. Bucket b has the nodes `buckets[b]:buckets[b + 1]`, which all hold `shared[shared_starts[b]:...]`.
 
     A node's belief is exp((table + back) / weight), and `entropies` are of its variable given the rest.
     """
@@ -46,7 +46,7 @@ class _Tables(NamedTuple):
 
 
 class MiniBuckets:
-    """`bound` is at least the log of the sum, or of its maximum over the `maximised` variables."""
+    """Tuned mini-buckets. `bound` is at least log Z, or its maximum over the `maximised` variables."""
 
     def __init__(
         self,
@@ -60,9 +60,8 @@ class MiniBuckets:
         stages[maximised] = 1
         self.field, self.order = field, order.whole(field.cards, stages, field.scopes, resources.planner.threads)
         room = resources.memory_bytes / _BYTES_PER_CELL
-        builder, self.tree, self.most_cells = self._fitted(
-            most_cells, room if most_cells else min(room, effort * _ALL_CELLS)
-        )
+        room = room if most_cells else min(room, effort * _ALL_CELLS)
+        builder, self.tree, self.most_cells = self._fitted(most_cells, room)
         tree, variables = self.tree, self.tree.variables
         buckets = np.append(np.flatnonzero(np.diff(variables, prepend=-1)), len(variables))
         parts = np.diff(buckets)
@@ -72,7 +71,7 @@ class MiniBuckets:
         ]
         shift_offsets = starts_of(np.repeat(np.array(list(map(builder.cells, shared)), np.int64), parts))
         self._totals = np.where(stages[variables] > 0, _MAX_WEIGHT, 1.0)
-        self._own = _Tables(
+        self._arrays = _Tables(
             buckets,
             starts_of(np.array(list(map(len, shared)), np.int64)),
             np.array([variable for scope in shared for variable in scope], np.int64),
@@ -87,16 +86,14 @@ class MiniBuckets:
         self.is_exact, self._step = len(parts) == len(variables), 1.0
         self.bound = self._forward(self._step)
         if not self.is_exact:
-            settle(
-                resources, "mini-buckets", self._tighten, max(2, int(_PASSES * min(effort**0.25, effort**-0.4))), 1e-3
-            )
+            passes = max(2, int(_PASSES * min(effort**0.25, effort**-0.4)))
+            settle(resources, "mini-buckets", self._tighten, passes, 1e-3)
 
     def _fitted(self, most_cells: float | None, room: float) -> tuple[BucketTreeBuilder, Tree, int]:
         """The largest tables, up to `most_cells`, that fit in the room together."""
         items, turns, cards = list(enumerate(listed(self.field.scopes))), self.order.tolist(), self.field.cards
-        cells = int(
-            min(most_cells or 2 ** math.ceil(math.log2(max(1, min(room / 4, 32 * room / max(len(cards), 1))))), room)
-        )
+        usual = 2 ** math.ceil(math.log2(max(1, min(room / 4, 32 * room / max(len(cards), 1)))))
+        cells = int(min(most_cells or usual, room))
         while True:
             builder = BucketTreeBuilder(cards).eliminate(items, turns, cells)
             if (tree := builder.tree()).offsets[-1] <= room or cells <= 4:
@@ -104,22 +101,22 @@ class MiniBuckets:
             cells = max(4, cells >> math.ceil(math.log2(tree.offsets[-1] / room)))
 
     def _forward(self, step: float) -> float:
-        bound = _forward.costing(10 * self.tree.operations)(self.field, self.tree, self._own, step)
+        bound = _forward.costing(10 * self.tree.operations)(self.field, self.tree, self._arrays, step)
         if bound == -np.inf:
             raise NoWeight
         return bound
 
     def _tighten(self) -> float:
         """A pass that raises the bound is undone, and the next takes smaller steps."""
-        own, starts = self._own, self._own.buckets[:-1]
-        _backward.costing(10 * self.tree.operations)(self.field.cards, self.tree, own)
-        before, parts = (own.shifts.copy(), own.weights.copy()), np.diff(own.buckets)
-        shares = own.weights / self._totals * np.exp(-self._step * own.entropies) + 1e-4
-        own.weights[:] = self._totals * shares / np.repeat(np.add.reduceat(shares, starts), parts)
+        arrays, starts = self._arrays, self._arrays.buckets[:-1]
+        _backward.costing(10 * self.tree.operations)(self.field.cards, self.tree, arrays)
+        before, parts = (arrays.shifts.copy(), arrays.weights.copy()), np.diff(arrays.buckets)
+        proportions = arrays.weights / self._totals * np.exp(-self._step * arrays.entropies) + 1e-4
+        arrays.weights[:] = self._totals * proportions / np.repeat(np.add.reduceat(proportions, starts), parts)
         if (gain := self.bound - self._forward(self._step)) >= 0:
             self.bound, self._step = self.bound - gain, min(1.0, 1.25 * self._step)
             return gain
-        own.shifts[:], own.weights[:] = before
+        arrays.shifts[:], arrays.weights[:] = before
         self._step /= 2
         self.bound = self._forward(0)
         return self._step if gain < -1e-6 else 0.0
@@ -127,9 +124,8 @@ class MiniBuckets:
     @property
     def price(self) -> float:
         """Of one sample."""
-        return float(
-            len(self.tree.axes) + 12 * self.field.cards[self.tree.variables].sum() + len(self.field.members) + 1
-        )
+        states = self.field.cards[self.tree.variables].sum()
+        return float(len(self.tree.axes) + 12 * states + len(self.field.members) + 1)
 
     def draw(self, streams: Streams, packs: int, is_greedy: bool = False) -> tuple[States, Floats]:
         """`packs * LANES` states and their log weights: from the proposal, or each variable at its best."""
@@ -138,7 +134,7 @@ class MiniBuckets:
 
     def weigh(self, states: States, streams: Streams, is_greedy: bool = False) -> Floats:
         """log weight - log proposal, of (variables, packs * LANES) states. Any that is -1 is first drawn, in place."""
-        proposed = _draw.compiled(self.field.cards, self.tree, self._own, streams, states, is_greedy)
+        proposed = _draw.compiled(self.field.cards, self.tree, self._arrays, streams, states, is_greedy)
         return self.field.log_weights(states) - proposed
 
 
@@ -151,8 +147,8 @@ def _scratch(tree: Tree) -> tuple[Ints, Floats, Floats]:
 
 
 @helper
-def _beliefs(tree: Tree, own: _Tables, node: int, card: int, logs: Floats) -> None:
-    tables, backs, scale = own.tables, own.backs, 1 / own.weights[node]
+def _beliefs(tree: Tree, arrays: _Tables, node: int, card: int, logs: Floats) -> None:
+    tables, backs, scale = arrays.tables, arrays.backs, 1 / arrays.weights[node]
     cell, first = unsigned(0), unsigned(tree.offsets[node])
     for row in range(tree.message_offsets[node], tree.message_offsets[node + 1]):
         for _ in range(card):
@@ -168,18 +164,17 @@ def _project(logs: Floats, places: Ints, cells: int, sums: Floats, out: Floats) 
     for cell in range(cells):
         out[unsigned(places[cell])] = max(out[unsigned(places[cell])], logs[cell])
     for cell in range(cells):
-        sums[unsigned(places[cell])] += (
-            quick_exp(logs[cell] - out[unsigned(places[cell])]) if logs[cell] > -np.inf else 0.0
-        )
+        place = unsigned(places[cell])
+        sums[place] += quick_exp(logs[cell] - out[place]) if logs[cell] > -np.inf else 0.0
     for at in range(len(out)):
         out[at] += math.log(sums[at]) if sums[at] > 0 else 0.0
 
 
 @kernel
-def _forward(field: LogFactorGraph, tree: Tree, own: _Tables, step: float) -> float:
+def _forward(field: LogFactorGraph, tree: Tree, arrays: _Tables, step: float) -> float:
     """Bucket by bucket: move the parts' marginals on what they share towards their geometric mean, and send."""
     cards, (starts, axes, input_starts, inputs, offsets, message_offsets) = field.cards, tree
-    buckets, shared_starts, shared, shift_offsets, shifts, weights, _, tables, messages, _ = own
+    buckets, shared_starts, shared, shift_offsets, shifts, weights, _, tables, messages, _ = arrays
     (places, logs, sums), bound = _scratch(tree), 0.0
     for bucket in range(len(buckets) - 1):
         first, end, low, high = buckets[bucket], buckets[bucket + 1], shared_starts[bucket], shared_starts[bucket + 1]
@@ -200,7 +195,7 @@ def _forward(field: LogFactorGraph, tree: Tree, own: _Tables, step: float) -> fl
                 for cell in range(fill_places(cards, axes, a, b, inner, start, stop, places)):
                     table[cell] += source[unsigned(places[cell])]
             if end > first + 1 and step > 0:
-                _beliefs(tree, own, node, card, logs)
+                _beliefs(tree, arrays, node, card, logs)
                 _project(logs, places, len(table), sums, moves[node - first])
         for at in range(size if end > first + 1 and step > 0 else 0):
             total = mean = 0.0
@@ -221,22 +216,21 @@ def _forward(field: LogFactorGraph, tree: Tree, own: _Tables, step: float) -> fl
 
 
 @kernel
-def _backward(cards: Ints, tree: Tree, own: _Tables) -> None:
+def _backward(cards: Ints, tree: Tree, arrays: _Tables) -> None:
     starts, axes, input_starts, inputs, offsets, message_offsets = tree
     places, logs, sums = _scratch(tree)
-    tables, messages, backs, weights = own.tables, own.messages, own.backs, own.weights
+    tables, messages, backs, weights = arrays.tables, arrays.messages, arrays.backs, arrays.weights
     for node in range(len(starts) - 2, -1, -1):
         a, b, card, entropy = starts[node], starts[node + 1], cards[axes[starts[node + 1] - 1]], 0.0
         if b == a + 1:
             backs[message_offsets[node]] = -messages[message_offsets[node]]
-        _beliefs(tree, own, node, card, logs)
+        _beliefs(tree, arrays, node, card, logs)
         for row in range(message_offsets[node + 1] - message_offsets[node]):
             for cell in range(row * card, (row + 1) * card):
                 if logs[cell] > -40:
-                    entropy += quick_exp(min(logs[cell], 0.0)) * (
-                        messages[message_offsets[node] + row] - tables[offsets[node] + cell]
-                    )
-        own.entropies[node] = min(entropy / weights[node], math.log(card))
+                    surprise = messages[message_offsets[node] + row] - tables[offsets[node] + cell]
+                    entropy += quick_exp(min(logs[cell], 0.0)) * surprise
+        arrays.entropies[node] = min(entropy / weights[node], math.log(card))
         for item in inputs[input_starts[node] : input_starts[node + 1]]:
             if item < 0:
                 first, end = message_offsets[~item], message_offsets[~item + 1]
@@ -247,46 +241,46 @@ def _backward(cards: Ints, tree: Tree, own: _Tables) -> None:
 
 
 @kernel
-def _draw(cards: Ints, tree: Tree, own: _Tables, streams: Streams, states: States, is_greedy: bool) -> Floats:
+def _draw(cards: Ints, tree: Tree, arrays: _Tables, streams: Streams, states: States, is_greedy: bool) -> Floats:
     """Last removed first, each from the mixture of its nodes' conditionals, by their weights. Gives log q."""
     starts, axes, _, _, offsets, message_offsets = tree
-    tables, messages, count, widest = own.tables, own.messages, states.shape[1], 1
+    tables, messages, count, widest = arrays.tables, arrays.messages, states.shape[1], 1
     for card in cards:
         widest = max(widest, card)
     proposed, product = np.zeros(count), np.ones(count)
-    chances, rows, uniforms = np.empty((widest, count)), np.empty(count, np.int32), np.empty(count)
-    for bucket in range(len(own.buckets) - 2, -1, -1):
-        variable = axes[starts[own.buckets[bucket] + 1] - 1]
+    probs, rows, uniforms = np.empty((widest, count)), np.empty(count, np.int32), np.empty(count)
+    for bucket in range(len(arrays.buckets) - 2, -1, -1):
+        variable = axes[starts[arrays.buckets[bucket] + 1] - 1]
         card = cards[variable]
-        chances[:card] = 0
-        for node in range(own.buckets[bucket], own.buckets[bucket + 1]):
+        probs[:card] = 0
+        for node in range(arrays.buckets[bucket], arrays.buckets[bucket + 1]):
             rows[:] = 0
             for other in axes[starts[node] : starts[node + 1] - 1]:
                 radix = np.int32(cards[other])
                 for sample in range(count):
                     rows[sample] = rows[sample] * radix + states[other, sample]
-            weight, sent = own.weights[node], message_offsets[node]
+            weight, sent = arrays.weights[node], message_offsets[node]
             for state in range(card):
                 first = offsets[node] + state
                 for sample in range(count):
                     cell = tables[unsigned(first + rows[sample] * card)]
                     gap = (cell - messages[unsigned(sent + rows[sample])]) / weight
-                    chances[state, sample] += cell if is_greedy else weight * quick_exp(gap)
+                    probs[state, sample] += cell if is_greedy else weight * quick_exp(gap)
         for pack in range(count // LANES):
             fill_uniforms(streams, uniforms[pack * LANES :])
         for sample in range(count):
             chosen, total = 0, 0.0
             for state in range(card):
-                total += chances[state, sample]
-                if is_greedy and chances[state, sample] > chances[chosen, sample] + 1e-6 * (uniforms[sample] - 0.5):
+                total += probs[state, sample]
+                if is_greedy and probs[state, sample] > probs[chosen, sample] + 1e-6 * (uniforms[sample] - 0.5):
                     chosen = state
             if not is_greedy and total > 0:
                 left = uniforms[sample] * total
                 for state in range(card - 1):
-                    left -= chances[state, sample]
+                    left -= probs[state, sample]
                     chosen += left > 0
                 chosen = chosen if states[variable, sample] < 0 else states[variable, sample]
-                product[sample] *= chances[chosen, sample] / total
+                product[sample] *= probs[chosen, sample] / total
                 if product[sample] < 1e-200:
                     proposed[sample], product[sample] = proposed[sample] + math.log(product[sample]), 1.0
             states[variable, sample] = chosen

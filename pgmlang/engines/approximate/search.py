@@ -29,11 +29,11 @@ def no_state_found() -> Unreliable:
 def solved(field: LogFactorGraph, resources: Resources, goal: Goal, operations: float) -> Outcome | None:
     """By the exact engine, if that is within these operations."""
     job = resources.planner.job(field.graph(), np.arange(len(field.starts) - 1), np.ones(field.state_count, bool), goal)
-    if job and (
-        job.cost.is_floor or job.cost.operations > operations or job.cost.memory_bytes > resources.memory_bytes
-    ):
+    if job is None:
+        raise NoWeight
+    if job.cost.is_floor or job.cost.operations > operations or job.cost.memory_bytes > resources.memory_bytes:
         return None
-    if job is None or not (outcome := job.run()).is_possible:
+    if not (outcome := job.run()).is_possible:
         raise NoWeight
     return outcome
 
@@ -41,26 +41,26 @@ def solved(field: LogFactorGraph, resources: Resources, goal: Goal, operations: 
 def best_state(
     field: LogFactorGraph, resources: Resources, most_cells: float | None = None, effort: float = 1
 ) -> tuple[Ints | None, float]:
-    """The best state found, if any has weight; and an upper bound on the log weight of the best that there is."""
+    """The best state reached, if any has weight; and an upper bound on the log weight of the best that there is."""
     everyone = np.arange(len(field.cards))
     if not most_cells and (outcome := solved(field, resources, Goal(maximise=everyone), effort * _EXACT_OPERATIONS)):
         return (state := outcome.best_states()), float(field.log_weights(state[:, None])[0])
     chains, logs = chains_for(field, resources, 2), softened(field)
     if effort < 1 and isinstance(chains, LayeredChains):  # too dense for mini-buckets to repay their set-up
         chains.scatter()
-        found, upper = [chains.present().copy()], np.inf
+        candidates, upper = [chains.present().copy()], np.inf
     else:
         buckets = MiniBuckets(field, resources, most_cells, everyone, effort)
-        found, upper = [buckets.draw(new_streams(resources.random), 2, is_greedy=True)[0]], buckets.bound
+        candidates, upper = [buckets.draw(new_streams(resources.random), 2, is_greedy=True)[0]], buckets.bound
     sweeps = np.ones(int(np.clip(effort * _COOLING_WORK / chains.price / len(_COOLING), 2, 300)))
     # The decoded states are polished, and are also melted and cooled again.
     for powers in ((), _COOLING):
-        chains.start(found[0])
+        chains.start(candidates[0])
         for power in powers:
             chains.advance("searching", sweeps, power * logs)
         chains.advance("searching", np.ones(5), 1e6 * logs)
-        found.append(chains.present().copy())
-    states = np.concatenate(found, axis=1)
+        candidates.append(chains.present().copy())
+    states = np.concatenate(candidates, axis=1)
     weights = field.log_weights(states)
     return states[:, weights.argmax()].astype(np.int64) if weights.max() > -np.inf else None, upper
 
@@ -73,9 +73,8 @@ def peaks(like: Chains, depth: float = np.inf) -> States | None:
     """
     field, resources, chains = like.field, like.resources, like.resized(2)
     if isinstance(chains, LayeredChains):
-        states = (
-            cooled(chains.machine(field.logs), resources.random).T[np.argsort(chains.layers.order)].astype(np.int32)
-        )
+        by_colour = cooled(chains.machine(field.logs), resources.random).T
+        states = by_colour[np.argsort(chains.layers.order)].astype(np.int32)
     else:
         chains.scatter()
         chains.states[0, :, : LANES // 2] = np.arange(-1, LANES // 2 - 1) % field.cards[:, None]
@@ -104,11 +103,11 @@ def start_apart(chains: Chains) -> None:
     if not field.has_zeros:
         return
     wanted, streams = len(chains.streams) * LANES, new_streams(resources.random)
-    found: list[States] = []
+    starts: list[States] = []
 
     def keep(states: States) -> bool:
-        found.append(states[:, field.log_weights(states) > -np.inf])
-        return sum(own.shape[1] for own in found) >= wanted
+        starts.append(states[:, field.log_weights(states) > -np.inf])
+        return sum(batch.shape[1] for batch in starts) >= wanted
 
     flatter = MiniBuckets(field._replace(logs=0.4 * field.logs), resources, None, effort=QUICK)
     has_enough = any(keep(flatter.draw(streams, 8)[0]) for _ in range(int(np.clip(4e6 / flatter.price, 1, 200))))
@@ -119,4 +118,4 @@ def start_apart(chains: Chains) -> None:
             break
     if not has_enough:
         raise no_state_found()
-    chains.start(np.concatenate(found, axis=1)[:, :wanted])
+    chains.start(np.concatenate(starts, axis=1)[:, :wanted])

@@ -1,4 +1,4 @@
-"""Sinks that need no question: the samples' total weight, and the samples themselves."""
+"""Sinks for a sampler's output: its total weight, and the samples themselves."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def leaving_out(sums: Floats) -> Floats:
 
 
 def spread(versions: Floats) -> Floats:
-    """The jackknife's standard error, from the whole and then the values that leave out each group."""
+    """The jackknife's standard error, from the value on all the groups and then those that leave out each."""
     return np.array(np.sqrt(LANES - 1) * (versions[1:] - versions[0]).std(axis=0))
 
 

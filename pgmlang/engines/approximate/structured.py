@@ -20,7 +20,7 @@ _WORK = 3e9
 
 
 class Structured(NamedTuple):
-    """q is proportional to the product of the field `q`."""
+    """A structured mean field, proportional to the product of the factors `q`, and its bound on log Z."""
 
     bound: float
     q: LogFactorGraph
@@ -40,16 +40,16 @@ def structured(
     parts, part_labels = LogFactorGraph.over(field.cards, *scopes), labels[scopes.axes[scopes.starts[:-1]]]
     logs = field.summed_into(field.starts, scopes.axes, np.arange(len(field.starts) - 1)).logs
     coarse = LogFactorGraph.over(np.diff(parts.offsets), starts_of(np.bincount(owners)), np.arange(len(owners)), logs)
-    beliefs, groups = parts.chances(start), [np.flatnonzero(part_labels == b) for b in np.unique(labels)]
+    beliefs, groups = parts.probs(start), [np.flatnonzero(part_labels == b) for b in np.unique(labels)]
     entropies, everything = np.zeros(len(groups)), np.ones(field.state_count, bool)
     best, spent = -np.inf, 0.0
 
     def sweep() -> float:
         nonlocal best, spent
-        for block, own in enumerate(groups):
-            cells = cells_of(parts.offsets, own)
-            parts.logs[cells] = mean_field.expected_logs(coarse, beliefs, own)[cells]
-            job = resources.planner.job(parts.graph(), own, everything, Goal(beliefs=np.arange(len(own))))
+        for block, factors in enumerate(groups):
+            cells = cells_of(parts.offsets, factors)
+            parts.logs[cells] = mean_field.expected_logs(coarse, beliefs, factors)[cells]
+            job = resources.planner.job(parts.graph(), factors, everything, Goal(beliefs=np.arange(len(factors))))
             assert job is not None
             if job.cost.is_floor or job.cost.memory_bytes > resources.memory_bytes:
                 raise MemoryError
@@ -76,5 +76,5 @@ def over_strong_joins(
     """With blocks grown across the couplings above `least`."""
     strengths = blocks.couplings(field)
     labels = blocks.merged(field, np.where(strengths >= least, strengths + 1e-9, 0), most_cells)
-    found = structured(field, resources, blocks.coloured(field, labels), start, iterations)
-    return found._replace(diagnostics=found.diagnostics | {"blocks": len(np.unique(labels))})
+    result = structured(field, resources, blocks.coloured(field, labels), start, iterations)
+    return result._replace(diagnostics=result.diagnostics | {"blocks": len(np.unique(labels))})

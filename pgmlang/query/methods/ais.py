@@ -32,6 +32,4 @@ def _run(context: QueryContext) -> Answer:
 
 
 for topic in ("probability", "logZ", "sample"):
-    Method(
-        topic, "ais", "Annealed importance sampling, which also estimates log Z.", _OPTIONS, sweep_plan, _run, rank=2
-    )
+    Method(topic, "ais", "Annealed importance sampling.", _OPTIONS, sweep_plan, _run, rank=2)

@@ -31,7 +31,5 @@ def _argmax(context: QueryContext) -> Answer:
     return most_probable(context)
 
 
-Method(
-    "logZ", "bounds", "Mean field below log Z, and weighted mini-buckets above.", _OPTIONS, _plan, _log_total, rank=4
-)
+Method("logZ", "bounds", "Certain lower and upper bounds on log Z.", _OPTIONS, _plan, _log_total, rank=4)
 Method("argmax", "bounds", "Local search, with a mini-bucket bound on its gap.", _OPTIONS, _plan, _argmax, rank=1)

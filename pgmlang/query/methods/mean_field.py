@@ -23,6 +23,4 @@ def _run(context: QueryContext) -> Answer:
 
 
 for topic in ("probability", "logZ"):
-    Method(
-        topic, "mean_field", "The nearest product distribution, and a lower bound on log Z.", _OPTIONS, requested, _run
-    )
+    Method(topic, "mean_field", "The nearest product distribution, which bounds log Z.", _OPTIONS, requested, _run)
