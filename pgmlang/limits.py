@@ -31,3 +31,6 @@ def require(amount: float, limit: int, what: str, span: Span | None, hint: str |
     if amount > limit:
         shown = f"{int(amount):,}" if amount < 1e18 else "over 10^18"
         raise Error(f"this makes {shown} {what}, past the limit of {limit:,}", span, hint or "make it smaller")
+
+
+JOINT_ERRORS = 2000  # fitted numbers whose standard errors depend on one another

@@ -53,6 +53,15 @@ def whitening(root: Floats) -> Floats:
     return np.array(scales[:, None] * directions[kept].T / values[kept])
 
 
+def null_space(root: Floats) -> Floats:
+    """(p, p - rank): the directions that `whitening` leaves out."""
+    norms = np.linalg.norm(root, axis=0)
+    scales = 1 / np.where(norms > 1e-150, norms, 1)
+    _, values, directions = np.linalg.svd(np.vstack([root * scales, np.zeros(len(norms))]))
+    rank = int((values > RANK_TOLERANCE * values.max()).sum())
+    return np.array(scales[:, None] * directions[rank:].T)
+
+
 def along(basis: Floats, coordinates: Floats) -> Floats:
     """B u."""
     return basis * coordinates if basis.ndim == 1 else basis @ coordinates

@@ -81,6 +81,9 @@ def table(call: Invocation, children: Ints) -> Answer:
         for at in np.flatnonzero(np.isin(plate.scopes[:, -1], children)).tolist() if plate.kind.has_child else ():
             if plate.values is None:
                 raise no_values(variables, plate, at)
+            if plate.numeric:
+                hint = "summary() lists its fitted numbers, and P(...) answers for given parents"
+                raise Error("this table has numeric parents, so it has no cells to list", node.span, hint)
             if not isinstance(plate.values, np.ndarray):
                 raise Error("this table is too large to list", node.span, "ask P(...) for the rows that you want")
             scope = plate.scopes[at].tolist()

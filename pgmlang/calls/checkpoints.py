@@ -38,7 +38,9 @@ def checkpoint_of(call: Invocation, declared: Declared, data: Data) -> Iterator[
     subjects = {
         "another version of pgmlang": version("pgmlang"),
         "another kind of call": call.node.name.text,
-        "another model": program_text(declared.with_learned(Learned()) if is_afresh else declared),
+        "another model": program_text(
+            declared.with_learned(Learned() if is_afresh else declared.learned._replace(errors=None))
+        ),
         "other data, or data cut into other pieces": _data_digest(data),
         "other options, seed or memory": repr((method, texts, plain, call.fixed_seed(), call.budget)),
     }

@@ -35,6 +35,8 @@ def _inner_call(call: Invocation) -> tuple[Invocation, Any]:
 )
 def explain(call: Invocation, subject: tuple[Invocation, Any]) -> Answer:
     inner, problem = subject
+    if callable(problem):
+        return Answer({"method": "exact", "why": "each row is drawn down the tables"}, is_inferred=False)
     if inner.signature.gives == "query":
         return Answer(choosing.explain(inner.query_context(problem.query)), is_inferred=False)
     return Answer(explained_fit(inner, problem), is_inferred=False)

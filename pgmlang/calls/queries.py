@@ -5,25 +5,28 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pgmlang.density.simulating import simulate
 from pgmlang.elaborate import values
-from pgmlang.engines.exact.planner import Weights
+from pgmlang.engines.exact.planner import Cost, Weights
 from pgmlang.errors import Error, count
 from pgmlang.ir import evidence as ev
 from pgmlang.ir import expr as ex
+from pgmlang.ir.answer import Answer
 from pgmlang.ir.arrays import NO_INTS, Floats, Ints
 from pgmlang.ir.data import Column, Data
-from pgmlang.ir.model import Block, HorizonTooShort, Variables
+from pgmlang.ir.model import Block, Formula, HorizonTooShort, Variables
 from pgmlang.methods import SEED, whole
 from pgmlang.query import questions
 from pgmlang.query.numeric import discretised
 from pgmlang.query.query import Query
 from pgmlang.runtime.call import Invocation
-from pgmlang.runtime.registry import LabelledQuery, built_in_query
+from pgmlang.runtime.registry import Job, LabelledQuery, built_in_query
 from pgmlang.runtime.signatures import Takes
 from pgmlang.syntax import tree
 
@@ -188,13 +191,19 @@ def information(call: Invocation) -> Query:
 
 @built_in_query(
     "sample(n | evidence)",
-    "Draws of every variable, as data",
-    {"rows": whole("the number of rows", 0)},
+    "Draws of every variable, as data; sample(data) draws once for each row, from its inputs",
+    {"rows": Takes.VALUE},
     "sample",
     options={"seed": SEED, "steps": whole("the number of steps", 1)},
 )
-def sample(call: Invocation) -> Query:
-    rows, model = call["rows"], call.runtime.state.declared.model
+def sample(call: Invocation) -> Query | Job:
+    model = call.runtime.state.declared.model
+    if isinstance(call["rows"], Data):
+        if call.evidence() or call.method[0] or "steps" in call.nodes:
+            hint = "put the inputs in the data, and `forget` what has been observed"
+            raise Error("sample(data) takes no evidence, `steps` or `using`", call.node.span, hint)
+        return partial(_simulated, call, call["rows"].whole)
+    rows = int(call.number(call.nodes["rows"], whole("the number of rows", 0)))
     if steps := call.get("steps"):
         if steps > call.steps:
             raise HorizonTooShort(steps)
@@ -202,10 +211,28 @@ def sample(call: Invocation) -> Query:
             hint = f"the evidence names step {call.steps}" if model.variables.has_time else "the model has no series"
             raise Error(f"there cannot be {count(steps, 'step')}", call.nodes["steps"].span, hint)
     evidence = call.evidence()
+    has_formulas = any(isinstance(plate.values, Formula) for plate in call.network.unbound or call.network.plates)
+    if has_formulas and not (evidence or call.method[0] or model.variables.is_input.any()):
+        call.budget.require(Cost(0, 32.0 * rows * call.steps * len(model.variables.cards)), "these samples")
+        blank = [
+            np.full((call.steps**b.is_series * b.size, rows), np.nan if b.domain.dims else -1)
+            for b in model.variables.blocks
+        ]
+        return partial(_simulated, call, _as_data(model.variables, blank, rows, call.steps))
     _refuse_ranges(call, evidence, call.network.variables.declared)
     network, evidence, _, _, measured = discretised(call.network, evidence)
     query = questions.samples(network, evidence, rows, call.random(), measured)
     return query._replace(finish=lambda readings: _as_data(model.variables, query.finish(readings), rows, call.steps))
+
+
+def _simulated(call: Invocation, data: Data) -> Answer:
+    blocks = call.runtime.state.declared.model.variables.blocks
+    names = {block.first + at: name for block in blocks for at, name in enumerate(_column_names(block))}
+    return simulate(call.context(), data, names, call.random())
+
+
+def _column_names(block: Block) -> Sequence[str]:
+    return block.columns if block.columns and not block.is_span else _spanned(block) or block.names()
 
 
 def _as_data(variables: Variables, drawn: list[NDArray[Any]], count: int, steps: int) -> Data:
@@ -214,8 +241,7 @@ def _as_data(variables: Variables, drawn: list[NDArray[Any]], count: int, steps:
     for block, cells in zip(variables.blocks, drawn, strict=True):
         cells = cells.reshape(-1, block.size, count) if count else np.zeros((1, block.size, 0), cells.dtype)
         cells = np.broadcast_to(cells, (steps, block.size, count)).transpose(1, 2, 0).reshape(block.size, count * steps)
-        names = block.columns if block.columns and not block.is_span else _spanned(block) or block.names()
-        pairs = zip(names, cells, strict=True)
+        pairs = zip(_column_names(block), cells, strict=True)
         columns += [
             Column.of_numbers(*pair) if block.domain.dims else Column.of_states(*pair, block.domain) for pair in pairs
         ]

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from pgmlang.calls.varying import has_posteriors
 from pgmlang.elaborate import values
 from pgmlang.elaborate.distributions import NORMAL_WISHART
 from pgmlang.elaborate.values import Value
@@ -23,11 +24,13 @@ from pgmlang.ir.domain import Domain, is_plain_name, spell
 from pgmlang.ir.model import Block, Kind, Model, Variables
 from pgmlang.passes.complete import learned_params
 from pgmlang.runtime.declared import Declared, Entry, key_defined_by
+from pgmlang.runtime.estimates import estimates_of
 from pgmlang.runtime.marks import HEADING, marked
 from pgmlang.runtime.state import State
 from pgmlang.syntax import tree
 
 _MOST_NAMED_ROWS = 2000
+_MOST_ERRORS_COST = 2e10  # nanoseconds
 
 
 def program_text(declared: Declared) -> str:
@@ -40,7 +43,7 @@ def program_text(declared: Declared) -> str:
                 lets[name] = entry.lets[name]
                 lines.append(marked(f"let {spelt_name(name)} = {_value(lets[name].value, entry)}", lets[name]))
         lines += statements
-    fitted = list(_fitted(declared := declared.without_stale_fit()))
+    fitted = [*_fitted(declared := declared.without_stale_fit()), *_errors(declared)]
     if fitted:
         fitted[-1] += f"  # by {declared.fit_method}"
     return "\n".join([*lines, *[""] * bool(fitted), *fitted, ""])
@@ -171,7 +174,8 @@ def _declaration(declared: Declared, entry: Entry) -> Iterator[str]:
             columns = (
                 f" columns {', '.join(column.span.text for column in statement.columns)}" if statement.columns else ""
             )
-            yield f"{'latent' if statement.latent else 'var'} {head} : {statement.domain.span.text}{columns}"
+            keyword = "latent" if statement.latent else "input" if statement.is_input else "var"
+            yield f"{keyword} {head} : {statement.domain.span.text}{columns}"
     else:
         yield statement.span.text
 
@@ -180,7 +184,8 @@ def _variable(block: Block, time: str | None) -> str:
     if block.is_series and time is None:
         raise Error(f"the time axis of {block.name} has no name outside its template", None, "add: time t")
     states = block.domain.support or "{" + ", ".join(map(spell, block.domain.states)) + "}"
-    return f"var {spelt_name(block.name)}{f'[{spelt_name(time)}]' if block.is_series and time else ''} : {states}"
+    step = f"[{spelt_name(time)}]" if block.is_series and time else ""
+    return f"{'input' if block.is_input else 'var'} {spelt_name(block.name)}{step} : {states}"
 
 
 def _imported(declared: Declared, model: Model) -> Iterator[str]:
@@ -216,7 +221,7 @@ _SPARE_TIME = "time step"
 
 
 def _head(declared: Declared, variables: Variables, scope: Sequence[int]) -> str:
-    *parents, child = (_reference(declared, variables, variable) for variable in scope)
+    *parents, child = (_reference(declared, variables, v) for v in scope if variables.dims[v] >= 0)
     return f"{child} | {', '.join(parents)}" if parents else child
 
 
@@ -276,11 +281,15 @@ def _fitted(declared: Declared) -> Iterator[str]:
     yield from (
         f"fitted {', '.join(entry)} -> {_reference(declared, variables, child)}" for child, entry in parents.items()
     )
-    for scope, cells, posterior, _, placeholders, family in tables.values():
+    for scope, cells, posterior, _, placeholders, family, numeric in tables.values():
         head = _head(declared, variables, scope)
-        yield f"fitted P({head}) = {_table(declared, variables, scope, cells, family)}"
+        if numeric:
+            yield f"fitted linear({head}) = {_literal(cells.reshape(-1, cells.shape[-1]).tolist())}"
+        else:
+            yield f"fitted P({head}) = {_table(declared, variables, scope, cells, family)}"
         if posterior is not None:
-            yield f"fitted posterior({head}) = {_table(declared, variables, scope, posterior, family and NORMAL_WISHART)}"
+            numbers = _table(declared, variables, scope, posterior, family and NORMAL_WISHART)
+            yield f"fitted posterior({head}) = {numbers}"
         if placeholders is not None:
             yield f"fitted unseen({head}) = {_literal(placeholders.astype(int).tolist())}"
     for scope, cells in learned.factors.items():
@@ -295,3 +304,20 @@ def _fitted(declared: Declared) -> Iterator[str]:
     if learned.covariance is not None and params.keys() >= set(learned.jointly_normal):
         names = ", ".join(map(spelt_name, learned.jointly_normal))
         yield f"fitted posterior({names}) = {_literal(learned.covariance.tolist())}"
+
+
+def _errors(declared: Declared) -> Iterator[str]:
+    """What `summary` needs beyond any posterior, if that is quickly found."""
+    if not declared.learned.errors or any(has_posteriors(declared)):
+        return
+    try:
+        errors, current = declared.learned.errors(_MOST_ERRORS_COST), estimates_of(declared)
+    except Error:
+        return
+    for key in (key for key in errors if key in current):
+        ids = [key] if isinstance(key, int) else [] if isinstance(key, str) else key
+        names = ", ".join(_reference(declared, declared.model.variables, variable) for variable in ids)
+        target = spelt_name(key) if isinstance(key, str) else f"[{names}]" if isinstance(key, tuple) else names
+        parts = {name: part.tolist() for name, part in errors[key]._asdict().items() if part is not None and part.size}
+        if parts:
+            yield f"fitted errors({target}) = {_literal(parts)}"

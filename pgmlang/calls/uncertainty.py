@@ -1,30 +1,30 @@
-"""`interval` and `std_error`: how a number varies over the posterior of a fit."""
+"""`summary`, `interval` and `std_error`: how sure a fit is."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from math import isqrt
-from typing import Any
+from collections.abc import Iterator
+from itertools import takewhile
+from math import isfinite, isqrt
+from statistics import NormalDist
 
 import numpy as np
 
-from pgmlang.calls.bayesian import BAYES_HINT
+from pgmlang.calls.varying import DeltaMethod, Varying, errors_of, has_posteriors, numbers_of, shaped
 from pgmlang.elaborate import values
 from pgmlang.errors import Error
-from pgmlang.families.dirichlet import Dirichlet
 from pgmlang.families.normal_wishart import NormalWishart
-from pgmlang.ir.answer import Answer
-from pgmlang.ir.arrays import Floats
-from pgmlang.ir.learned import Learned
+from pgmlang.ir.answer import FIELDS, Answer, collected
+from pgmlang.ir.arrays import Bools, Floats
+from pgmlang.ir.learned import Errors
+from pgmlang.ir.operations import special
 from pgmlang.methods import SEED, Option, whole
 from pgmlang.passes.complete import learned_params
+from pgmlang.runtime import bases
 from pgmlang.runtime.call import Invocation
 from pgmlang.runtime.declared import Declared
+from pgmlang.runtime.estimates import LOG, Estimates, estimates_of, param_names, standard_errors, table_names
 from pgmlang.runtime.registry import built_in
 from pgmlang.runtime.signatures import Takes
-from pgmlang.runtime.state import Draw
-from pgmlang.runtime.tracing import Tracer
 from pgmlang.syntax import tree
 
 _DRAWS = 2000
@@ -50,16 +50,23 @@ def _plain_numbers(call: Invocation) -> Answer:
 
 @built_in(
     "interval(query, 0.95)",
-    "The central interval of a number, over the posterior",
+    "The central interval of a fitted number",
     {"number": Takes.ANSWER, "mass": Option("the probability of an interval", 0, 1)},
     _one_number,
     optional=["mass"],
     options=_OPTIONS,
 )
 def interval(call: Invocation, answer: Answer) -> Answer:
-    """The central interval, from draws of the numbers. Its ends' errors are the binomial spread of their ranks."""
-    node, mass, draws = call.nodes["number"], call.get("mass", 0.95), call.get("draws", _DRAWS)
-    results, estimate = _over_posterior(call, node, answer, draws, call.random())
+    """From draws of a posterior, its ends' errors are the binomial spread of their ranks."""
+    varying, mass, draws = (
+        Varying(call, call.nodes["number"], answer),
+        call.get("mass", 0.95),
+        call.get("draws", _DRAWS),
+    )
+    if not any(has_posteriors(varying.declared)):
+        ends = DeltaMethod(varying).intervals(_quantile(mass))[:, 0]
+        return varying.summarising(*_large_sample(varying.declared))._replace(value=_or_null(ends))
+    results, estimate = varying.draws(draws), varying.summarising("monte_carlo", "estimate")
     tails = np.array([(1 - mass) / 2, (1 + mass) / 2])
     spread = np.sqrt(tails * (1 - tails) / draws)
     low, ends, high = np.quantile(
@@ -71,7 +78,7 @@ def interval(call: Invocation, answer: Answer) -> Answer:
 
 @built_in(
     "std_error(number)",
-    "A sampler's standard error, or the posterior sd of a fitted number",
+    "A sampler's standard error, or that of a fitted number",
     {"number": Takes.ANSWER},
     _plain_numbers,
     options=_OPTIONS,
@@ -83,14 +90,15 @@ def std_error(call: Invocation, answer: Answer) -> Answer:
     if answer.std_error is not None:
         return Answer(answer.std_error, answer.method, answer.quality, standing=answer.standing, given=answer.given)
     if answer.is_certain and not declared.is_fitted:
-        return answer._replace(value=_shaped(plain, iter([0] * len(_numbers(plain, node)))))
+        return answer._replace(value=shaped(plain, iter([0] * len(numbers_of(plain, node)))))
     if not answer.is_fitted or not answer.is_exact:
-        hint = "a sampler's own result has one, and so has an exact answer after fit(data, estimate = bayes)"
+        hint = "a sampler's own result has one, and so has an exact answer after a fit"
         raise Error(f"{node.span.brief} has no standard error", node.span, hint)
-    if declared.fit_method == "vb":
-        hint = "with hidden values the posterior is variational, and too narrow; compare fits to resampled data"
-        raise Error(f"the standard error of {node.span.brief} is not known", node.span, hint)
-    results, estimate = _over_posterior(call, node, answer, draws, call.random())
+    varying = Varying(call, node, answer)
+    if not any(has_posteriors(declared)):
+        sd = _or_null(DeltaMethod(varying).sd)
+        return varying.summarising(*_large_sample(declared))._replace(value=shaped(plain, iter(sd)))
+    results, estimate = varying.draws(draws), varying.summarising("monte_carlo", "estimate")
     if not np.isfinite(results).all():
         raise Error(
             f"{node.span.brief} can be infinite, so it has no standard error", node.span, "ask for its interval"
@@ -98,107 +106,111 @@ def std_error(call: Invocation, answer: Answer) -> Answer:
     shifted = results - results[0]  # so that a constant's is exactly 0
     sd, squares = shifted.std(axis=0, ddof=1), (shifted - shifted.mean(axis=0)) ** 2
     errors = squares.std(axis=0) / (2 * np.where(sd > 0, sd, 1) * np.sqrt(draws))
-    return estimate._replace(value=_shaped(plain, iter(sd.tolist())), std_error=_shaped(plain, iter(errors.tolist())))
+    return estimate._replace(value=shaped(plain, iter(sd.tolist())), std_error=shaped(plain, iter(errors.tolist())))
 
 
-def _numbers(plain: Any, node: tree.Expr) -> list[float]:
-    """Those of a value, in order. An impossible row has none."""
-    if isinstance(plain, dict | list):
-        return [one for item in (plain.values() if isinstance(plain, dict) else plain) for one in _numbers(item, node)]
-    if isinstance(plain, str):
-        raise Error(
-            f"expected numbers, but this holds the text {plain}", node.span, "pick a number with .name or [key]"
+@built_in(
+    "summary(expression)",
+    "Each fitted number, or each number of an expression, with its standard error and interval",
+    {"number": Takes.ANSWER},
+    lambda call: _plain_numbers(call) if "number" in call.nodes else None,
+    optional=["number"],
+    options={"level": Option("the level", 1e-9, 1 - 1e-9), **_OPTIONS},
+)
+def summary(call: Invocation, answer: Answer | None) -> Answer:
+    declared, level = call.runtime.state.declared, call.get("level", 0.95)
+    if answer is None:
+        return _of_all(call, level)
+    varying, plain = Varying(call, call.nodes["number"], answer), values.to_python(answer.value)
+    name = node.text if isinstance(node := varying.node, tree.Name) and not call.evaluator.scope.names else None
+    if name in learned_params(declared.model, declared.learned):
+        whole = _of_all(call, level, name)
+        return whole._replace(value=shaped(plain, iter(whole.value.values())))
+    if any(has_posteriors(declared)):
+        columns, whole = (
+            _of_draws(varying.draws(call.get("draws", 2 * _DRAWS)), level),
+            varying.summarising("monte_carlo", "estimate"),
         )
-    return [] if plain is None else [plain]
+    else:
+        delta, whole = DeltaMethod(varying), varying.summarising(*_large_sample(declared))
+        columns = np.vstack([varying.numbers, delta.sd, delta.intervals(_quantile(level))])
+    return whole._replace(value=shaped(plain, _rows(columns)))
 
 
-def _shaped(plain: Any, numbers: Iterator[float]) -> Any:
-    if isinstance(plain, dict):
-        return {key: _shaped(item, numbers) for key, item in plain.items()}
-    if isinstance(plain, list):
-        return [_shaped(item, numbers) for item in plain]
-    return None if plain is None else next(numbers)
+def _quantile(level: float) -> float:
+    return NormalDist().inv_cdf(min((1 + level) / 2, 1 - 1e-16))
 
 
-def _over_posterior(
-    call: Invocation, node: tree.Expr, answer: Answer, draws: int, random: np.random.Generator
-) -> tuple[Floats, Answer]:
-    """The (draws, numbers) of the node, whose present answer is given; and an answer to hold a summary of them."""
-    runtime, state = call.runtime, call.runtime.state
-    has_posterior = _require_posterior(call, node, answer)
-    results = np.empty((draws, len(_numbers(values.to_python(answer.value), node))))
-    for at in range(draws):
-        draw = Draw(state.declared.learned, _drawn(state.declared, random), {})
-        drawn = state._replace(declared=state.declared.with_draw(draw.drawn))
-        rerun = replace(runtime, state=drawn, draw=draw, remark=lambda text, span: None)
-        result = Tracer.of(rerun, call.evaluator.ask, call.evaluator.scope).answer(node)
-        _refuse_fixed(node, result)
-        if rerun.state.declared is not drawn.declared:
-            raise Error(f"{node.span.brief} changes the model", node.span, "fit it in a statement of its own")
-        if len(numbers := _numbers(values.to_python(result.value), node)) != results.shape[1]:
-            raise Error(f"the shape of {node.span.brief} changes from draw to draw", node.span, "ask about one number")
-        results[at] = numbers
-        runtime.progress(f"{call.node.name.text}: draw {at + 1:,} of {draws:,}")
-    if not all(has_posterior) and (results == results[0]).all(axis=0).any():
-        raise Error(f"{node.span.brief} rests on fitted numbers that have no posterior", node.span, BAYES_HINT)
-    estimate = Answer(None, "monte_carlo", "estimate", given=answer.given, standing=answer.standing)
-    return results, estimate.built_on([answer.without_fit()])
+def _large_sample(declared: Declared) -> tuple[str, str]:
+    """The method and the quality of errors from the curvature at a peak."""
+    return "laplace" if declared.fit_method == "vb" else "observed_information", "approximate"
 
 
-def _require_posterior(call: Invocation, node: tree.Expr, answer: Answer) -> Sequence[bool]:
-    """Refuse what draws would get wrong, and say which fitted tables, params and factors have a posterior."""
-    declared, learned = call.runtime.state.declared, call.runtime.state.declared.learned
-    if call.runtime.draw:
-        hint = "keep its value first, with a `let` of its own"
-        raise Error(f"{call.node.name.text} cannot be computed again for each draw", call.node.span, hint)
-    declared.require_current_fit()
-    has_posterior = [table.posterior is not None for table in declared.learned_tables.values()]
-    for name, param in learned_params(declared.model, learned).items():
-        has_posterior.append(param.posterior is not None or name in learned.jointly_normal)
-    if not any(has_posterior):
-        raise Error("the model's numbers have no posterior", call.node.span, BAYES_HINT)
-    if not answer.is_fitted:
-        hint = "ask about a param, a table or a query; if a `let` came before the fit, run it again"
-        raise Error(f"{node.span.brief} does not vary with the fitted numbers", node.span, hint)
-    _refuse_fixed(node, answer)
-    for name in sorted(tree.names_in(node) & call.evaluator.loops.keys()):
-        over, walked = call.evaluator.loops[name]
-        if any(one.is_fitted for one in walked):
-            hint = f"walk their places, as in [{call.node.name.text}(x[i]) for i in 1..size(x)]"
-            raise Error(f"{name} holds a fitted number as a constant", over.span, hint)
-    return has_posterior + [False] * bool(learned.factors)
+def _rows(columns: Floats) -> Iterator[dict[str, float | None]]:
+    return (dict(zip(FIELDS, _or_null(row), strict=True)) for row in columns.T)
 
 
-def _refuse_fixed(node: tree.Expr, answer: Answer) -> None:
-    if answer.fixed_at:
-        hint = "name it with `let` and use that in the query itself; or, if it is meant to be fixed, write its digits"
-        error = Error(f"{node.span.brief} rests on a fitted number that is held as a constant", node.span, hint)
-        raise error.note("it is held here", answer.fixed_at)
+def _or_null(numbers: Floats) -> list[float | None]:
+    return [number if isfinite(number) else None for number in numbers.tolist()]
 
 
-def _drawn(declared: Declared, random: np.random.Generator) -> Learned:
-    learned, drawn = declared.learned, {}
-    # Those that a later statement has replaced come last: a `let` may still rest on them.
-    for child, table in {**declared.learned_tables, **learned.tables}.items():
-        if table.posterior is not None and table.family:
-            own = NormalWishart.of(
-                table.posterior.reshape(-1, table.posterior.shape[-1]), isqrt(table.values.shape[-1])
-            )
-            table = table._replace(values=own.draw(random).reshape(table.values.shape))
-        elif table.posterior is not None:
-            table = table._replace(values=Dirichlet().sample(table.posterior, ..., random))
-        drawn[child] = table
-    params = dict(learned.params)
-    for name, param in params.items():
-        if param.posterior is not None:
-            chances = Dirichlet().sample(param.posterior, ..., random)
-            params[name] = param._replace(values=chances if chances.shape == param.values.shape else chances[..., 0])
-    if learned.covariance is not None:
-        noise = np.linalg.cholesky(learned.covariance) @ random.normal(size=len(learned.covariance))
-        for name in learned.jointly_normal:
-            mean = params[name].values
-            params[name], noise = (
-                params[name]._replace(values=mean + noise[: mean.size].reshape(mean.shape)),
-                noise[mean.size :],
-            )
-    return learned._replace(tables=drawn, params=params)
+def _of_draws(draws: Floats, level: float) -> Floats:
+    with np.errstate(invalid="ignore"):
+        ends = np.quantile(draws, [(1 - level) / 2, (1 + level) / 2], axis=0, method="inverted_cdf")
+        return np.vstack([draws.mean(axis=0), (draws - draws[0]).std(axis=0, ddof=1), ends])
+
+
+def _of_all(call: Invocation, level: float, only: str | None = None) -> Answer:
+    """A row for each fitted number, or for those of one param."""
+    declared, rows, kinds = call.runtime.state.declared, {}, []
+    declared.require_current_fit(of_params=True)
+    params, variables = {param.name: param for param in declared.model.params}, declared.model.variables
+    for key, estimates in estimates_of(declared).items():
+        if isinstance(key, tuple) or only not in (None, key):
+            continue
+        table = None if isinstance(key, str) else declared.learned_tables[key]
+        names = table_names(variables, table) if table else param_names(params[str(key)])
+        is_variance = (estimates.links == LOG) & bool(table and table.family == "normal" and not table.numeric)
+        columns, kind = _of_estimates(call, estimates, is_variance, level)
+        if table and table.placeholders is not None:
+            columns[:, np.repeat(table.placeholders.ravel(), table.values.shape[-1])] = np.nan
+        rows |= {name: row for name, row in zip(names, _rows(columns), strict=True) if name}
+        kinds.append(Answer(None, *kind))
+    if not kinds:
+        hint = (
+            "for a free factor, ask about a query: summary(P(A = a))" if declared.is_fitted else "`fit` the model first"
+        )
+        raise Error("no param or table has been fitted", call.node.span, hint)
+    inputs = [basis.without_fit() for basis in bases.of_numbers(declared)]
+    return collected(rows, kinds).built_on(inputs)
+
+
+def _of_estimates(
+    call: Invocation, estimates: Estimates, is_variance: Bools, level: float
+) -> tuple[Floats, tuple[str, str]]:
+    """The four rows of numbers, with the method and the quality. A variance is given as its sd."""
+    declared, key, means = call.runtime.state.declared, estimates.key, estimates.values.ravel()
+    learned, quantile, tails = declared.learned, _quantile(level), np.array([[1 - level], [1 + level]]) / 2
+    posterior = learned.params[key].posterior if isinstance(key, str) else learned.tables[key].posterior  # type: ignore[index]
+    if posterior is not None and declared.fit_method != "vb" and is_variance.any():
+        wishart = NormalWishart.of(posterior.reshape(-1, posterior.shape[-1]), isqrt(estimates.values.shape[-1]))
+        random = np.random.default_rng(call.fixed_seed())
+        draws = np.array([wishart.draw(random).ravel() for _ in range(call.get("draws", 2 * _DRAWS))])
+        return _of_draws(np.sqrt(draws, out=draws, where=is_variance), level), ("monte_carlo", "estimate")
+    if posterior is not None and declared.fit_method != "vb":  # a Dirichlet's marginals are betas
+        totals = np.broadcast_to(posterior.sum(axis=-1, keepdims=True), posterior.shape)
+        total = (totals if estimates.is_simplex else totals[..., 0]).ravel()
+        ends = special("betaincinv")(means * total, (1 - means) * total, tails)
+        return np.vstack([means, np.sqrt(means * (1 - means) / (total + 1)), ends]), ("exact", "exact")
+    if key in learned.jointly_normal and learned.covariance is not None:
+        first = sum(
+            learned.params[name].values.size for name in takewhile(lambda name: name != key, learned.jointly_normal)
+        )
+        sd, kind = np.sqrt(np.diag(learned.covariance))[first : first + len(means)], ("exact", "exact")
+    else:
+        sd, kind = standard_errors(estimates, errors_of(declared).get(key, Errors())), _large_sample(declared)
+    ends = np.where(np.isnan(sd), np.nan, [estimates.shifted(sign * quantile * sd) for sign in (-1, 1)])
+    columns = np.vstack([means, sd, ends])
+    columns[1, is_variance] /= 2 * np.sqrt(means[is_variance])
+    columns[np.ix_([0, 2, 3], is_variance)] **= 0.5
+    return columns, kind

@@ -61,17 +61,21 @@ class LogDensity:
             total += value
         return total, gradient
 
-    def preconditioner(self, z: Floats) -> Floats:
-        """A basis in which one row's information is about 1 in every direction, whatever the params' units."""
+    def information_root(self, z: Floats) -> Floats:
+        """Roughly, of what one row tells of the params."""
         layout, coordinates = self.parameterization.layout, self.parameterization.coordinates
-        if not coordinates.size:
-            return np.ones(self.size)
         cells, theta = self.parameterization.constrain(z)
         logs, entries, empty = layout.logs(cells, theta), coordinates.entries, empty_root(coordinates.entries)
         of_rows = [self.prior.root(theta, entries, empty), *self.marginalizer.row_roots(logs, entries)]
         of_cells = formula_root(layout, logs, lambda t: np.ones(t.rows) / t.rows**t.kind.has_child, entries, empty)
         root = summed([of_cells, *(root / np.sqrt(self.marginalizer.total) for root in of_rows)])
-        root, rest = coordinates.pull_back_root(theta, root), self.size - coordinates.size
+        return coordinates.pull_back_root(theta, root)
+
+    def preconditioner(self, z: Floats) -> Floats:
+        """A basis in which one row's information is about 1 in every direction, whatever the params' units."""
+        if (rest := self.size - self.parameterization.coordinates.size) == self.size:
+            return np.ones(self.size)
+        root = self.information_root(z)
         basis = whitening(root if root.ndim == 1 or self.size <= _MOST_MIXED else np.linalg.norm(root, axis=0))
         if basis.ndim == 1:
             return np.append(basis, np.ones(rest))

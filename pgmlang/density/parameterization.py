@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from functools import cached_property
 from typing import Any
 
@@ -14,14 +14,14 @@ from pgmlang.families.constraints import REAL, SIMPLEX
 from pgmlang.families.normal import VARIANCE_FLOOR
 from pgmlang.families.normal_moments import ColumnScale, packed
 from pgmlang.families.normal_wishart import NormalWishart
-from pgmlang.ir.arrays import Floats, Ints
+from pgmlang.ir.arrays import Bools, Floats, Ints, block_diagonal
 from pgmlang.ir.model import Kind
 from pgmlang.lower.parameters import ParameterLayout, Role, Table, cells_of
 
 Pullback = Callable[[Floats], Floats]  # takes a gradient back through a map
 
 
-class _FreeFactors:
+class FreeFactors:
     """Their log weights are their own coordinates."""
 
     def __init__(self, tables: list[Table], cells: Floats) -> None:
@@ -37,8 +37,12 @@ class _FreeFactors:
     def log_prior(self, z: Floats, has_priors: bool, jacobian: bool) -> tuple[float, Floats]:
         return 0.0, np.zeros(len(z))
 
+    def directions(self, counts: Floats) -> Floats:
+        """A basis of z, in which the information is about 1 if the cells have these expected counts."""
+        return np.diag(1 / np.sqrt(counts + 1))
 
-class _FreeRows(_FreeFactors):
+
+class FreeRows(FreeFactors):
     """The rows of all the free tables of one width."""
 
     def __init__(self, tables: list[Table], cells: Floats) -> None:
@@ -60,8 +64,14 @@ class _FreeRows(_FreeFactors):
         powers = self.extra * has_priors + jacobian
         return float(powers @ self.logs(z)), self.pull_back(z, powers)
 
+    def directions(self, counts: Floats) -> Floats:
+        """Each moves the log of one cell, of all but the largest in a row."""
+        rows, by_logs = counts.reshape(-1, self.width), np.eye(self.width - 1, self.width)
+        by_logs[:, -1] = -1
+        return block_diagonal([np.delete(by_logs / np.sqrt(row + 1), row.argmax(), axis=1) for row in rows])
 
-class _FreeGaussian(_FreeFactors):
+
+class FreeGaussian(FreeFactors):
     """mean = m + R u and cov = R T T' R' + floor, with T lower triangular, where m and R R' are the start's."""
 
     def __init__(self, table: Table, cells: Floats, columns: ColumnScale) -> None:
@@ -111,25 +121,42 @@ class _FreeGaussian(_FreeFactors):
             gradient.reshape(k, -1)[:, on_diagonal] += powers / diagonal
         return total, gradient
 
+    def directions(self, counts: Floats) -> Floats:
+        weights = counts.reshape(len(self.mean), -1)[:, 0]
+        return np.diag(np.repeat(1 / np.sqrt(weights + 1), len(self.start) // len(weights)))
+
+    def is_at_floor(self) -> Bools:
+        """For each coordinate of the start."""
+        is_diagonal = np.append(np.zeros(self.mean.shape[1], bool), self.lower[0] == self.lower[1])
+        return np.tile(is_diagonal, len(self.mean)) & (self.start < 0.03)
+
 
 class Parameterization:
     """`start` is the z of the given cells and theta, which also hold all that is not free.
 
-    With a `transform`, the logs are mapped on to a Boltzmann machine's coefficients.
+    The free tables at the `fixed` offsets stay as they are. With a `transform`, the logs are mapped on to a
+    Boltzmann machine's coefficients.
     """
 
     def __init__(
-        self, layout: ParameterLayout, cells: Floats, theta: Floats, columns: ColumnScale, transform: Any = None
+        self,
+        layout: ParameterLayout,
+        cells: Floats,
+        theta: Floats,
+        columns: ColumnScale,
+        transform: Any = None,
+        fixed: Set[int] = frozenset(),
     ) -> None:
         self.layout, self.theta, self.transform = layout, theta, transform
         self.coordinates, self._fixed = Coordinates(layout.params), layout.logs(cells, theta)
         self._cells, by_width = cells, dict[int, list[Table]]()
         for table in layout.where(Role.FREE, Kind.TABLE):
-            by_width.setdefault(table.width, []).append(table)
+            if table.offset not in fixed:
+                by_width.setdefault(table.width, []).append(table)
         factors = layout.where(Role.FREE, Kind.FACTOR)
-        blocks = [_FreeFactors(factors, cells)] if factors else []
-        blocks += [_FreeRows(tables, cells) for tables in by_width.values()]
-        blocks += [_FreeGaussian(t, cells, columns.of(t.columns)) for t in layout.where(Role.FREE, Kind.DENSITY)]
+        blocks = [FreeFactors(factors, cells)] if factors else []
+        blocks += [FreeRows(tables, cells) for tables in by_width.values()]
+        blocks += [FreeGaussian(t, cells, columns.of(t.columns)) for t in layout.where(Role.FREE, Kind.DENSITY)]
         self.start = np.concatenate([self.coordinates.unconstrain(theta), *(block.start for block in blocks)])
         self.size, ends = len(self.start), self.coordinates.size + np.cumsum([len(b.start) for b in blocks], dtype=int)
         self.blocks = [(block, slice(end - len(block.start), end)) for block, end in zip(blocks, ends, strict=True)]
@@ -138,7 +165,7 @@ class Parameterization:
         """The cells, and theta."""
         cells = self._cells.copy()
         for block, at in self.blocks:
-            cells[block.places] = np.exp(block.logs(z[at])) if isinstance(block, _FreeRows) else block.logs(z[at])
+            cells[block.places] = np.exp(block.logs(z[at])) if isinstance(block, FreeRows) else block.logs(z[at])
         return cells, self.coordinates.constrain(z, self.theta)
 
     def logs(self, z: Floats) -> tuple[Floats, Pullback]:

@@ -151,7 +151,9 @@ def equality(op: str, left: Array, right: Array, span: Span) -> Array:
             raise Error("the two sides can never be equal", span, hint)
     pair = []
     for array, other in ((left, right), (right, left)):
-        if array.labels is not None and other.labels is None:
+        if array.labels is not None and array.labels.dims:
+            array = as_numbers(array, span)
+        elif array.labels is not None and other.labels is None:
             as_number = np.nan_to_num(array.labels.numbers, nan=np.inf)  # a name equals no number
             array = Array(ex.lookup(as_number, array.expr), array.lanes, array.shape)
         pair.append(array)

@@ -12,6 +12,7 @@ from pgmlang.errors import Error
 from pgmlang.execution.blas import serial_blas
 from pgmlang.fit import methods  # noqa: F401  (it fills the registry)
 from pgmlang.fit.findings import Findings
+from pgmlang.fit.observed import ObservedInformation
 from pgmlang.fit.problem import FitProblem
 from pgmlang.ir.answer import Answer
 from pgmlang.ir.learned import Learned
@@ -39,6 +40,7 @@ def _explained(problem: FitProblem) -> Iterator[None]:
 
 
 def fit(context: ModelContext, data: EncodedData, options: FitOptions, diagnoses: bool = True) -> FitResult:
+    context = context._replace(learned=context.learned._replace(errors=None))  # which holds an earlier fit's data
     problem = FitProblem(context, data, options, diagnoses)
     if options.validation and problem.counts:
         raise Error("`validation` is for the training of energies and factors", None, "use loglik, or crossval")
@@ -48,7 +50,8 @@ def fit(context: ModelContext, data: EncodedData, options: FitOptions, diagnoses
             findings = Findings(problem, solution := method.run(problem))
             report, notes = findings.report()
     why = plan.why if method.name == "pcd" and not options.method else None
-    return FitResult(Answer(report, method.name, solution.quality, why=why, notes=tuple(notes)), findings.learned())
+    learned = findings.learned()._replace(errors=ObservedInformation(problem, solution))
+    return FitResult(Answer(report, method.name, solution.quality, why=why, notes=tuple(notes)), learned)
 
 
 def explain(context: ModelContext, data: EncodedData, options: FitOptions) -> dict[str, Any]:

@@ -54,6 +54,7 @@ class Solution(NamedTuple):
     log_marginal: float | None = None
     loglik_error: float | None = None
     may_go_on: bool = True  # whether more iterations are the remedy, if it has not converged
+    is_at_peak: bool | None = None  # of the exact likelihood, where `converged` does not say
 
 
 class FitProblem:

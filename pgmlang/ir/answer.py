@@ -11,6 +11,7 @@ from pgmlang.ir.model import Variables
 
 Given = tuple[Evidence, Variables]
 QUALITIES = ("exact", "bounds", "lower_bound", "estimate", "approximate")  # best first
+FIELDS = ("estimate", "std_error", "low", "high")  # of each number in a summary
 
 
 class Answer(NamedTuple):

@@ -52,3 +52,11 @@ def outer(vectors: Floats) -> Floats:
 def plain_number(number: float) -> float:
     """An int if it is whole, so that a count prints as one."""
     return int(number) if number % 1 == 0 and number < 2**53 else float(number)
+
+
+def block_diagonal(blocks: list[Floats]) -> Floats:
+    rows, columns = (starts_of(np.array([block.shape[axis] for block in blocks], np.int64)) for axis in (0, 1))
+    matrix = np.zeros((rows[-1], columns[-1]))
+    for at, block in enumerate(blocks):
+        matrix[rows[at] : rows[at + 1], columns[at] : columns[at + 1]] = block
+    return matrix

@@ -1,6 +1,6 @@
 """What fitting has found. It stands beside the model, which it never changes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from pgmlang.errors import Span
@@ -41,10 +41,26 @@ class LearnedEdges(NamedTuple):
     search: Any = None
 
 
+Key = int | str | tuple[int, ...]  # a table's child, a param's name, or a free factor's scope
+
+
+class Errors(NamedTuple):
+    """How sure a fit is of one table, param or factor, whose n numbers are flattened. A factor's are its logs.
+
+    Over all of a fit's numbers, the covariance is `root` times its transpose, and the likelihood is flat along each
+    column of `flat`. A table that is independent of the rest has only `counts`: the weight of data in each row.
+    """
+
+    root: Floats | None = None  # (n, rank)
+    flat: Floats | None = None  # (n, directions)
+    counts: Floats | None = None
+
+
 class Learned(NamedTuple):
     """`covariance` is the joint posterior's, over the `jointly_normal` params end to end.
 
-    `factors` are the weights of the free factors on each scope, multiplied together.
+    `factors` are the weights of the free factors on each scope, multiplied together. `errors` are computed when first
+    asked for, and never past a cost in nanoseconds that is given; they raise an `Error` if they cannot be.
     """
 
     tables: Mapping[int, LearnedTable] = {}
@@ -52,3 +68,4 @@ class Learned(NamedTuple):
     jointly_normal: tuple[str, ...] = ()
     covariance: Floats | None = None
     factors: Mapping[tuple[int, ...], Floats] = {}
+    errors: Callable[[float], Mapping[Key, Errors]] | None = None

@@ -35,7 +35,8 @@ class ModelContext(NamedTuple):
     def portable(self) -> ModelContext:
         """For a task, which may run elsewhere, and then beside others."""
         threads = 1 if self.executor.is_remote else self.threads
-        return self._replace(threads=threads, progress=quiet, executor=LOCAL, checkpoint=NO_CHECKPOINT)
+        context = self._replace(learned=self.learned._replace(errors=None))
+        return context._replace(threads=threads, progress=quiet, executor=LOCAL, checkpoint=NO_CHECKPOINT)
 
     def resources(self, random: np.random.Generator) -> Resources:
         return Resources(

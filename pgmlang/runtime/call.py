@@ -122,7 +122,7 @@ class Invocation:
     def _read(self, name: str, node: tree.Expr, declared: ArgumentType) -> Any:
         match declared:
             case Option(words=()):
-                return self._number(node, declared)
+                return self.number(node, declared)
             case Option():
                 return self._word(node, declared.words)
             case OutputFile():
@@ -229,7 +229,7 @@ class Invocation:
                 if self.runtime.state.declared.builder.is_partial:
                     raise Deferred
                 is_left = np.ones(len(variables.cards), bool)
-                is_left[ev.assigned(evidence)] = is_left[bare] = False
+                is_left[ev.assigned(evidence)] = is_left[bare] = is_left[variables.is_input] = False
                 left = variables.declared[is_left[variables.declared]]
                 parts.append(variables.heads(left) if reals else left[variables.dims[left] == 0])
             else:
@@ -241,7 +241,7 @@ class Invocation:
         for real in ids[variables.dims[ids] != 0][:1].tolist():
             name = variables.name(real)
             hint = f"ask marginals({name}) for its mean and spread, or about a range, as in P({name} > 1)"
-            raise Error(f"{name} is real, so it has no table of states", self.node.span, hint)
+            raise Error(f"{name} is numeric, so it has no table of states", self.node.span, hint)
         return ids
 
     def distinct(self, variables: Ints) -> Ints:
@@ -295,7 +295,7 @@ class Invocation:
             raise Error(f"{word} is not a choice here", node.span, hint)
         return word
 
-    def _number(self, node: tree.Expr, option: Option) -> float:
+    def number(self, node: tree.Expr, option: Option) -> float:
         array = values.as_numbers(self.evaluator.constant(node, option.what), node.span)
         number = nan if array.shape else float(values.uniform(array))
         if not option.low <= number <= option.high or (option.is_whole and number % 1):

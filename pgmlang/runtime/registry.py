@@ -36,7 +36,8 @@ class BuiltIn(NamedTuple):
 
 
 BUILT_INS: dict[str, BuiltIn] = {}
-MakeQuery = Callable[[Invocation], Query | LabelledQuery]
+Job = Callable[[], Answer]  # in a query's place, where no engine is needed
+MakeQuery = Callable[[Invocation], Query | LabelledQuery | Job]
 
 
 def built_in(
@@ -63,8 +64,9 @@ def built_in_query(
     fields |= {"topics": (topic,), "takes_evidence": True, "gives": "query", "reads": "numbers"}
 
     def register(make: MakeQuery) -> MakeQuery:
-        def prepare(call: Invocation) -> LabelledQuery:
-            made = make(call)
+        def prepare(call: Invocation) -> LabelledQuery | Job:
+            if callable(made := make(call)):
+                return made
             labelled = LabelledQuery(made) if isinstance(made, Query) else made
             labelled.query.posterior.base  # noqa: B018  (refuses a model that lacks numbers)
             return labelled
@@ -75,7 +77,9 @@ def built_in_query(
     return register
 
 
-def _answer_query(call: Invocation, labelled: LabelledQuery) -> Answer:
+def _answer_query(call: Invocation, labelled: LabelledQuery | Job) -> Answer:
+    if callable(labelled):
+        return labelled()
     answer = choosing.answer(call.query_context(labelled.query))
     return call.vetted(answer._replace(axes=labelled.axes), labelled.query.posterior)
 
@@ -112,7 +116,8 @@ def answer_call(node: tree.Call, evaluator: Tracer) -> Answer:
         return problem, run(call, problem) if prepare else run(call)
 
     problem, answer = _at_full_length(call, solve)
-    query = problem.query if call.signature.gives == "query" else None
+    query = problem.query if isinstance(problem, LabelledQuery) else None
+    is_draws = query.task is Task.DRAWS if query else call.signature.gives == "query"
     answer, inputs = answer or Answer(None, is_inferred=False), call.take_readings()
     for note in answer.notes:
         call.remark(note)
@@ -125,4 +130,4 @@ def answer_call(node: tree.Call, evaluator: Tracer) -> Answer:
     elif reads == "declarations":
         inputs += bases.of_declarations(declared)
     answer = answer.built_on(inputs)._replace(notes=())
-    return answer.without_fit() if reads == "declarations" or (query and query.task is Task.DRAWS) else answer
+    return answer.without_fit() if reads == "declarations" or is_draws else answer

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+from math import prod
+
 import numpy as np
 
 from pgmlang.elaborate import params, values, weights
 from pgmlang.elaborate.declare import read_edges
 from pgmlang.elaborate.evaluator import Evaluator
 from pgmlang.elaborate.names import Beside
+from pgmlang.elaborate.values import Value
 from pgmlang.errors import Error
+from pgmlang.ir.arrays import Floats
 from pgmlang.ir.domain import Domain
-from pgmlang.ir.learned import Learned, LearnedEdges, LearnedParam, LearnedTable
+from pgmlang.ir.learned import Errors, Key, Learned, LearnedEdges, LearnedParam, LearnedTable
 from pgmlang.ir.model import Kind
+from pgmlang.passes import linear
 from pgmlang.passes.complete import learned_params, learned_table
 from pgmlang.runtime.declared import Declared
 from pgmlang.runtime.marks import mark_on
 from pgmlang.syntax import tree
 from pgmlang.syntax.builder import table_of
 
+_KINDS = ("P", "linear", "posterior", "unseen", "errors")
 _USAGE = "write fitted P(A | B) = ..., fitted posterior(A | B) = ... or fitted W = ..."
 
 
@@ -25,6 +31,7 @@ def restore(statement: tree.Fitted, evaluator: Evaluator, declared: Declared) ->
     declared = declared.without_stale_fit()
     if not isinstance(statement.target, tree.EdgesDecl):
         learned = _numbers(statement, evaluator, declared)
+        learned = learned._replace(errors=None) if learned.errors is declared.learned.errors else learned  # of others
         return declared.with_fit(learned, _method(statement, declared))
     pairs = read_edges(evaluator.replacing(ask=None, steps=None, theta=None), statement.target).pairs
     restored = declared.with_edges(LearnedEdges(np.concatenate([declared.learned_pairs, pairs]), statement.span))
@@ -60,19 +67,26 @@ def _numbers(statement: tree.Fitted, evaluator: Evaluator, declared: Declared) -
     if call is None and (param := params.param_named(evaluator, target)):
         restored = LearnedParam(params.read_values(evaluator, param, statement.value), None, param.span)
         return learned._replace(params={**learned.params, param.name: restored})
-    if not isinstance(target, tree.Call) or call not in ("P", "posterior", "unseen") or not target.arguments:
+    if not isinstance(target, tree.Call) or call not in _KINDS or not target.arguments:
         raise Error("this is not something that a fit finds", target.span, _USAGE)
+    if call == "errors":
+        return _with_errors(evaluator, declared, target.arguments[0], statement.value)
     if call == "posterior" and params.param_named(evaluator, target.arguments[0]):
         return _param_posterior(evaluator, declared, target, statement.value)
 
     node = table_of(statement.span, target, statement.value)
-    scope = tuple(evaluator.ids(evaluator.variables([*node.parents, node.child]))[0].tolist())
+    *parents, child = evaluator.ids(evaluator.variables([*node.parents, node.child]))[0].tolist()
+    scope = (*declared.model.variables.with_components(parents), child)
     plate, member = declared.plate_of(scope[-1]) or (None, 0)
     if plate is None or tuple(plate.scopes[member].tolist()) != scope:
         raise Error(
             "these are not the variable's parents", target.span, "list them as its edges or its table do, in that order"
         )
-    if call == "P":
+    if call == "linear" and plate.numeric and plate.values is None:
+        width = sum(part.width for part in linear.parts_of(plate))
+        rows = _array(evaluator.value(node.value), (prod(plate.shape[:-1]), width), node.value)
+        table = LearnedTable(scope, rows.reshape(*plate.shape[:-1], -1), None, None, None, plate.family, plate.numeric)
+    elif call in ("P", "linear"):
         written = weights.table(evaluator, node)[0]
         if written.family != plate.family:
             raise Error(
@@ -90,6 +104,46 @@ def _numbers(statement: tree.Fitted, evaluator: Evaluator, declared: Declared) -
         axes = params.table_axes(declared.model.variables, list(scope), "normal_wishart")
         table = known._replace(posterior=params.read_posterior(evaluator, node.value, axes))
     return learned._replace(tables={**learned.tables, scope[-1]: table})
+
+
+def _array(value: Value, shape: tuple[int, ...], node: tree.Expr) -> Floats:
+    """A length of -1 may be any."""
+    array = values.as_numbers(value, node.span)
+    fits = len(array.shape) == len(shape) and all(
+        wanted in (-1, n) for wanted, n in zip(shape, array.shape, strict=True)
+    )
+    if not (array.is_constant and fits and np.isfinite(array.values).all()):
+        raise Error("these numbers do not fit what they are given for", node.span, "`fit` the model again")
+    return np.array(array.values[0])
+
+
+def _with_errors(evaluator: Evaluator, declared: Declared, target: tree.Argument, node: tree.Expr) -> Learned:
+    """For a param, a variable's table, or the factor on a list of variables."""
+    key: Key
+    if not isinstance(target, tree.List) and (param := params.param_named(evaluator, target)):
+        key = param.name
+    else:
+        ids = evaluator.ids(evaluator.variables([target]))[0].tolist()
+        key = tuple(ids) if isinstance(target, tree.List) or len(ids) != 1 else ids[0]
+    learned, parts = declared.learned, evaluator.value(node)
+    fitted = (
+        learned.factors.get(key)
+        if isinstance(key, tuple)
+        else (learned.params.get(key) if isinstance(key, str) else learned.tables.get(key))
+    )
+    if fitted is None or not isinstance(parts, dict) or not parts.keys() <= set(Errors._fields):
+        raise Error("errors follow the fitted numbers that they are of", target.span, "`fit` the model again")
+    numbers = fitted if isinstance(fitted, np.ndarray) else fitted.values
+    if "counts" in parts and numbers.ndim:
+        errors = Errors(counts=_array(parts["counts"], (numbers[..., 0].size,), node))
+    else:
+        root, flat = (
+            _array(parts[name], (numbers.size, -1), node) if name in parts else np.zeros((numbers.size, 0))
+            for name in ("root", "flat")
+        )
+        errors = Errors(root, flat)
+    known = {**(learned.errors(np.inf) if learned.errors else {}), key: errors}
+    return learned._replace(errors=lambda _: known)
 
 
 def _with_placeholders(evaluator: Evaluator, node: tree.Expr, table: LearnedTable) -> LearnedTable:

@@ -9,6 +9,7 @@ from typing import Any
 from pgmlang.algorithms.optimum import Optimum
 from pgmlang.errors import Error
 from pgmlang.fit.em import starts
+from pgmlang.fit.em.labelling import relabelled
 from pgmlang.fit.em.run import EMOptions, EMRun
 from pgmlang.fit.identify import is_multimodal
 from pgmlang.fit.m_step import BAYES
@@ -65,6 +66,7 @@ def _run(problem: FitProblem) -> Solution:
     best = race.best
     problem.require_possible(best.impossible)
     _require_maximum(problem, best)
+    best = relabelled(problem, best) if has_many_peaks else best
 
     logs = problem.layout.parameters.logs(best.estimate.cells, best.estimate.theta)
     normaliser, is_bayes = tables.log_normaliser(logs), m_step.target == BAYES
@@ -79,6 +81,7 @@ def _run(problem: FitProblem) -> Solution:
     return Solution(best.estimate, quality, loglik, len(best.trace), best.has_converged, stopped, fields)._replace(
         notes=notes if engine.is_variational and problem.context.max_exact_cost else (),
         statistics=best.statistics if tables.prunes else None,
+        is_at_peak=best.has_converged and not engine.is_variational,
         log_marginal=best.objective - normaliser if is_bayes else None,
     )
 

@@ -67,6 +67,7 @@ def _run(name: str, problem: FitProblem) -> Solution:
         quality="exact" if converged and is_whole and not likelihood else "approximate",
         notes=[*solution.notes, *notes],
         may_go_on=not (warms_up or runaways),
+        is_at_peak=is_level and not likelihood,
     )
 
 

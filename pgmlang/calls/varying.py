@@ -1,0 +1,218 @@
+"""How an expression varies with the fitted numbers: over draws from their posterior, or along their errors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from math import isqrt
+from typing import Any
+
+import numpy as np
+
+from pgmlang.calls.bayesian import BAYES_HINT
+from pgmlang.elaborate import values
+from pgmlang.errors import Error
+from pgmlang.families.dirichlet import Dirichlet
+from pgmlang.families.normal_wishart import NormalWishart
+from pgmlang.ir.answer import Answer
+from pgmlang.ir.arrays import Floats
+from pgmlang.ir.learned import Errors, Key, Learned
+from pgmlang.passes.complete import learned_params
+from pgmlang.runtime.call import Invocation
+from pgmlang.runtime.declared import Declared
+from pgmlang.runtime.estimates import Move, determined, estimates_of, multinomial_moves, with_move
+from pgmlang.runtime.state import Draw
+from pgmlang.runtime.tracing import Tracer
+from pgmlang.syntax import tree
+
+_STEP = 0.01  # standard errors
+
+
+def numbers_of(plain: Any, node: tree.Expr) -> list[float]:
+    """Those of a value, in order. An impossible row has none."""
+    if isinstance(plain, dict | list):
+        return [
+            one for item in (plain.values() if isinstance(plain, dict) else plain) for one in numbers_of(item, node)
+        ]
+    if isinstance(plain, str):
+        raise Error(
+            f"expected numbers, but this holds the text {plain}", node.span, "pick a number with .name or [key]"
+        )
+    return [] if plain is None else [plain]
+
+
+def shaped(plain: Any, numbers: Iterator[Any]) -> Any:
+    if isinstance(plain, dict):
+        return {key: shaped(item, numbers) for key, item in plain.items()}
+    if isinstance(plain, list):
+        return [shaped(item, numbers) for item in plain]
+    return None if plain is None else next(numbers)
+
+
+def has_posteriors(declared: Declared) -> list[bool]:
+    """For each fitted table, param and factor. The posterior of `vb` is too narrow to count."""
+    learned = declared.learned
+    marks = [table.posterior is not None for table in declared.learned_tables.values()]
+    for name, param in learned_params(declared.model, learned).items():
+        marks.append(param.posterior is not None or name in learned.jointly_normal)
+    return [mark and declared.fit_method != "vb" for mark in marks] + [False] * bool(learned.factors)
+
+
+def errors_of(declared: Declared) -> Mapping[Key, Errors]:
+    if declared.learned.errors is None:
+        raise Error("the fitted numbers were saved without their errors", None, "`fit` the model again")
+    return declared.learned.errors(np.inf)
+
+
+class Varying:
+    """An argument whose present `answer` is a function of the fitted numbers. Its `numbers` are flat."""
+
+    def __init__(self, call: Invocation, node: tree.Expr, answer: Answer) -> None:
+        self.call, self.node, self.answer, self.declared = call, node, answer, call.runtime.state.declared
+        self.numbers = np.array(numbers_of(values.to_python(answer.value), node), float)
+        if call.runtime.draw:
+            hint = "keep its value first, with a `let` of its own"
+            raise Error(f"{call.node.name.text} cannot be computed again for each draw", call.node.span, hint)
+        self.declared.require_current_fit()
+        if not estimates_of(self.declared):
+            raise Error(
+                "the model's numbers have not been fitted, so they have no errors",
+                call.node.span,
+                "`fit` the model first",
+            )
+        if not answer.is_fitted:
+            hint = "ask about a param, a table or a query; if a `let` came before the fit, run it again"
+            raise Error(f"{node.span.brief} does not vary with the fitted numbers", node.span, hint)
+        self._refuse_fixed(answer)
+        for name in sorted(tree.names_in(node) & call.evaluator.loops.keys()):
+            over, walked = call.evaluator.loops[name]
+            if any(one.is_fitted for one in walked):
+                hint = f"walk their places, as in [{call.node.name.text}(x[i]) for i in 1..size(x)]"
+                raise Error(f"{name} holds a fitted number as a constant", over.span, hint)
+
+    def _refuse_fixed(self, answer: Answer) -> None:
+        if answer.fixed_at:
+            hint = (
+                "name it with `let` and use that in the query itself; or, if it is meant to be fixed, write its digits"
+            )
+            message = f"{self.node.span.brief} rests on a fitted number that is held as a constant"
+            raise Error(message, self.node.span, hint).note("it is held here", answer.fixed_at)
+
+    def at(self, learned: Learned) -> Floats:
+        """Its numbers, with others in the place of the fitted ones."""
+        call, span, declared = self.call, self.node.span, self.declared.with_draw(learned)
+        state, draw = call.runtime.state._replace(declared=declared), Draw(self.declared.learned, learned, {})
+        rerun = replace(call.runtime, state=state, draw=draw, remark=lambda text, span: None)
+        result = Tracer.of(rerun, call.evaluator.ask, call.evaluator.scope).answer(self.node)
+        self._refuse_fixed(result)
+        if rerun.state.declared is not declared:
+            raise Error(f"{span.brief} changes the model", span, "fit it in a statement of its own")
+        if len(numbers := numbers_of(values.to_python(result.value), self.node)) != len(self.numbers):
+            raise Error(f"the shape of {span.brief} changes from draw to draw", span, "ask about one number")
+        return np.array(numbers, float)
+
+    def summarising(self, method: str, quality: str) -> Answer:
+        """An answer to hold a summary of it."""
+        answer = Answer(None, method, quality, given=self.answer.given, standing=self.answer.standing)
+        return answer.built_on([self.answer.without_fit()])
+
+    def draws(self, count: int) -> Floats:
+        """(count, numbers), over the posterior."""
+        results, random = np.empty((count, len(self.numbers))), self.call.random()
+        for at in range(count):
+            results[at] = self.at(drawn_from(self.declared, random))
+            self.call.runtime.progress(f"{self.call.node.name.text}: draw {at + 1:,} of {count:,}")
+        if not all(has_posteriors(self.declared)) and (results == results[0]).all(axis=0).any():
+            span = self.node.span
+            raise Error(f"{span.brief} rests on fitted numbers that have no posterior", span, BAYES_HINT)
+        return results
+
+
+class DeltaMethod:
+    """sd^2 = g' C g, for the gradient g of an expression and the covariance C of the fitted numbers.
+
+    g is found by central differences, along each column of C's root. `sd` is NaN where it is not determined.
+    """
+
+    def __init__(self, varying: Varying) -> None:
+        if not varying.answer.is_exact:
+            span, hint = varying.node.span, "ask for it `using exact`"
+            raise Error(f"{span.brief} is not exact, so it has no slope to take its error from", span, hint)
+        self.varying, self.estimates, errors = varying, estimates_of(varying.declared), errors_of(varying.declared)
+        joint = {key: one for key, one in errors.items() if one.counts is None and key in self.estimates}
+        self.moves, flat = (_columns({key: one[part] for key, one in joint.items()}) for part in (0, 1))
+        for key in (key for key in self.estimates if key not in joint):
+            slopes = self.estimates[key].slopes()
+            probe = {key: slopes * np.random.default_rng(0).uniform(0, 1, len(slopes))}
+            if key not in errors:
+                flat.append(probe)
+            elif (counts := errors[key].counts) is not None and self._slope(probe).any():
+                self.moves += multinomial_moves(self.estimates[key], counts)
+        self.slopes = self._slopes(self.moves)
+        self.sd = determined(np.linalg.norm(self.slopes, axis=1), self._slopes(flat))
+
+    def _at(self, move: Move, length: float) -> Floats:
+        scaled = {key: length * change for key, change in move.items()}
+        return self.varying.at(with_move(self.varying.declared.learned, self.estimates, scaled))
+
+    def _slope(self, move: Move) -> Floats:
+        with np.errstate(invalid="ignore"):
+            slope = (self._at(move, _STEP) - self._at(move, -_STEP)) / (2 * _STEP)
+        return np.where(np.abs(slope) * _STEP < 1e-15 * np.abs(self.varying.numbers), 0, slope)
+
+    def _slopes(self, moves: list[Move]) -> Floats:
+        slopes = np.empty((len(self.varying.numbers), len(moves)))
+        for at, move in enumerate(moves):
+            slopes[:, at] = self._slope(move)
+            self.varying.call.runtime.progress(f"standard errors: direction {at + 1:,} of {len(moves):,}")
+        return slopes
+
+    def intervals(self, quantile: float) -> Floats:
+        """(2, numbers): the least and the most that each takes, as the fit moves so many errors along C g.
+
+        These are values that it can have, so they stay in its range. For exp(b), they are the exp of b's own.
+        """
+        estimates = self.varying.numbers
+        ends = estimates + quantile * np.array([-self.sd, self.sd])
+        for at in np.flatnonzero(self.sd > 0):
+            steepest: dict[Key, Any] = {}
+            for move, weight in zip(self.moves, self.slopes[at] / self.sd[at], strict=True):
+                steepest |= {key: steepest.get(key, 0) + weight * change for key, change in move.items() if weight}
+            with suppress(Error):  # where the model would be invalid there, the ends stay as they are
+                path = [self._at(steepest, share * quantile)[at] for share in (-1, -0.5, 0.5, 1)]
+                ends[:, at] = min(*path, estimates[at]), max(*path, estimates[at])
+        return ends
+
+
+def _columns(matrices: Mapping[Key, Any]) -> list[Move]:
+    count = min((matrix.shape[1] for matrix in matrices.values()), default=0)
+    return [{key: matrix[:, at] for key, matrix in matrices.items()} for at in range(count)]
+
+
+def drawn_from(declared: Declared, random: np.random.Generator) -> Learned:
+    learned, drawn = declared.learned, {}
+    # Those that a later statement has replaced come last: a `let` may still rest on them.
+    for child, table in {**declared.learned_tables, **learned.tables}.items():
+        if table.posterior is not None and table.family:
+            own = NormalWishart.of(
+                table.posterior.reshape(-1, table.posterior.shape[-1]), isqrt(table.values.shape[-1])
+            )
+            table = table._replace(values=own.draw(random).reshape(table.values.shape))
+        elif table.posterior is not None:
+            table = table._replace(values=Dirichlet().sample(table.posterior, ..., random))
+        drawn[child] = table
+    params = dict(learned.params)
+    for name, param in params.items():
+        if param.posterior is not None:
+            chances = Dirichlet().sample(param.posterior, ..., random)
+            params[name] = param._replace(values=chances if chances.shape == param.values.shape else chances[..., 0])
+    if learned.covariance is not None:
+        noise = np.linalg.cholesky(learned.covariance) @ random.normal(size=len(learned.covariance))
+        for name in learned.jointly_normal:
+            mean = params[name].values
+            params[name], noise = (
+                params[name]._replace(values=mean + noise[: mean.size].reshape(mean.shape)),
+                noise[mean.size :],
+            )
+    return learned._replace(tables=drawn, params=params)

@@ -1,0 +1,123 @@
+"""Draws a model's variables once for each row of some data, from that row's inputs."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from pgmlang.density.choice import as_tables
+from pgmlang.density.perturbing import rests_on_placeholders, rows_resting
+from pgmlang.density.tables import TableMarginalizer
+from pgmlang.errors import Error
+from pgmlang.families.registry import FAMILIES
+from pgmlang.ir.answer import Answer
+from pgmlang.ir.arrays import Floats
+from pgmlang.ir.data import Column, Data
+from pgmlang.ir.model import BEFORE, Plate, Variables
+from pgmlang.lower.conditioning import no_values
+from pgmlang.lower.context import ModelContext
+from pgmlang.lower.encoding import EncodedData, encode
+from pgmlang.lower.labels import only_given
+from pgmlang.lower.members import members_of
+from pgmlang.passes.complete import touched
+from pgmlang.passes.tabulate import BadCell, at_rows, checked
+from pgmlang.passes.unroll import STATIC, Steps, in_order
+
+
+def simulate(context: ModelContext, data: Data, names: dict[int, str], random: np.random.Generator) -> Answer:
+    """The data with a column for each variable that is no input. `names` are for those that have none yet.
+
+    The row engine draws what factors touch and the chains in time. The rest are drawn down their tables.
+    """
+    variables, encoded = context.model.variables, encode(context.model, data)
+    encoded = encoded._replace(rows=only_given(encoded)._replace(weights=np.ones(data.rows)))
+    steps, rows = Steps(variables), encoded.rows
+    members = members_of(context.model, context.learned, None)
+    tables = [
+        m._replace(plate=one) for m in members if m.plate.kind.has_child for p in m.plate.parts for one in p.each()
+    ]
+    tables = [tables[at] for at in in_order([member.plate for member in tables], steps)]
+    cells = _given(encoded)  # by id: each row's state or value
+    joint = _drawn_jointly(context, encoded, [member.plate for member in tables])
+    if joint and data.rows:
+        present = as_tables(context, encoded, seeds=joint)
+        assert isinstance(present.marginalizer, TableMarginalizer)
+        potentials = present.layout.parameters.potentials(present.present_logs())
+        cells[joint] = present.marginalizer.engine_for(rows).drawn(potentials, joint, 1, random)[:, 0]
+        statics = [variable for variable in joint if steps.copy[variable] == STATIC]
+        cells[statics] = rows.of_whole_series(cells[statics])
+
+    tables = [m for m in tables if steps.now[m.child] not in joint and not encoded.is_given[m.child]]
+    lagged = [steps.now[ids[steps.copy[ids] == BEFORE]] for ids in (member.plate.scopes[0] for member in tables)]
+    rank = np.arange(rows.size) - np.flatnonzero(rows.is_first)[rows.series_of()]
+    rank = rank if any(np.isnan(cells[ids]).any() for ids in lagged) else np.minimum(rank, 1)
+    for step, at in enumerate(np.split(np.argsort(rank, kind="stable"), np.cumsum(np.bincount(rank))[:-1])):
+        for plate in (member.plate for member in tables if (member.is_later if step else member.is_first)):
+            parents, child = plate.scopes[0, :-1], int(steps.now[plate.scopes[0, -1]])
+            columns = cells[steps.now[parents, None], at - (steps.copy[parents, None] == BEFORE)]
+            ids = variables.with_components([child])
+            cells[np.ix_(ids, at)] = _draw(variables, plate, columns, encoded.take(at), random)
+            if steps.copy[child] == STATIC and variables.block_of(child):
+                cells[ids] = rows.of_whole_series(cells[ids])
+
+    columns = []
+    for variable in variables.declared[~variables.is_input[variables.declared]].tolist():
+        name = encoded.column_name(variable) if encoded.source[variable] >= 0 else names[variable]
+        drawn, domain = encoded.in_file_order(cells[variable]), variables.domain(variable)
+        columns.append(
+            Column.of_numbers(name, drawn) if domain.dims else Column.of_states(name, drawn.astype(np.int64), domain)
+        )
+    data = encoded.data.with_columns(columns)
+    notes = rows_resting(rests_on_placeholders(context, encode(context.model, data)).sum())
+    return Answer(data, quality="approximate" if notes else "exact", notes=tuple(notes))
+
+
+def _given(encoded: EncodedData) -> Floats:
+    cells = np.full((len(encoded.source), encoded.rows.size), np.nan)
+    for variable in np.flatnonzero(encoded.is_given & (encoded.column_of >= 0)):
+        cells[variable] = (encoded.rows.reals if encoded.is_real[variable] else encoded.rows.codes)[
+            encoded.column_of[variable]
+        ]
+    return cells
+
+
+def _drawn_jointly(context: ModelContext, encoded: EncodedData, tables: list[Plate]) -> list[int]:
+    """The discrete variables that factors touch or that the next step reads, with their ancestors; but no chain that
+    lies below a number which has to be drawn."""
+    variables = context.model.variables
+    steps, is_number = Steps(variables), (variables.dims != 0) & ~encoded.is_given
+    scopes, is_below = [steps.now[plate.scopes[0]] for plate in tables], is_number.copy()
+    is_joint, count = touched(context.model), -1
+    while count < (count := int(is_below.sum())):
+        for scope in scopes:
+            is_below[scope[-1]] |= is_below[scope[:-1]].any()
+    for scope in (plate.scopes[0] for plate in tables):
+        lagged = steps.now[scope[steps.copy[scope] == BEFORE]]
+        is_joint[lagged[~is_below[lagged]]] = True
+    count = -1
+    while count < (count := int(is_joint.sum())):
+        for scope in reversed(scopes):
+            is_joint[scope] |= is_joint[scope[-1]]
+    joint = variables.declared[(is_joint & ~encoded.is_given)[variables.declared]]
+    for number in joint[is_number[joint]][:1].tolist():
+        hint = "declare it with `input`"
+        raise Error(f"a model with factors cannot sum over {variables.name(number)}, which is numeric", None, hint)
+    return list(joint.tolist())
+
+
+def _draw(
+    variables: Variables, plate: Plate, parents: Floats, rows: EncodedData, random: np.random.Generator
+) -> Floats:
+    """(components, n), given the parents' (parents, n) states and values."""
+    if plate.values is None:
+        raise no_values(variables, plate)
+    try:
+        cells = checked(plate.kind, at_rows(plate, parents)[None], plate.scopes, plate.family)[0]
+    except BadCell as bad:
+        row, bad.scope, bad.states = bad.states[0], bad.scope[-1:], bad.states[1:]
+        error = bad.error(variables, plate.span)
+        error.message = f"{rows.place(row)}: {error.message}"
+        raise error from None
+    if plate.family:
+        return FAMILIES[plate.family].sample(cells, (np.arange(len(cells)),), random).T
+    totals = cells.cumsum(axis=1)
+    return np.array((totals <= random.random((len(cells), 1)) * totals[:, -1:]).sum(axis=1)[None], float)

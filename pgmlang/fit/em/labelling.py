@@ -1,0 +1,129 @@
+"""Orders the states of latent variables by the fit itself, and not by its seed: the most common comes first."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from pgmlang.engines.rows.model import Requested
+from pgmlang.execution.executor import quiet
+from pgmlang.fit.em.run import EMRun
+from pgmlang.fit.problem import FitProblem
+from pgmlang.ir import expr as ex
+from pgmlang.ir.arrays import Floats, Ints
+from pgmlang.ir.model import Plate
+from pgmlang.ir.rows import Moments
+from pgmlang.lower.parameters import Role
+from pgmlang.passes.tabulate import by_scope, compute, formula_over
+from pgmlang.passes.usage import entries_in
+
+Orders = dict[int, Ints]  # by variable: the old state that takes each place
+_MOST_TRIED_APART = 4  # variables
+_SETTLING = 300  # iterations, in which params that cannot simply be swapped find their mirror image
+
+
+def relabelled(problem: FitProblem, run: EMRun) -> EMRun:
+    """States are swapped only where that fits as well. Start values fix their own labelling."""
+    layout, variables = problem.layout, problem.context.model.variables
+    has_starts = any(t.has_start for t in layout.parameters.tables) or any(
+        p.start is not None for p in layout.parameters.params
+    )
+    if has_starts or not run.has_converged or run.options.decompose or run.engine.is_variational:
+        return run
+    ids = variables.declared[(variables.cards[variables.declared] > 1) & (layout.data.source[variables.declared] < 0)]
+    orders = {variable: order for variable in ids.tolist() if (order := _order(problem, run, variable)) is not None}
+    if orders and (swapped := _swapped(problem, run, orders)):
+        return swapped
+    for variable in orders if 1 < len(orders) <= _MOST_TRIED_APART else ():
+        run = _swapped(problem, run, {variable: orders[variable]}) or run
+    return run
+
+
+def _order(problem: FitProblem, run: EMRun, variable: int) -> Ints | None:
+    """None if the states are in order, or a written table tells them apart. Equal shares go by their children."""
+    layout, card = problem.layout, int(problem.context.model.variables.cards[variable])
+    moments = dict(zip((table.offset for table in layout.parameters.gaussians), run.statistics.moments, strict=True))
+    shares, signature, fixed = np.zeros(card), np.zeros(card), []
+    for member, table in zip(layout.tabled, layout.parameters.tables, strict=True):
+        if len(axes := np.flatnonzero(layout.steps.now[member.plate.scopes[0]] == variable)):
+            counts = moments[table.offset].weight if table.columns else table.of(run.statistics.counts)
+            counts = (
+                np.moveaxis(counts.reshape(*member.plate.shape[:-1], -1), axes[-1], 0).reshape(card, -1).sum(axis=1)
+            )
+            shares, cells = max(shares, counts, key=np.sum), table.of(run.estimate.cells).reshape(member.plate.shape)
+            signature += (
+                0
+                if axes[-1] == cells.ndim - 1
+                else np.moveaxis(cells[..., 0], axes[0], 0).reshape(card, -1).sum(axis=1)
+            )
+            fixed += [(member.plate, cells)] if table.role is Role.FIXED else []
+    if shares.sum() < problem.tables.total / 2 and not layout.data.parts:
+        rows = layout.data.rows
+        shares = (
+            problem.tables.engine_for(rows, Requested(variable)).run(run.estimate.potentials, counts=False)[1]
+            @ rows.weights
+        )
+    order = np.lexsort((signature, -np.round(shares / problem.tables.total, 4)))
+    is_symmetric = all(
+        np.array_equal(cells, _permuted(problem, plate, cells, {variable: order})) for plate, cells in fixed
+    )
+    return order if is_symmetric and (np.diff(order) < 0).any() else None
+
+
+def _permuted(problem: FitProblem, plate: Plate, cells: Floats, orders: Orders) -> Floats:
+    """`cells` have an axis for each of the plate's discrete variables."""
+    for axis, variable in enumerate(problem.layout.steps.now[plate.scopes[0]].tolist()):
+        cells = cells.take(orders[variable], axis) if variable in orders else cells
+    return cells
+
+
+def _swapped(problem: FitProblem, run: EMRun, orders: Orders) -> EMRun | None:
+    """The run with those states in each other's places, if it is as good."""
+    layout, m_step, (counts, moments, _) = problem.layout, run.m_step, run.statistics
+    counts, swapped_moments = counts.copy(), list[Moments]()
+    for member, table in zip(layout.tabled, layout.parameters.tables, strict=True):
+        shape = member.plate.shape[:-1] if table.columns else member.plate.shape
+        places = _permuted(problem, member.plate, np.arange(int(np.prod(shape))).reshape(shape), orders).ravel()  # type: ignore[arg-type]
+        if table.columns:
+            swapped_moments.append(Moments(*(part[places] for part in moments[len(swapped_moments)])))
+        else:
+            counts[table.cells] = counts[table.cells][places]
+    statistics = run.statistics._replace(counts=counts, moments=tuple(swapped_moments))
+    before = m_step.plain(run.estimate.cells, _swapped_theta(problem, run.estimate.theta, orders))
+    if layout.parameters.has_row_params:
+        start = m_step.plain(*m_step.closed_forms(statistics, before)[:2])
+    else:
+        start = m_step.update(statistics, before)
+    trial, least = (
+        EMRun(m_step, run.engine, start, run.options._replace(on_iteration=quiet)),
+        run.objective - max(1e-6, 10 * run.tolerance),
+    )
+    if trial.advance(1).objective < least and m_step.scoring:
+        trial.advance(_SETTLING)
+    if trial.rank < (run.rank[0], least):
+        return None
+    trial.trace, trial.has_converged = [*run.trace[:-1], trial.objective], True
+    return trial
+
+
+def _swapped_theta(problem: FitProblem, theta: Floats, orders: Orders) -> Floats:
+    """Row terms' params that a swapped variable indexes change places. Those of its own table start afresh."""
+    swapped, now = theta.copy(), problem.layout.steps.now
+    for term in problem.layout.parameters.terms:
+        ids, cards = now[term.plate.scopes[0]], list(term.plate.shape)
+        if term.is_table and ids[-1] in orders:
+            entries = entries_in(term.formula.expr, cards)
+            swapped[entries] = problem.starts.theta[entries]
+            continue
+        pending = [term.formula.expr]
+        while pending:
+            pending += ex.operands(expr := pending.pop())
+            for index, scopes, shape, _ in by_scope(expr.index, cards) if isinstance(expr, ex.Theta) else ():
+                if not np.isin(ids[scopes], list(orders)).any():
+                    continue
+                for scope, places in zip(
+                    scopes, compute(formula_over(scopes, index), len(scopes), shape).reshape(-1, *shape), strict=True
+                ):
+                    moved = _permuted(problem, term.plate._replace(scopes=ids[None, scope]), places, orders)
+                    is_defined = ~np.isnan(places + moved)
+                    swapped[places[is_defined].astype(int)] = theta[moved[is_defined].astype(int)]
+    return swapped

@@ -1,0 +1,210 @@
+"""Standard errors from the observed information: minus the Hessian of the log density, with hidden values summed out.
+
+It is found by central differences of the gradient, in a basis that whitens the information of complete data. So no
+unit or offset can spoil it, and each eigenvalue is the share of that information which the data keeps.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property
+from itertools import chain
+
+import numpy as np
+
+from pgmlang import limits
+from pgmlang.algorithms.information import null_space, summed, whitening
+from pgmlang.algorithms.lbfgs import lbfgs
+from pgmlang.density.log_density import LogDensity
+from pgmlang.density.parameterization import FreeGaussian, Parameterization
+from pgmlang.density.statistics import Statistics
+from pgmlang.errors import Error
+from pgmlang.execution.blas import serial_blas
+from pgmlang.families.constraints import REAL, Positive
+from pgmlang.fit.fisher import FisherScoring
+from pgmlang.fit.m_step import BAYES, MLE
+from pgmlang.fit.problem import FitProblem, Solution
+from pgmlang.ir.arrays import NO_INTS, Bools, Floats, Ints, block_diagonal
+from pgmlang.ir.learned import Errors, Key
+from pgmlang.ir.model import Kind
+from pgmlang.lower.parameters import Role, Table
+
+_STEP = 0.01  # standard errors
+_FLAT, _FLAT_IF_COMPLETE = 2e-5, 1e-8  # eigenvalues that the differences cannot tell from 0
+_AGREEMENT = 1e-5  # of the observed and the expected information, along a random direction
+
+
+class ObservedInformation:
+    """Called with the most that it may cost, it gives the errors of a solution. After `vb` they are those of the
+    normal at the posterior's mode."""
+
+    def __init__(self, problem: FitProblem, solution: Solution) -> None:
+        self.problem, self.solution, self.layout = problem, solution, problem.layout.parameters
+        self.target, self.marginalizer = problem.m_step.target, problem.lowered.marginalizer
+        self.free = [
+            pair for pair in zip(problem.layout.tabled, self.layout.tables, strict=True) if pair[1].role is Role.FREE
+        ]
+
+    def __call__(self, most_cost: float) -> Mapping[Key, Errors]:
+        if not (self.solution.converged if self.solution.is_at_peak is None else self.solution.is_at_peak):
+            hint = "they need a fit that has converged, and not by pcd, cd, pseudolikelihood or mean field"
+            raise Error("the fit is not at a peak of the exact likelihood, so it has no standard errors", None, hint)
+        size = self.density.size
+        limits.require(size, limits.JOINT_ERRORS, "numbers with joint errors", None, "fit resampled data to compare")
+        if "_errors" not in vars(self) and size * (2 * self.marginalizer.cost + 1e3 * size**2) > most_cost:
+            raise Error("the standard errors are too costly", None, "ask for summary() first")
+        return self._errors
+
+    @cached_property
+    def _independent(self) -> dict[int, Table]:
+        """By child: the free tables that every row shows whole, which are multinomials apart from the rest."""
+        is_whole = (self.problem.layout.missing == 0)[self.problem.layout.steps.now] & self.problem.counts
+        return {m.child: t for m, t in self.free if t.kind is Kind.TABLE and is_whole[m.plate.scopes].all()}
+
+    @cached_property
+    def density(self) -> LogDensity:
+        (cells, theta, *_), fixed = self.solution.estimate, {table.offset for table in self._independent.values()}
+        point = Parameterization(self.layout, cells, theta, self.problem.columns, self.marginalizer.transform, fixed)
+        return LogDensity(point, self.marginalizer, self.target != MLE)
+
+    @cached_property
+    def _statistics(self) -> Statistics:
+        """With the row terms' information about every param."""
+        statistics, entries = self.solution.statistics, self.density.parameterization.coordinates.entries
+        potentials = self.solution.estimate.potentials
+        if (
+            statistics
+            and not self.solution.estimate.is_floored
+            and (not self.layout.has_row_params or np.array_equal(entries, potentials.entries))
+        ):
+            return statistics
+        potentials = self.layout.potentials(self.layout.logs(*self.solution.estimate[:2]))._replace(entries=entries)
+        return Statistics.of(self.problem.tables.engine.run(potentials)[0], potentials)
+
+    @cached_property
+    def _errors(self) -> dict[Key, Errors]:
+        errors: dict[Key, Errors] = {}
+        for child, table in self._independent.items():
+            extra = 0 if table.prior is None or self.target == MLE else (table.prior - 1).sum(axis=1)
+            errors[child] = Errors(counts=table.of(self._statistics.counts).sum(axis=1) + extra)
+        if self.density.size:
+            with np.errstate(all="ignore"), serial_blas():
+                root, flat = self._joint()
+            errors |= {key: Errors(root[at], flat[at]) for key, at in self._places[2].items()}
+        return errors
+
+    def _gradient(self, z: Floats) -> Floats:
+        value, gradient = self._objective(z)
+        if value == -np.inf:
+            hint = "write a param that is at the end of its range as `unit` or `positive`"
+            raise Error("the likelihood is not smooth at the fit, so it gives no standard errors", None, hint)
+        return gradient
+
+    def _objective(self, z: Floats) -> tuple[float, Floats]:
+        return self.density.value_and_grad(z, jacobian=self.target == BAYES)
+
+    def _joint(self) -> tuple[Floats, Floats]:
+        """The root of the numbers' covariance, and the directions in which the density is flat."""
+        z, is_held = self.density.parameterization.start, self._at_floor()
+        basis, null = self._bases(is_held)
+        is_complete = self.problem.counts and self.problem.tables.engine.is_complete
+        if not is_complete:  # away from the very peak, a ridge that bends seems curved along its length
+            z = lbfgs(self._objective, z, basis, 1, 500, 1e-7).z
+        # Each step is what rounding leaves of it, beside a large z.
+        ups, downs = (z + sign * _STEP * basis.T for sign in (1, -1))
+        basis = (ups - downs).T / (2 * _STEP)
+        if is_complete and self._is_as_expected(z, basis):
+            curvatures, directions = np.ones(basis.shape[1]), np.eye(basis.shape[1])
+        else:
+            changes = [self._gradient(down) - self._gradient(up) for up, down in zip(ups, downs, strict=True)]
+            hessian = np.reshape(changes, (-1, len(z))) @ basis / (2 * _STEP)
+            curvatures, directions = np.linalg.eigh((hessian + hessian.T) / 2)
+        moves = self._moves(ups, downs) / (2 * _STEP) @ directions
+        is_flat = curvatures < (
+            _FLAT_IF_COMPLETE if is_complete and self.layout.terms and not self._is_bounded.any() else _FLAT
+        )
+        root = moves[:, ~is_flat] / np.sqrt(curvatures[~is_flat])
+        # A direction of no information has no natural length: it gets that of the errors that it touches.
+        ridges, sd = self._moves(z + _STEP * null.T, z - _STEP * null.T), np.linalg.norm(root, axis=1)[:, None]
+        sizes = np.where(sd > 0, np.abs(ridges) / sd, 0).max(axis=0, initial=0)
+        held = self._moves(z + np.eye(len(z))[is_held], np.tile(z, (is_held.sum(), 1)))
+        return root, np.column_stack([moves[:, is_flat], ridges / np.where(sizes > 1e-6, sizes, 1), held])
+
+    def _is_as_expected(self, z: Floats, basis: Floats) -> bool:
+        """Whether it is the information that the basis whitens, as with a generalised linear model's natural link."""
+        probe = np.random.default_rng(0).choice([-1, 1], basis.shape[1]) / np.sqrt(max(basis.shape[1], 1))
+        change = self._gradient(z - _STEP * basis @ probe) - self._gradient(z + _STEP * basis @ probe)
+        return bool(np.linalg.norm(change @ basis / (2 * _STEP) - probe) < _AGREEMENT)
+
+    @cached_property
+    def _is_bounded(self) -> Bools:
+        """Which of the params' coordinates have a boundary at infinity."""
+        coordinates = self.density.parameterization.coordinates
+        sizes = [at.stop - at.start for at in coordinates.places]
+        return np.repeat([param.constraint is not REAL for param in coordinates.params], sizes).astype(bool)
+
+    def _at_floor(self) -> Bools:
+        """The coordinates of spreads that only their floor holds up."""
+        point = self.density.parameterization
+        is_held = np.zeros(point.size, bool)
+        if self.solution.estimate.is_floored:
+            is_pressed = np.abs(self._gradient(point.start)) > 0.1
+            for param, at in zip(point.coordinates.params, point.coordinates.places, strict=True):
+                is_held[at] = is_pressed[at] & isinstance(param.constraint, Positive)
+            for block, at in point.blocks:
+                is_held[at] = isinstance(block, FreeGaussian) and block.is_at_floor()
+        return is_held
+
+    def _bases(self, is_held: Bools) -> tuple[Floats, Floats]:
+        """Of z: the directions that complete data would inform, at one standard error each; and the others."""
+        point, counts = self.density.parameterization, np.full(len(self.layout.cells), self.marginalizer.total / 4)
+        if self.problem.counts:
+            counts = self._statistics.counts.copy()
+            for table, moments in zip(self.layout.gaussians, self._statistics.moments, strict=True):
+                table.of(counts)[:] = moments.weight[:, None]
+        root, size = np.zeros((0, 0)), point.coordinates.size
+        if size and self.problem.counts:
+            root = FisherScoring(self.layout, self.layout.params, self.target != MLE).root(
+                point.theta, self._statistics
+            )
+        elif size:
+            root = self.density.information_root(point.start) * np.sqrt(self.marginalizer.total)
+        root = np.diag(root) if root.ndim == 1 else root
+        # No step towards a boundary is longer than 1, where the information itself has vanished.
+        is_weak = self._is_bounded & (np.linalg.norm(root, axis=0) < 1)
+        root = summed([root, np.eye(size)[is_weak | (self._is_bounded & (not self.layout.terms))]]) * ~is_held[:size]
+        of_params, null = (whitening(root), null_space(root)) if size else (root, root)
+        basis = block_diagonal([of_params, *(block.directions(counts[block.places]) for block, _ in point.blocks)])
+        basis = basis * ~is_held[:, None]
+        return basis[:, basis.any(axis=0)], np.pad(null, ((0, point.size - size), (0, 0)))
+
+    @cached_property
+    def _places(self) -> tuple[Ints, Ints, dict[Key, slice]]:
+        """Each fitted number is a sum of cells and of theta's entries: those, their numbers, and each key's numbers."""
+        first, sources = len(self.layout.cells), dict[Key, list[Ints]]()
+        for member, table in self.free:
+            key = member.child if table.kind.has_child else tuple(member.plate.scopes[0].tolist())
+            if key not in self._independent:
+                sources.setdefault(key, []).append(np.arange(table.cells.start, table.cells.stop))
+        parts: dict[Key, list[Ints]] = {}
+        for param in self.layout.params:
+            entries = first + np.arange(param.first, param.entries.stop)
+            is_declared = param.child is None
+            parts.setdefault(param.name if param.child is None else param.child, []).append(
+                entries.reshape(1 if is_declared else param.shape[0], -1)
+            )
+        sources |= {key: [np.column_stack(columns).ravel()] for key, columns in parts.items()}
+        ends = np.cumsum([0, *(len(group[0]) for group in sources.values())]).tolist()
+        slices = {key: slice(*ends[at : at + 2]) for at, key in enumerate(sources)}
+        numbers = [np.arange(slices[key].start, slices[key].stop) for key, group in sources.items() for _ in group]
+        return np.concatenate([NO_INTS, *chain(*sources.values())]), np.concatenate([NO_INTS, *numbers]), slices
+
+    def _moves(self, ups: Floats, downs: Floats) -> Floats:
+        """(numbers, points): how the fitted numbers differ between each pair of points."""
+        (sources, numbers, _), constrain = self._places, self.density.parameterization.constrain
+        gaps = (
+            np.concatenate(constrain(up)) - np.concatenate(constrain(down)) for up, down in zip(ups, downs, strict=True)
+        )
+        return np.column_stack(
+            [np.zeros((numbers.max() + 1, 0)), *(np.bincount(numbers, gap[sources]) for gap in gaps)]
+        )
