@@ -20,7 +20,7 @@ from pgmlang.engines.approximate.loops import LANES
 from pgmlang.engines.approximate.search import start_apart
 from pgmlang.engines.approximate.sinks import Kept
 from pgmlang.engines.rows.engine import RowEngine, TooWide
-from pgmlang.engines.rows.model import Potentials, Requested
+from pgmlang.engines.rows.model import Potentials, Requested, RowModel
 from pgmlang.engines.rows.patterns import row_engine
 from pgmlang.errors import Error
 from pgmlang.ir.arrays import NO_INTS, Floats, Ints, States, ranks_within, starts_of
@@ -52,12 +52,13 @@ class TableMarginalizer(Marginalizer):
         requested: Requested = Requested(),  # noqa: B008
         max_exact_cost: float | None = None,
         prunes: bool = False,
+        model: RowModel | None = None,
     ) -> RowEngine:
         context = self.layout.context
         most = context.max_exact_cost if max_exact_cost is None else max_exact_cost
         patient, parts = context.budget._replace(operations=most), self.data.parts if rows is self.data.rows else None
         is_too_dear = (lambda cost: not patient.allows(cost)) if 0 < most < np.inf else most == 0
-        model, require = self.layout.row_model, context.budget.require
+        model, require = model or self.layout.row_model, context.budget.require
         engine = row_engine(model, rows, context.threads, require, requested, is_too_dear, parts, prunes)
         self.is_approximate |= engine.is_variational
         return engine
@@ -72,13 +73,13 @@ class TableMarginalizer(Marginalizer):
         if not self.layout.in_factors.any():
             return None
         if self.layout.is_conditional:
-            return self.engine_for(only_given(self.data), max_exact_cost=np.inf)
+            return self.engine_for(only_given(self.data), max_exact_cost=np.inf, model=self.layout.z_model)
         rows, firsts = self.data.rows, np.flatnonzero(self.data.rows.is_first)
         lengths, inverse = np.unique(np.diff(firsts, append=rows.size), return_inverse=True)
         weights, size = np.repeat(np.bincount(inverse, rows.weights[firsts]).astype(float), lengths), int(lengths.sum())
         is_first = np.isin(np.arange(size), np.cumsum(lengths) - lengths)
         blank = Rows(np.full((len(rows.codes), size), -1), np.full((len(rows.reals), size), np.nan), weights, is_first)
-        return self.engine_for(blank, max_exact_cost=np.inf)
+        return self.engine_for(blank, max_exact_cost=np.inf, model=self.layout.z_model)
 
     @property
     def data_cost(self) -> float:

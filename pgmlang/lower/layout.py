@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from math import prod
 
@@ -62,6 +62,9 @@ class Layout:
             np.array([*np.flatnonzero(self._is_shown | self.in_factors), *seeds], np.int64)
         )
         needed = self._ancestors(members, wanted.tolist())
+        self._above_factors = (
+            self._ancestors(members, np.flatnonzero(self.in_factors).tolist()) if self.in_factors.any() else set()
+        )
 
         known = learned_params(self.model, context.learned) if options is None or options.resume else {}
         self._theta = theta_of(self.model.params, {name: param.values for name, param in known.items()})
@@ -91,7 +94,7 @@ class Layout:
         for parent in self.steps.now[plate.scopes[0, list(plate.numeric)]].tolist() if member.is_needed else ():
             if self.model.variables.is_input[parent]:
                 continue
-            if not data.is_given[parent] and self.in_factors.any() and not plate.family:
+            if not data.is_given[parent] and self._bears_on_z(member):
                 message = f"a model with factors cannot sum over {name(parent)}, which is numeric"
                 raise Error(message, None, "declare it with `input`").note("it is used here", plate.span)
             if (is_missing := np.isnan(data.rows.reals[data.column_of[parent]])).any():
@@ -127,13 +130,13 @@ class Layout:
         """Whether it is computed for each row. One table for all is kept wherever that is smaller than the data."""
         if plate.numeric or plate.family not in ("", "normal"):
             return True
-        if not isinstance(plate.values, Formula) or self.in_factors.any() or (plate.family and plate.shape[-1] > 2):
+        if not isinstance(plate.values, Formula) or (plate.family and plate.shape[-1] > 2):
             return False
         cells, is_shown = prod(plate.shape), self._is_shown[self.steps.now[plate.scopes[0]]]
         if prod(card for card, shown in zip(plate.shape[:-1], is_shown, strict=False) if shown) < _FEWEST_SETTINGS:
             return False
-        if cells > tabulate.EAGER_CELLS:
-            return True
+        if cells > tabulate.EAGER_CELLS or self.in_factors.any():  # samplers need a table
+            return cells > tabulate.EAGER_CELLS
         entries = entries_in(plate.values.expr, list(plate.shape))
         conjugate = (p.cells for p in self.model.params if p.kind in ("unit", "simplex"))
         may_count = any(((entries >= at.start) & (entries < at.stop)).any() for at in conjugate)
@@ -287,15 +290,26 @@ class Layout:
             logs = [np.log(np.eye(cards[v])) for v in statics] + [np.zeros(cards[v]) for v in touched]
         return [*((v, True) for v in statics), *((v, False) for v in touched)], logs
 
+    def _bears_on_z(self, member: Member) -> bool:
+        return not member.plate.kind.has_child or self.steps.now[member.child] in self._above_factors
+
     @cached_property
     def row_model(self) -> RowModel:
+        return self._row_model(lambda member: member.is_needed)
+
+    @cached_property
+    def z_model(self) -> RowModel:
+        """Without the tables below the factors, which sum to 1."""
+        return self._row_model(lambda member: member.is_needed and self._bears_on_z(member))
+
+    def _row_model(self, includes: Callable[[Member], bool]) -> RowModel:
         steps, cards = self.steps, self.model.variables.cards.tolist()
         previous = {int(steps.now[old]): old for old in np.flatnonzero(steps.copy == BEFORE).tolist()}
         factors: tuple[list[Factor], ...] = ([], [])
         emissions: tuple[list[Emission], ...] = ([], [])
 
         def steps_of(member: Member) -> list[int]:
-            return [0] * member.is_first + [1] * member.is_later if member.is_needed else []
+            return [0] * member.is_first + [1] * member.is_later if includes(member) else []
 
         gaussians = 0
         for member, table in zip(self.tabled, self.parameters.tables, strict=True):
