@@ -33,7 +33,7 @@ _SHAPE_HINT = "give it a shape that holds each row, as in shape = [28, 28]"
 
 
 class Subject(NamedTuple):
-    """`given` is the evidence that the value rests on, and `axes` name its nested keys, where those are known."""
+    """What is known of a value to be drawn: its model, the evidence that it rests on, and its nested keys' names."""
 
     declared: Declared
     given: Given | None = None

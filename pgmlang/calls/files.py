@@ -81,7 +81,7 @@ def read(call: Invocation, options: dict[str, Any]) -> Answer:
     options={"seed": SEED},
 )
 def split(call: Invocation) -> Answer:
-    population, random = Population(call["data"], call.runtime.state.declared.builder.has_time), call.random()
+    population, random = Population(call["data"], call.declared.builder.has_time), call.random()
     if population.total < 2:
         hint = "a series is never cut; `by` in `read` tells several apart"
         raise Error("there must be at least two rows, or two series, to split", call.nodes["data"].span, hint)
@@ -146,7 +146,7 @@ def _write_table(value: Any, query: str | None, axes: tuple[str, ...], path: Pat
     gives="nothing",
 )
 def save(call: Invocation) -> None:
-    declared, path = call.runtime.state.declared, target_of(call)
+    declared, path = call.declared, target_of(call)
     save_model(declared, path)
     if note := unmarked(declared.model, declared.learned, path.suffix.lower()):
         call.remark(note)

@@ -24,11 +24,8 @@ from pgmlang.syntax import tree
 
 def _scopes(call: Invocation, steps: int) -> tuple[Variables, list[list[int]], list[list[int]]]:
     """The variables, the families and the factors, of so many steps."""
-    model = call.runtime.state.declared.model
-    plates, variables = (
-        [p._replace(values=None) for p in all_plates(model, call.runtime.state.declared.learned)],
-        model.variables,
-    )
+    variables = call.declared.model.variables
+    plates = [plate._replace(values=None) for plate in all_plates(call.declared.model, call.declared.learned)]
     if variables.has_time:
         plates, variables = list((unrolling := Unrolling(variables, steps)).plates(plates)), unrolling.variables()
     families, factors = (
@@ -97,7 +94,7 @@ def blanket(call: Invocation, centre: Ints) -> Answer:
 
 @built_in("edges()", "Every edge of the graph", {})
 def edges(call: Invocation) -> Answer:
-    return Answer(edge_names(model := call.runtime.state.declared.model, arcs_of(model), links_of(model)))
+    return Answer(edge_names(model := call.declared.model, arcs_of(model), links_of(model)))
 
 
 @built_in(
@@ -121,7 +118,7 @@ def imap(call: Invocation) -> Answer:
 def compare(call: Invocation) -> Answer:
     """Between equivalence classes. A graph with undirected edges is taken to be its own class."""
     path, node = call["file"], call.nodes["file"]
-    models = call.runtime.state.declared.model, call.runtime.read_model(path, node.span).model
+    models = call.declared.model, call.runtime.read_model(path, node.span).model
     call.runtime.note_read([path])
     ours, theirs = ({block.name for block in model.variables.blocks} for model in models)
     if ours != theirs:

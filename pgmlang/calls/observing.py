@@ -63,12 +63,8 @@ def _from_file(call: Invocation, path: str) -> ev.Evidence:
     call.runtime.note_read([call.path(node)])
     number = call.evaluator.integer(options["sample"], "the sample") if options else 1
     if not 1 <= number <= len(samples) or (len(samples) > 1 and not options):
-        raise Error(
-            f"{path} holds {count(len(samples), 'sample')}",
-            node.span,
-            "choose one: observe(path, sample = 1)",
-        )
-    builder, pairs = call.runtime.state.declared.builder, []
+        raise Error(f"{path} holds {count(len(samples), 'sample')}", node.span, "choose one: observe(path, sample = 1)")
+    builder, pairs = call.declared.builder, []
     for index, state in samples[number - 1]:
         block = builder.blocks.get(f"x{index}")
         if block is None and builder.is_open:

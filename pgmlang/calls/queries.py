@@ -194,7 +194,7 @@ def information(call: Invocation) -> Query:
     options={"seed": SEED, "steps": whole("the number of steps", 1)},
 )
 def sample(call: Invocation) -> Query:
-    rows, model = call["rows"], call.runtime.state.declared.model
+    rows, model = call["rows"], call.declared.model
     if steps := call.get("steps"):
         if steps > call.steps:
             raise HorizonTooShort(steps)

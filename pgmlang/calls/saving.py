@@ -28,6 +28,7 @@ from pgmlang.runtime.state import State
 from pgmlang.syntax import tree
 
 _MOST_NAMED_ROWS = 2000
+_SPARE_TIME = "time step"
 
 
 def program_text(declared: Declared) -> str:
@@ -90,40 +91,30 @@ def _lets_needed(declared: Declared, entry: Entry) -> set[str]:
 def spelt_name(name: str) -> str:
     if "`" in name or "\n" in name:
         hint = "rename its column, or declare it under another name with `columns`"
-        raise Error(f"a program cannot name {json.dumps(name, ensure_ascii=False)}, so nothing is saved", None, hint)
+        raise Error(f"a program cannot name {_quoted(name)}, so nothing is saved", None, hint)
     return name if is_plain_name(name) else f"`{name}`"
+
+
+def _quoted(plain: Any) -> str:
+    return json.dumps(plain, ensure_ascii=False)
 
 
 def _literal(plain: Any) -> str:
     if isinstance(plain, dict):
-        return (
-            "{"
-            + ", ".join(f"{json.dumps(key, ensure_ascii=False)}: {_literal(item)}" for key, item in plain.items())
-            + "}"
-        )
-    if (
-        isinstance(plain, list)
-        and plain
-        and not all(type(item) in (int, float) and abs(item) < np.inf for item in plain)
-    ):
+        return "{" + ", ".join(f"{_quoted(key)}: {_literal(item)}" for key, item in plain.items()) + "}"
+    if isinstance(plain, list) and not all(type(item) in (int, float) and abs(item) < np.inf for item in plain):
         return "[" + (",\n " if isinstance(plain[0], list) else ", ").join(map(_literal, plain)) + "]"
-    return (
-        {np.inf: "-log(0)", -np.inf: "log(0)"}.get(plain, repr(plain))
-        if isinstance(plain, float)
-        else json.dumps(plain, ensure_ascii=False)
-    )
+    if isinstance(plain, float):
+        return {np.inf: "-log(0)", -np.inf: "log(0)"}.get(plain, repr(plain))
+    return _quoted(plain)
 
 
 def _value(value: Value, entry: Entry) -> str:
-    if (
-        not values.is_plain(value)
-        or isinstance(value, Data)
-        or "null" in (text := _literal(values.to_python(value))).split()
-    ):
+    text = _literal(values.to_python(value)) if values.is_plain(value) and not isinstance(value, Data) else "null"
+    if "null" in text.split():
         hint = "give the part that it uses to a const, and use that"
-        raise Error("a declaration uses a `let` that cannot be written out", None, hint).note(
-            "it is this one", entry.step.statement.span
-        )
+        error = Error("a declaration uses a `let` that cannot be written out", None, hint)
+        raise error.note("it is this one", entry.step.statement.span)
     return text
 
 
@@ -153,8 +144,7 @@ def _declaration(declared: Declared, entry: Entry) -> Iterator[str]:
         yield from _imported(declared, imported.model)
     elif isinstance(statement, tree.FromData):
         blocks = [block for name, block in builder.blocks.items() if builder.names[name].statement is statement]
-        time = next((name for name, d in builder.names.items() if isinstance(d.value, values.Step)), None)
-        yield from (_variable(block, time) for block in blocks)
+        yield from (_variable(block, _time_name(declared)) for block in blocks)
     elif isinstance(statement, tree.ConstDecl) and name and values.is_plain(value := builder.value_of(name)):
         is_as_written = name not in declared.consts and not tree.names_in(statement) & entry.lets.keys()
         basis = builder.bases.get(id(statement))
@@ -204,15 +194,15 @@ def _reference(declared: Declared, variables: Variables, variable: int) -> str:
     assert block is not None
     index = block.name_of(variable).removeprefix(block.name)
     if index.startswith("[t"):
-        time = next((name for name, d in declared.builder.names.items() if isinstance(d.value, values.Step)), None)
-        index = f"[{spelt_name(time or _SPARE_TIME)}{index[2:]}"
+        index = f"[{spelt_name(_time_name(declared) or _SPARE_TIME)}{index[2:]}"
     is_member = (
         all(map(is_plain_name, block.name.split("."))) and block.name.rpartition(".")[0] in declared.builder.names
     )
     return (block.name if is_member else spelt_name(block.name)) + index
 
 
-_SPARE_TIME = "time step"
+def _time_name(declared: Declared) -> str | None:
+    return next((name for name, d in declared.builder.names.items() if isinstance(d.value, values.Step)), None)
 
 
 def _head(declared: Declared, variables: Variables, scope: Sequence[int]) -> str:
@@ -222,11 +212,7 @@ def _head(declared: Declared, variables: Variables, scope: Sequence[int]) -> str
 
 def _key(declared: Declared, state: Any) -> str:
     """Quoted wherever a name of the program could be meant."""
-    return (
-        json.dumps(state, ensure_ascii=False)
-        if state in declared.builder.names or state in declared.let_names
-        else spell(state)
-    )
+    return _quoted(state) if state in declared.builder.names or state in declared.let_names else spell(state)
 
 
 def _table(declared: Declared, variables: Variables, scope: Sequence[int], cells: Floats, family: str = "") -> str:
@@ -247,7 +233,7 @@ def _table(declared: Declared, variables: Variables, scope: Sequence[int], cells
     keys = [", ".join(setting) + ":" for setting in product(*([_key(declared, s) for s in p.states] for p in parents))]
     width, order = (
         max(map(len, keys)),
-        "" if child.dims else f"  # {', '.join(json.dumps(s, ensure_ascii=False) for s in child.states)[:200]}",
+        "" if child.dims else f"  # {', '.join(_quoted(s) for s in child.states)[:200]}",
     )
     return "\n".join(["{" + order, *(f"  {key:{width}} {row}" for key, row in zip(keys, rows, strict=True)), "}"])
 
@@ -264,23 +250,19 @@ def _distribution(name: str, row: Floats, domain: Domain) -> str:
 
 def _fitted(declared: Declared) -> Iterator[str]:
     variables, learned, tables = declared.model.variables, declared.learned, declared.learned_tables
-    if (
-        (tables or learned.factors or declared.edges)
-        and variables.has_time
-        and not any(isinstance(d.value, values.Step) for d in declared.builder.names.values())
-    ):
+    if (tables or learned.factors or declared.edges) and variables.has_time and not _time_name(declared):
         yield f"time {spelt_name(_SPARE_TIME)}"
     parents: dict[int, list[str]] = {}
     for parent, child in declared.learned_pairs.tolist():
         parents.setdefault(child, []).append(_reference(declared, variables, parent))
-    yield from (
-        f"fitted {', '.join(entry)} -> {_reference(declared, variables, child)}" for child, entry in parents.items()
-    )
+    for child, tails in parents.items():
+        yield f"fitted {', '.join(tails)} -> {_reference(declared, variables, child)}"
     for scope, cells, posterior, _, placeholders, family in tables.values():
         head = _head(declared, variables, scope)
         yield f"fitted P({head}) = {_table(declared, variables, scope, cells, family)}"
         if posterior is not None:
-            yield f"fitted posterior({head}) = {_table(declared, variables, scope, posterior, family and NORMAL_WISHART)}"
+            table = _table(declared, variables, scope, posterior, family and NORMAL_WISHART)
+            yield f"fitted posterior({head}) = {table}"
         if placeholders is not None:
             yield f"fitted unseen({head}) = {_literal(placeholders.astype(int).tolist())}"
     for scope, cells in learned.factors.items():
@@ -288,10 +270,10 @@ def _fitted(declared: Declared) -> Iterator[str]:
             names = ", ".join(_reference(declared, variables, variable) for variable in scope)
             yield f"fitted factor({names}) = {_literal(cells.tolist())}"
     params = learned_params(declared.model, learned)
-    for name, entry in params.items():
-        yield f"fitted {spelt_name(name)} = {_literal(entry.values.tolist())}"
-        if entry.posterior is not None:
-            yield f"fitted posterior({spelt_name(name)}) = {_literal(entry.posterior.tolist())}"
+    for name, param in params.items():
+        yield f"fitted {spelt_name(name)} = {_literal(param.values.tolist())}"
+        if param.posterior is not None:
+            yield f"fitted posterior({spelt_name(name)}) = {_literal(param.posterior.tolist())}"
     if learned.covariance is not None and params.keys() >= set(learned.jointly_normal):
         names = ", ".join(map(spelt_name, learned.jointly_normal))
         yield f"fitted posterior({names}) = {_literal(learned.covariance.tolist())}"

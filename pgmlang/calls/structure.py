@@ -42,7 +42,7 @@ def _learner(
     "score(data)", "The present graph's scores, with all its tables free", {"data": Takes.DATA}, reads="declarations"
 )
 def score(call: Invocation) -> Answer:
-    data, declared = call["data"], call.runtime.state.declared
+    data, declared = call["data"], call.declared
     learner = _learner(call, declared, encode_in_parts(declared.model, data))
     scores = learner.score(arcs_of(declared.model), call.fixed_seed())
     return Answer(scores, quality="exact" if learner.is_exact else "approximate")
@@ -77,7 +77,7 @@ def learn_edges(call: Invocation) -> Answer:
     reads="declarations",
 )
 def bootstrap(call: Invocation) -> Answer:
-    data, declared = call["data"], call.runtime.state.declared.with_edges(None)
+    data, declared = call["data"], call.declared.with_edges(None)
     learner = _learner(call, declared, encode(declared.model, data))
     return learner.bootstrap(search_of(call), call.get("replicates", 100), call.random())
 
@@ -91,6 +91,6 @@ def bootstrap(call: Invocation) -> Answer:
     reads="declarations",
 )
 def graph_posterior(call: Invocation) -> Answer:
-    declared = call.runtime.state.declared
+    declared = call.declared
     learner = _learner(call, declared, encode(declared.model, call["data"]))
     return GraphPosterior(learner, search_of(call), call.method[0], call.settings).answer()

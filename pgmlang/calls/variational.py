@@ -51,7 +51,7 @@ def elbo(call: Invocation, evidence: ev.Evidence) -> Answer:
 
 def _product(call: Invocation, given: dict[str, Any], span: Span) -> dict[int, Floats]:
     """A key names one variable, or an array of them with a row for each. A real variable keeps its own distribution."""
-    variables, blocks = call.network.variables, call.runtime.state.declared.builder.blocks
+    variables, blocks = call.network.variables, call.declared.builder.blocks
     indexed = filter(None, (re.match(r"(.*)\[(\d{1,9})", key) for key in given))
     steps = max((int(key[2]) for key in indexed if key[1] in blocks and blocks[key[1]].is_series), default=1)
     if steps > call.steps:

@@ -21,7 +21,7 @@ from pgmlang.syntax import tree
 
 
 class Definition(NamedTuple):
-    """`turn` counts the session's inputs: a name defined twice in one is an error, in two a replacement."""
+    """What a name stands for. `turn` counts the inputs: to define it twice in one is an error, in two replaces."""
 
     value: Value | Block | Param | tree.Template
     span: Span

@@ -25,8 +25,11 @@ from pgmlang.syntax import tree
 
 
 class Context(NamedTuple):
-    """A declaration has only the first four. A command also has `ask`, which answers a call of one of `queries`;
-    the number of `steps` that a bare series stands for; and `theta`, which gives the params' present values."""
+    """What an expression is evaluated in.
+
+    A declaration has only the first four. A command also has `ask`, which answers a call of one of `queries`;
+    the number of `steps` that a bare series stands for; and `theta`, which gives the params' present values.
+    """
 
     builder: ModelBuilder
     lets: Mapping[str, Answer]

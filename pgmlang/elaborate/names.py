@@ -45,7 +45,7 @@ class Reading(NamedTuple):
 
 
 class Names:
-    """Each name that it resolves to a value that is not certain is added to `readings`."""
+    """Resolves names in one scope. Each that gives a value that is not certain is added to `readings`."""
 
     def __init__(
         self, builder: ModelBuilder, lets: Mapping[str, Answer], scope: Scope, readings: list[Reading]
@@ -116,11 +116,11 @@ class Names:
                 return f"did you mean {block.name}?"
         near = closest(name, [*self._visible(), "true", "false"])
         if near is None:
-            return f"declare it above this line, as in: var {_written(name)} : {{yes, no}}"
-        return f"did you mean {_written(near)}?"
+            return f"declare it above this line, as in: var {written_name(name)} : {{yes, no}}"
+        return f"did you mean {written_name(near)}?"
 
 
-def _written(name: str) -> str:
+def written_name(name: str) -> str:
     return name if all(map(is_plain_name, name.split("."))) else f"`{name}`"
 
 

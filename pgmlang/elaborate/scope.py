@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 class Scope(NamedTuple):
-    """`trail` is (lanes, loops): the round that each lane is at in each loop, which gives their order."""
+    """Local names. `trail` is (lanes, loops): the round that each lane is at in each loop, which gives their order."""
 
     trail: Ints
     names: dict[str, Value]

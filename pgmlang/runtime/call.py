@@ -168,21 +168,25 @@ class Invocation:
         return answer._replace(quality="approximate", notes=(note, *answer.notes))
 
     @property
+    def declared(self) -> Declared:
+        return self.runtime.state.declared
+
+    @property
     def steps(self) -> int:
         return self.evaluator.context.steps or 1
 
     @property
     def network(self) -> Network:
-        if self.runtime.state.declared.is_invalid:
+        if self.declared.is_invalid:
             raise Deferred
-        return self.runtime.state.declared.network(self.steps, self.budget.memory_bytes)
+        return self.declared.network(self.steps, self.budget.memory_bytes)
 
     def remark(self, text: str) -> None:
         self.runtime.remark(text, self.node.span)
 
     def context(self, declared: Declared | None = None) -> ModelContext:
         """For running the model over data."""
-        declared, engine = declared or self.runtime.state.declared, self.runtime.engine
+        declared, engine = declared or self.declared, self.runtime.engine
         threads, progress = engine.planner.threads, self.runtime.progress
         return ModelContext(declared.model, declared.learned, threads, self.budget, progress, engine.executor)
 
@@ -197,7 +201,7 @@ class Invocation:
         return Conditions(self._dense(evidence), self.network.dense(bare))
 
     def _dense(self, evidence: ev.Evidence) -> ev.Evidence:
-        return ev.renamed(evidence, self.network.dense) if self.runtime.state.declared.builder.has_time else evidence
+        return ev.renamed(evidence, self.network.dense) if self.declared.builder.has_time else evidence
 
     def conditions(self, nodes: Sequence[tree.Argument]) -> Conditions:
         """The standing evidence as the nodes update it, and the variables that stand bare among them."""
@@ -226,7 +230,7 @@ class Invocation:
         parts, variables = [NO_INTS], self.network.variables
         for node in nodes:
             if isinstance(node, tree.All):
-                if self.runtime.state.declared.builder.is_partial:
+                if self.declared.builder.is_partial:
                     raise Deferred
                 is_left = np.ones(len(variables.cards), bool)
                 is_left[ev.assigned(evidence)] = is_left[bare] = False
@@ -252,12 +256,10 @@ class Invocation:
 
     def _data(self, node: tree.Expr) -> Data:
         data = read_data(self.evaluator, node)
-        builder = self.runtime.state.declared.builder
-        if builder.has_time and data.by is None:
-            for name in [
-                name for name in data.names if name.lower() in ("series", "id") and name not in builder.blocks
-            ][:1]:
-                self.remark(f'all the rows are taken as one series; for one for each {name}, read with by = "{name}"')
+        builder = self.declared.builder
+        ids = [name for name in data.names if name.lower() in ("series", "id") and name not in builder.blocks]
+        if builder.has_time and data.by is None and ids:
+            self.remark(f'all the rows are taken as one series; for one for each {ids[0]}, read with by = "{ids[0]}"')
         return data
 
     def text(self, node: tree.Expr, what: str) -> str:

@@ -29,6 +29,12 @@ from pgmlang.runtime.signatures import SIGNATURES
 from pgmlang.runtime.staleness import change_since_fit
 from pgmlang.syntax import tree
 
+Remark = Callable[[str, Span], None]
+
+
+def _silent(text: str, span: Span) -> None:
+    """A `Remark` that tells nobody."""
+
 
 class Entry(NamedTuple):
     """A declaration, with the turn that made it and the `let`s that it saw."""
@@ -40,7 +46,7 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Declared:
-    """`consts` override the values that `const` statements give."""
+    """A model, its declarations and its fit. `consts` override the values that `const` statements give."""
 
     consts: Mapping[str, Value]
     builder: ModelBuilder = field(default_factory=ModelBuilder)
@@ -150,13 +156,8 @@ class Declared:
 
     def with_const(self, name: str, value: Value) -> Declared:
         """Every declaration read again, with another value for a const."""
-        builder, consts = self.builder.emptied(), {**self.consts, name: value}
-        for entry in self.history:
-            try:
-                _declare(builder, entry, consts, lambda text, span: None)
-            except Error as error:
-                error.message = f"with {name} = {to_python(value)}, {error.message}"
-                raise
+        consts = {**self.consts, name: value}
+        builder = self._rebuilt(self.history, consts, f"with {name} = {to_python(value)}")
         declared = Declared(consts, builder, self.history, edges=self.edges)
         declared.require_valid()
         return declared
@@ -172,15 +173,21 @@ class Declared:
         history = tuple(entry for entry in self.history if not is_dropped(entry.step.statement))
         if len(history) == len(self.history):
             return self
-        builder = self.builder.emptied()
-        for entry in history:
-            try:
-                _declare(builder, entry, self.consts, lambda text, span: None)
-            except Error as error:
-                error.message = f"without what this input declared before, {error.message}"
-                error.hint = "run the inputs from the first, in a new session"
-                raise
+        hint = "run the inputs from the first, in a new session"
+        builder = self._rebuilt(history, self.consts, "without what this input declared before", hint)
         return replace(self, builder=builder, history=history)
+
+    def _rebuilt(
+        self, history: Sequence[Entry], consts: Mapping[str, Value], change: str, hint: str = ""
+    ) -> ModelBuilder:
+        builder = self.builder.emptied()
+        try:
+            for entry in history:
+                _declare(builder, entry, consts, _silent)
+        except Error as error:
+            error.message, error.hint = f"{change}, {error.message}", hint or error.hint
+            raise
+        return builder
 
     def require_valid(self) -> None:
         require_acyclic(self.model)
@@ -198,7 +205,7 @@ class Declared:
             return True
         return False
 
-    def extended(self, entries: Sequence[Entry], errors: list[Error], remark: Callable[[str, Span], None]) -> Declared:
+    def extended(self, entries: Sequence[Entry], errors: list[Error], remark: Remark) -> Declared:
         """With more declarations. One that fails adds to `errors`, and puts the names it defines in doubt."""
         builder, history, consts = self.builder.copy(), list(self.history), dict(self.consts)
         for entry in entries:
@@ -238,9 +245,7 @@ def located(error: Error, statement: Span) -> Error:
     return error
 
 
-def _declare(
-    builder: ModelBuilder, entry: Entry, consts: Mapping[str, Value], remark: Callable[[str, Span], None]
-) -> None:
+def _declare(builder: ModelBuilder, entry: Entry, consts: Mapping[str, Value], remark: Remark) -> None:
     statement, _, imported = entry.step
     assert not isinstance(statement, tree.Command)
     builder.turn, builder.statement = entry.turn, statement
@@ -288,11 +293,7 @@ def _reordered(history: list[Entry], new: Entry, old: object) -> list[Entry]:
 
 
 def _reread(
-    builder: ModelBuilder,
-    history: list[Entry],
-    new: Entry,
-    consts: Mapping[str, Value],
-    remark: Callable[[str, Span], None],
+    builder: ModelBuilder, history: list[Entry], new: Entry, consts: Mapping[str, Value], remark: Remark
 ) -> ModelBuilder:
     """A table that no longer fits is set aside, as a query then says that it lacks one. Anything else that
     no longer fits would change answers unseen, so it refuses the replacement."""
@@ -301,7 +302,7 @@ def _reread(
         inner = statement.declaration if isinstance(statement, tree.Repeated) else statement
         is_table = isinstance(inner, tree.TableDecl | tree.Function) and entry is not new
         try:
-            _declare(builder, entry, consts, remark if entry is new else lambda text, span: None)
+            _declare(builder, entry, consts, remark if entry is new else _silent)
         except Error as error:
             if entry is new:
                 raise

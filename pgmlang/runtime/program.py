@@ -24,7 +24,7 @@ class ProgramStep(NamedTuple):
 
 
 class Program:
-    """`files` maps each file that the session has read to a hash of its text, as none is read in twice."""
+    """The steps of some inputs. `files` has a hash of each file that the session has read, as none is read twice."""
 
     def __init__(self, files: dict[str, int]) -> None:
         self.files = dict(files)

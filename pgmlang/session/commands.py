@@ -19,7 +19,6 @@ from pgmlang.calls import (  # noqa: F401  (each registers its built-ins)
     variational,
 )
 from pgmlang.elaborate import values
-from pgmlang.elaborate.expressions import ExpressionEvaluator
 from pgmlang.elaborate.values import UNKNOWN, Array, Value
 from pgmlang.errors import Error, listing
 from pgmlang.ir import evidence as ev
@@ -56,8 +55,7 @@ def evaluate_command(statement: tree.Command, evaluator: Tracer) -> Answer | Non
         case tree.Assert():
             return _asserted(statement.condition, evaluator)
         case tree.Fitted():
-            declared = restore(statement, ExpressionEvaluator(evaluator.context), state.declared)
-            runtime.state = state._replace(declared=declared)
+            runtime.state = state._replace(declared=restore(statement, evaluator.context, state.declared))
         case tree.Show():
             answer = _shown(statement.value, evaluator)
             for mark in mark_on(statement):  # a saved `observe`
@@ -76,9 +74,7 @@ def _let(statement: tree.Let, evaluator: Tracer, runtime: Runtime) -> None:
         answer = evaluator.answer(statement.value).built_on(mark_on(statement))
         if values.kept(answer.value, statement.span) is None and isinstance(statement.value, tree.Call):
             raise Error(
-                f"{statement.value.name.text} gives no value to keep",
-                statement.value.span,
-                "leave out the `let`",
+                f"{statement.value.name.text} gives no value to keep", statement.value.span, "leave out the `let`"
             )
         kept = answer._replace(origin=LetSource(statement.value, before) if answer.is_fitted else None)
     finally:  # so that a check does not go on to call the name undefined

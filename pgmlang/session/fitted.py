@@ -6,7 +6,8 @@ import numpy as np
 
 from pgmlang.elaborate import params, values, weights
 from pgmlang.elaborate.declare import read_edges
-from pgmlang.elaborate.evaluator import Evaluator
+from pgmlang.elaborate.evaluator import Context, Evaluator
+from pgmlang.elaborate.expressions import ExpressionEvaluator
 from pgmlang.elaborate.names import Beside
 from pgmlang.errors import Error
 from pgmlang.ir.domain import Domain
@@ -21,12 +22,13 @@ from pgmlang.syntax.builder import table_of
 _USAGE = "write fitted P(A | B) = ..., fitted posterior(A | B) = ... or fitted W = ..."
 
 
-def restore(statement: tree.Fitted, evaluator: Evaluator, declared: Declared) -> Declared:
+def restore(statement: tree.Fitted, context: Context, declared: Declared) -> Declared:
+    evaluator = ExpressionEvaluator(context._replace(ask=None, steps=None, theta=None))  # as in a declaration
     declared = declared.without_stale_fit()
     if not isinstance(statement.target, tree.EdgesDecl):
         learned = _numbers(statement, evaluator, declared)
         return declared.with_fit(learned, _method(statement, declared))
-    pairs = read_edges(evaluator.replacing(ask=None, steps=None, theta=None), statement.target).pairs
+    pairs = read_edges(evaluator, statement.target).pairs
     restored = declared.with_edges(LearnedEdges(np.concatenate([declared.learned_pairs, pairs]), statement.span))
     restored.require_valid()
     return restored
@@ -40,11 +42,7 @@ def _method(statement: tree.Fitted, declared: Declared) -> str:
 
 
 def _numbers(statement: tree.Fitted, evaluator: Evaluator, declared: Declared) -> Learned:
-    evaluator, target, learned = (
-        evaluator.replacing(ask=None, steps=None, theta=None),
-        statement.target,
-        declared.learned,
-    )
+    target, learned = statement.target, declared.learned
     if isinstance(target, tree.FactorDecl):
         (factor, *others), free = weights.factor(evaluator, target), declared.free_scopes
         scope = tuple(factor.scopes[0].tolist())

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Result:
-    """`value` has the shape that `--json` prints, and `data` holds all the rows when it is data.
+    """A statement's answer. `value` has the shape that `--json` prints, and `data` holds all the rows of data.
 
     `query` names the call that gave it, `axes` the variables of its nested keys, and `evidence` the
     standing findings that it rests on.

@@ -18,6 +18,7 @@ from pgmlang import limits
 from pgmlang.calls.drawing import Subject, graph_of, picture_of
 from pgmlang.calls.files import save_model, save_session
 from pgmlang.calls.saving import session_text
+from pgmlang.elaborate.names import written_name
 from pgmlang.engines.exact.planner import Planner
 from pgmlang.errors import Error, Source, Span, did_you_mean, listing, printable, raise_all
 from pgmlang.execution import interrupts, jit
@@ -25,7 +26,7 @@ from pgmlang.execution.executor import LOCAL, Executor
 from pgmlang.execution.paths import expand_home
 from pgmlang.execution.workers import available_threads
 from pgmlang.ir.answer import Answer
-from pgmlang.ir.domain import is_plain_name, spell
+from pgmlang.ir.domain import spell
 from pgmlang.lower.budget import DEFAULT_MEMORY, Budget, parse_bytes
 from pgmlang.query.conflict import spelt
 from pgmlang.runtime.declared import Declared, Entry, located
@@ -157,8 +158,7 @@ class Session:
         builder, states_by_name = self._state.declared.builder, dict[str, list[str]]()
         for name in (*builder.names, *self._state.lets):
             states = block.domain.states[:1000] if (block := builder.blocks.get(name)) and not block.domain.dims else ()
-            is_plain = all(map(is_plain_name, name.split(".")))
-            states_by_name |= {name if is_plain else f"`{name}`": list(map(spell, states))} if "`" not in name else {}
+            states_by_name |= {written_name(name): list(map(spell, states))} if "`" not in name else {}
         return states_by_name
 
     def evidence(self) -> str:

@@ -66,7 +66,7 @@ QUICK = "using vb(restarts = 2, iterations = 5)"
     ],
 )
 def test_round_trip(inputs, queries):
-    shutil.copy(HERE.parent / "examples" / "sprinkler.bif", "m.bif")
+    shutil.copy(HERE.parents[1] / "examples" / "sprinkler.bif", "m.bif")
     Path("m.uai").write_text("MARKOV 2 2 3 2 2 0 1 0 6 1 2 3 4 5 0.1 1 7")
     session = session_with("", d=DATA)
     for text in inputs:

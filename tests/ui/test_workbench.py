@@ -159,7 +159,7 @@ def test_the_repls_commands(folder):
     lines += [":reload", "P(B = 1)", ":reset", ":undo", "P(B = 1)", ":help fit"]
     done = CliRunner().invoke(main, ["repl"], input="\n".join(lines))
     assert done.exit_code == 0 and re.findall(r"\) = (\S+)", done.stdout) == ["0.6", "0.24", "0.4", "0.4"]
-    assert "using em(" in done.stdout
+    assert "using em: " in done.stdout
     assert pgmlang.load("s.pgm").run("[p, P(B = 1)]").value == pytest.approx([0.24, 0.6])
 
 
