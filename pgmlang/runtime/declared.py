@@ -32,7 +32,7 @@ from pgmlang.syntax import tree
 Remark = Callable[[str, Span], None]
 
 
-def _silent(text: str, span: Span) -> None:
+def silent(text: str, span: Span) -> None:
     """A `Remark` that tells nobody."""
 
 
@@ -183,7 +183,7 @@ class Declared:
         builder = self.builder.emptied()
         try:
             for entry in history:
-                _declare(builder, entry, consts, _silent)
+                _declare(builder, entry, consts, silent)
         except Error as error:
             error.message, error.hint = f"{change}, {error.message}", hint or error.hint
             raise
@@ -302,7 +302,7 @@ def _reread(
         inner = statement.declaration if isinstance(statement, tree.Repeated) else statement
         is_table = isinstance(inner, tree.TableDecl | tree.Function) and entry is not new
         try:
-            _declare(builder, entry, consts, remark if entry is new else _silent)
+            _declare(builder, entry, consts, remark if entry is new else silent)
         except Error as error:
             if entry is new:
                 raise

@@ -29,7 +29,7 @@ from pgmlang.ir.answer import Answer
 from pgmlang.ir.domain import spell
 from pgmlang.lower.budget import DEFAULT_MEMORY, Budget, parse_bytes
 from pgmlang.query.conflict import spelt
-from pgmlang.runtime.declared import Declared, Entry, located
+from pgmlang.runtime.declared import Declared, Entry, located, silent
 from pgmlang.runtime.program import Program, ProgramStep
 from pgmlang.runtime.signatures import SIGNATURES
 from pgmlang.runtime.state import Runtime, Settings, State
@@ -43,7 +43,6 @@ from pgmlang.syntax import tree
 
 Input = Path | Source
 Batch = tuple[int, list[ProgramStep]]
-Command = Callable[[tree.Command, Runtime], Result | None]
 _UNPICTURED = ("loglik", "score", "explain", "crossval", "elbo", "logZ", "interval", "predict", "impute")
 
 
@@ -259,28 +258,28 @@ class Session:
 
     def _checked(self, state: State, batches: list[Batch], errors: list[Error]) -> State:
         """The state as far as a check can know it. The faults are added to `errors`, which end up in order."""
-        checker, silent = Checker(), copy(self)
-        silent._on_note = lambda text: None
+        checker = Checker()
         for turn, steps in batches:
             if checker.knows_variables:
-                state, _ = silent._advance(state, turn, steps, errors, checker.check)
+                state, _ = self._advance(state, turn, steps, errors, checker)
         errors[:] = sorted({(error.message, error.span): error for error in errors}.values(), key=_position)
         if checker.knows_variables and not errors:
             errors += _unknown_consts(state.declared)
         return state
 
     def _advance(
-        self, state: State, turn: int, steps: list[ProgramStep], errors: list[Error], command: Command = run_command
+        self, state: State, turn: int, steps: list[ProgramStep], errors: list[Error], checker: Checker | None = None
     ) -> tuple[State, Result | None]:
+        """The state after a batch, and its result. With a `checker`, a command is checked and not run."""
         statement = steps[0].statement
-        runtime = Runtime(state, self._engine, self._remark, self._on_progress, declared_in)
+        runtime = Runtime(state, self._engine, silent if checker else self._remark, self._on_progress, declared_in)
         try:
             with _guarded(), jit.announcing(self._announce_compiling):
                 if not isinstance(statement, tree.Command):
                     entries = [Entry(step, turn, state.lets) for step in steps]
                     runtime.adopt(state.declared.extended(entries, errors, runtime.remark), steps[-1].statement.span)
                     return runtime.state, None
-                result = command(statement, runtime)
+                result = (checker.check if checker else run_command)(statement, runtime)
                 return runtime.state, result
         except Error as error:
             errors.append(located(error, statement.span))
