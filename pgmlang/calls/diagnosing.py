@@ -73,8 +73,8 @@ def next_test(call: Invocation, problem: tuple[ev.Evidence, Ints, Ints]) -> Answ
         hint = "write cost = {Xray: 20, Biopsy: 300}"
         raise Error("expected a cost above 0 for each test", call.nodes["cost"].span, hint)
     for unknown in sorted(prices.keys() - set(variables.describe(variables.declared.tolist())[0]))[:1]:
-        hint = did_you_mean(unknown, names, "name the tests")
-        raise Error(f"there is no variable {unknown}", call.nodes["cost"].span, hint)
+        suggestion = did_you_mean(unknown, names, "name the tests")
+        raise Error(f"there is no variable {unknown}", call.nodes["cost"].span, suggestion)
     network, evidence = discretised(call.network, evidence)[:2]
     gains = diagnosis.informations(network, evidence, int(target[0]), tests, call.runtime.engine.planner, call.budget)
     scores = {name: gain / prices.get(name, 1) for name, gain in zip(names, gains.tolist(), strict=True)}
