@@ -197,7 +197,7 @@ def information(call: Invocation) -> Query:
     options={"seed": SEED, "steps": whole("the number of steps", 1)},
 )
 def sample(call: Invocation) -> Query | Job:
-    model = call.runtime.state.declared.model
+    model = call.declared.model
     if isinstance(call["rows"], Data):
         if call.evidence() or call.method[0] or "steps" in call.nodes:
             hint = "put the inputs in the data, and `forget` what has been observed"
@@ -226,7 +226,7 @@ def sample(call: Invocation) -> Query | Job:
 
 
 def _simulated(call: Invocation, data: Data) -> Answer:
-    blocks = call.runtime.state.declared.model.variables.blocks
+    blocks = call.declared.model.variables.blocks
     names = {block.first + at: name for block in blocks for at, name in enumerate(_column_names(block))}
     return simulate(call.context(), data, names, call.random())
 

@@ -85,7 +85,7 @@ def interval(call: Invocation, answer: Answer) -> Answer:
 )
 def std_error(call: Invocation, answer: Answer) -> Answer:
     """A sampler's own error; or the posterior sd, whose error from n draws is sd((x - mean)^2) / (2 sd sqrt n)."""
-    node, draws, declared = call.nodes["number"], call.get("draws", _DRAWS), call.runtime.state.declared
+    node, draws, declared = call.nodes["number"], call.get("draws", _DRAWS), call.declared
     plain = values.to_python(answer.value)
     if answer.std_error is not None:
         return Answer(answer.std_error, answer.method, answer.quality, standing=answer.standing, given=answer.given)
@@ -118,7 +118,7 @@ def std_error(call: Invocation, answer: Answer) -> Answer:
     options={"level": Option("the level", 1e-9, 1 - 1e-9), **_OPTIONS},
 )
 def summary(call: Invocation, answer: Answer | None) -> Answer:
-    declared, level = call.runtime.state.declared, call.get("level", 0.95)
+    declared, level = call.declared, call.get("level", 0.95)
     if answer is None:
         return _of_all(call, level)
     varying, plain = Varying(call, call.nodes["number"], answer), values.to_python(answer.value)
@@ -162,7 +162,7 @@ def _of_draws(draws: Floats, level: float) -> Floats:
 
 def _of_all(call: Invocation, level: float, only: str | None = None) -> Answer:
     """A row for each fitted number, or for those of one param."""
-    declared, rows, kinds = call.runtime.state.declared, {}, []
+    declared, rows, kinds = call.declared, {}, []
     declared.require_current_fit(of_params=True)
     params, variables = {param.name: param for param in declared.model.params}, declared.model.variables
     for key, estimates in estimates_of(declared).items():
@@ -189,7 +189,7 @@ def _of_estimates(
     call: Invocation, estimates: Estimates, is_variance: Bools, level: float
 ) -> tuple[Floats, tuple[str, str]]:
     """The four rows of numbers, with the method and the quality. A variance is given as its sd."""
-    declared, key, means = call.runtime.state.declared, estimates.key, estimates.values.ravel()
+    declared, key, means = call.declared, estimates.key, estimates.values.ravel()
     learned, quantile, tails = declared.learned, _quantile(level), np.array([[1 - level], [1 + level]]) / 2
     posterior = learned.params[key].posterior if isinstance(key, str) else learned.tables[key].posterior  # type: ignore[index]
     if posterior is not None and declared.fit_method != "vb" and is_variance.any():

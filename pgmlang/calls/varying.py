@@ -69,7 +69,7 @@ class Varying:
     """An argument whose present `answer` is a function of the fitted numbers. Its `numbers` are flat."""
 
     def __init__(self, call: Invocation, node: tree.Expr, answer: Answer) -> None:
-        self.call, self.node, self.answer, self.declared = call, node, answer, call.runtime.state.declared
+        self.call, self.node, self.answer, self.declared = call, node, answer, call.declared
         self.numbers = np.array(numbers_of(values.to_python(answer.value), node), float)
         if call.runtime.draw:
             hint = "keep its value first, with a `let` of its own"
