@@ -145,9 +145,7 @@ def _match(
         return [Assignment(ids, np.full(len(ids), at), span)]
 
     value = evaluator.value(node, None if subject.labels.dims else beside)
-    if isinstance(value, list) and subject.shape == (
-        len(value),
-    ):  # a column of data, whose missing values observe nothing
+    if isinstance(value, list) and subject.shape == (len(value),):  # a column of data, perhaps with missing values
         shown = [at for at, item in enumerate(value) if item is not None]
         value, subject, ids = [value[at] for at in shown], subject.pick(np.array([shown], np.int64)), ids[shown]
     given = values.as_array(value, node.span)

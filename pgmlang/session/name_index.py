@@ -5,6 +5,7 @@ It is read from the syntax, so it covers what evaluation skips: unused templates
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
@@ -35,14 +36,15 @@ class NameIndex(NamedTuple):
         return None
 
 
-Definitions = dict[str, Span]
+Definitions = ChainMap[str, Span]
 _FUNCTION = Signature("", "A function of numbers, or a distribution")
 
 
 def index_names(statements: Iterable[tree.Statement], builder: ModelBuilder, lets: Iterable[tree.Let]) -> NameIndex:
     """The checked model and `lets` add the names that imports, templates and earlier inputs define."""
     indexer = _Indexer(builder)
-    scope = {key: name.span for key, name in builder.names.items()} | {let.name.text: let.name.span for let in lets}
+    scope = ChainMap({key: name.span for key, name in builder.names.items()})
+    scope.update((let.name.text, let.name.span) for let in lets)
     for statement in statements:
         indexer.visit(statement, scope)
     return NameIndex(list(indexer.symbols.values()))
@@ -82,7 +84,7 @@ class _Indexer:
             case tree.Call():
                 self.call(node, scope)
             case tree.Comprehension() | tree.Repeated():
-                inner = dict(scope)
+                inner = scope.new_child()
                 self.visit(node.clauses, inner)
                 self.visit(node.body if isinstance(node, tree.Comprehension) else node.declaration, inner, states)
             case tree.ConstDecl() | tree.Let() | tree.Loop() | tree.Time() | tree.Parameter():
@@ -98,7 +100,7 @@ class _Indexer:
                 self.visit((node.head, node.value), scope)
             case tree.Template():
                 self.define(node.name, scope, template_key(node.name.text))
-                self.visit((node.parameters, node.body), dict(scope))
+                self.visit((node.parameters, node.body), scope.new_child())
             case tree.Use():
                 self.use_of_template(node, scope)
             case tuple() if not isinstance(node, Span):
@@ -129,7 +131,7 @@ class _Indexer:
         )
         for argument in node.call.arguments:
             if isinstance(argument, tree.Equation):
-                self.visit(argument.left, parameters)
+                self.visit(argument.left, ChainMap(parameters))
             self.visit(argument.right if isinstance(argument, tree.Equation) else argument, scope)
         if node.alias:
             self.define(node.alias, scope)
