@@ -21,7 +21,7 @@ from pgmlang.syntax import tree
 
 
 class Definition(NamedTuple):
-    """`turn` counts the session's inputs: a name defined twice in one is an error, in two a replacement."""
+    """What a name stands for. `turn` counts the inputs: to define it twice in one is an error, in two replaces."""
 
     value: Value | Block | Param | tree.Template
     span: Span
@@ -87,7 +87,7 @@ class ModelBuilder:
         return twin
 
     def emptied(self) -> ModelBuilder:
-        """A fresh draft in which a variable declared as before gets its old id, so evidence still holds."""
+        """A fresh builder in which a variable declared as before gets its old id, so evidence still holds."""
         return ModelBuilder(cards=list(self.cards), former_blocks=dict(self.blocks))
 
     def variables(self) -> Variables:
@@ -145,20 +145,6 @@ class ModelBuilder:
             self.reals.update(block.ids)
         self.define(block.name, block, block.span)
         return block
-
-    def begin_with(self, model: Model) -> None:
-        """Take all of a model file at once. Its reader has checked it, and here is nothing for it to clash with."""
-        blocks, turn, statement = model.variables.blocks, self.turn, self.statement
-        self.cards = model.variables.cards.tolist()
-        self.state_count = sum(self.cards)
-        self._require_size(len(self.cards), blocks[-1].span)
-        self.blocks = {block.name: block for block in blocks}
-        self.names |= {block.name: Definition(block, block.span, turn, statement) for block in blocks}
-        for at, plate in enumerate(model.plates, len(self.plates)):
-            if plate.kind.has_child:
-                self.table_of |= dict.fromkeys(plate.scopes[:, -1].tolist(), at)
-        self.plates += model.plates
-        self.plate_turns += [turn] * len(model.plates)
 
     def record(self, made: list[Made]) -> None:
         self.made.setdefault(id(self.statement), []).extend(made)

@@ -6,7 +6,8 @@ import numpy as np
 
 from pgmlang.elaborate import params, values, weights
 from pgmlang.elaborate.declare import read_edges
-from pgmlang.elaborate.evaluator import Evaluator
+from pgmlang.elaborate.evaluator import Context, Evaluator
+from pgmlang.elaborate.expressions import ExpressionEvaluator
 from pgmlang.elaborate.names import Beside
 from pgmlang.errors import Error
 from pgmlang.ir.domain import Domain
@@ -21,12 +22,13 @@ from pgmlang.syntax.builder import table_of
 _USAGE = "write fitted P(A | B) = ..., fitted posterior(A | B) = ... or fitted W = ..."
 
 
-def restore(statement: tree.Fitted, evaluator: Evaluator, declared: Declared) -> Declared:
+def restore(statement: tree.Fitted, context: Context, declared: Declared) -> Declared:
+    evaluator = ExpressionEvaluator(context._replace(ask=None, steps=None, theta=None))  # as in a declaration
     declared = declared.without_stale_fit()
     if not isinstance(statement.target, tree.EdgesDecl):
         learned = _numbers(statement, evaluator, declared)
         return declared.with_fit(learned, _method(statement, declared))
-    pairs = read_edges(evaluator.replacing(ask=None, steps=None, theta=None), statement.target).pairs
+    pairs = read_edges(evaluator, statement.target).pairs
     restored = declared.with_edges(LearnedEdges(np.concatenate([declared.learned_pairs, pairs]), statement.span))
     restored.require_valid()
     return restored
@@ -40,11 +42,7 @@ def _method(statement: tree.Fitted, declared: Declared) -> str:
 
 
 def _numbers(statement: tree.Fitted, evaluator: Evaluator, declared: Declared) -> Learned:
-    evaluator, target, learned = (
-        evaluator.replacing(ask=None, steps=None, theta=None),
-        statement.target,
-        declared.learned,
-    )
+    target, learned = statement.target, declared.learned
     if isinstance(target, tree.FactorDecl):
         (factor, *others), free = weights.factor(evaluator, target), declared.free_scopes
         scope = tuple(factor.scopes[0].tolist())
@@ -58,8 +56,8 @@ def _numbers(statement: tree.Fitted, evaluator: Evaluator, declared: Declared) -
     assert not isinstance(target, tree.EdgesDecl)
     call = target.name.text if isinstance(target, tree.Call) else None
     if call is None and (param := params.param_named(evaluator, target)):
-        own = LearnedParam(params.read_values(evaluator, param, statement.value), None, param.span)
-        return learned._replace(params={**learned.params, param.name: own})
+        restored = LearnedParam(params.read_values(evaluator, param, statement.value), None, param.span)
+        return learned._replace(params={**learned.params, param.name: restored})
     if not isinstance(target, tree.Call) or call not in ("P", "posterior", "unseen") or not target.arguments:
         raise Error("this is not something that a fit finds", target.span, _USAGE)
     if call == "posterior" and params.param_named(evaluator, target.arguments[0]):
@@ -111,10 +109,10 @@ def _param_posterior(evaluator: Evaluator, declared: Declared, target: tree.Call
         raise Error("a posterior follows its params' fitted values", target.span, _USAGE)
     if len(named) == 1 and named[0].kind in ("unit", "simplex"):
         pair = [Beside("the pair (a, b)", Domain(("a", "b")), True)] * (named[0].kind == "unit")
-        own = known[named[0].name]._replace(
+        restored = known[named[0].name]._replace(
             posterior=params.read_posterior(evaluator, node, params.param_axes(named[0]) + pair)
         )
-        return learned._replace(params={**learned.params, named[0].name: own})
+        return learned._replace(params={**learned.params, named[0].name: restored})
     size, matrix = sum(known[param.name].values.size for param in named), evaluator.constant(node, "a covariance")
     covariance = values.as_numbers(matrix, node.span).values[0]
     try:
