@@ -4,7 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-SCRIPTS = ["exact", "scaling", "learning", "approximate", "calibration", "energy", "structure", "exchange", "large"]
+SCRIPTS = ["exact", "scaling", "learning", "regression", "intervals", "approximate", "calibration", "energy"]
+SCRIPTS += ["structure", "holes", "exchange", "large"]
 TAKE_THE_FOLDER = ("approximate", "large")
 
 missed = []

@@ -77,10 +77,6 @@ class Method(Generic[Problem, Outcome]):
 METHODS: dict[str, dict[str, Method[Any, Any]]] = {}
 
 
-def options_by_method(topic: str) -> dict[str, tuple[str, ...]]:
-    return {name: tuple(method.options) for name, method in METHODS[topic].items()}
-
-
 def _by_rank(topic: str) -> list[Method[Any, Any]]:
     return sorted((method for method in METHODS[topic].values() if method.rank is not None), key=lambda m: m.rank or 0)
 

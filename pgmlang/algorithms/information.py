@@ -59,7 +59,7 @@ def null_space(root: Floats) -> Floats:
     scales = 1 / np.where(norms > 1e-150, norms, 1)
     _, values, directions = np.linalg.svd(np.vstack([root * scales, np.zeros(len(norms))]))
     rank = int((values > RANK_TOLERANCE * values.max()).sum())
-    return np.array(scales[:, None] * directions[rank:].T)
+    return np.array(scales[:, None] * np.where(np.abs(directions) > 1e-9, directions, 0)[rank:].T)
 
 
 def along(basis: Floats, coordinates: Floats) -> Floats:

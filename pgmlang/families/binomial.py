@@ -22,4 +22,4 @@ class Binomial(Family):
         return [(np.log(p) - np.log(1 - p), n * np.exp(np.log(p) + np.log(1 - p)))]
 
     def distribution(self, n: Array, p: Array) -> Any:
-        return scipy_stats().binom(n, p)
+        return scipy_stats().binom(np.asarray(n).astype(np.int64), p)

@@ -57,5 +57,5 @@ def fit(context: ModelContext, data: EncodedData, options: FitOptions, diagnoses
 def explain(context: ModelContext, data: EncodedData, options: FitOptions) -> dict[str, Any]:
     """The operations are those of one exact pass."""
     with _explained(problem := FitProblem(context, data, options)):
-        method, (why, operations, memory) = chosen("fit", options.method, problem)
+        method, (why, operations, memory, _) = chosen("fit", options.method, problem)
     return {"method": method.name, "why": why, "operations": int(min(operations, 1e300)), "memory_bytes": int(memory)}

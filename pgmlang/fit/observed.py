@@ -128,7 +128,7 @@ class ObservedInformation:
         ridges, sd = self._moves(z + _STEP * null.T, z - _STEP * null.T), np.linalg.norm(root, axis=1)[:, None]
         sizes = np.where(sd > 0, np.abs(ridges) / sd, 0).max(axis=0, initial=0)
         held = self._moves(z + np.eye(len(z))[is_held], np.tile(z, (is_held.sum(), 1)))
-        return root, np.column_stack([moves[:, is_flat], ridges / np.where(sizes > 1e-6, sizes, 1), held])
+        return root, np.column_stack([moves[:, is_flat], ridges / np.where(sizes > 0, sizes, 1), held])
 
     def _is_as_expected(self, z: Floats, basis: Floats) -> bool:
         """Whether it is the information that the basis whitens, as with a generalised linear model's natural link."""

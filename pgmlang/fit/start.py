@@ -79,7 +79,7 @@ class Starts:
         for param in [p for p in free if not isinstance(p.constraint, Unit) and best[p.entries].any()][:_MOST_SCALED]:
             base = best
             for scale in _SCALES:
-                if merit[1] == 0:
+                if merit[1] == 0 and (merit[0] == 0 or not any(term.family for term in self.terms)):
                     break
                 trial = base.copy()
                 trial[param.entries] *= scale

@@ -43,7 +43,8 @@ class Estimates(NamedTuple):
             return np.choose(self.links, [flat + change, flat * ratios, flat * ratios / (1 - flat + flat * ratios)])
 
     def moved(self, change: Floats) -> Floats:
-        values = self.shifted(change).reshape(self.values.shape)
+        scale = self._replace(links=np.full(len(change), LOG)) if self.is_simplex else self  # a softmax's own
+        values = scale.shifted(change).reshape(self.values.shape)
         return values / values.sum(axis=-1, keepdims=True) if self.is_simplex else values
 
 

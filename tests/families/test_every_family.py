@@ -156,7 +156,9 @@ def test_ordinal_binomial_and_probit_over_states(value):
         list(value("var A : 0..5; P(A) = binomial(5, 0.3); P(A)").values()), stats.binom(5, 0.3).pmf(range(6))
     )
     assert value("var A : 0..2; P(A) = binomial(2, 0); P(A = 0)") == 1
-    assert_allclose(value("var A : bit; P(A = 1) = normal_cdf(9); P(A = 0)"), stats.norm.sf(9))
+    assert_allclose(
+        value("input x : real; var A : bit; P(A = 1 | x) = normal_cdf(x); P(A = 0 | x = 9)"), stats.norm.sf(9)
+    )
 
 
 def test_states_takes_a_code_as_labels():

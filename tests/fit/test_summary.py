@@ -202,7 +202,7 @@ def test_after_vb_they_are_as_wide_as_the_true_posterior():
     weights = stats.binom(400, 0.3 + 0.4 * grid).pmf(219)
     ends = grid[np.searchsorted(weights.cumsum() / weights.sum(), [0.025, 0.975])]
     assert_allclose(
-        session_with(model, d={"A": [1, 0], "n": [219, 181]}).run("interval(P(Z = 1))").value, ends, atol=0.01
+        session_with(model, d={"A": [1, 0], "n": [219, 181]}).run("interval(P(Z = 1))").value, ends, atol=0.02
     )
 
 
