@@ -99,7 +99,7 @@ def reduction_partials(op: str, groups: Floats) -> Floats:
     if op == "+":
         return np.ones((*groups.shape[:2], 1))
     if op != "*":
-        best = (groups.argmin if op == "min" else groups.argmax)(axis=1)
-        return np.array(np.arange(groups.shape[1])[:, None] == best[:, None], float)
+        is_best = (groups == (groups.min if op == "min" else groups.max)(axis=1, keepdims=True)) * 1.0
+        return np.array(is_best / is_best.sum(axis=1, keepdims=True))
     padded = np.pad(groups, ((0, 0), (1, 1), (0, 0)), constant_values=1)
     return np.array(padded.cumprod(axis=1)[:, :-2] * padded[:, ::-1].cumprod(axis=1)[:, -3::-1])

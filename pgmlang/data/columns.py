@@ -129,7 +129,7 @@ def _number_of(state: State) -> float:
 def numbers_in(data: Data, column: Column) -> Floats:
     """Each cell as a number, or NaN if it is missing."""
     if column.codes is None:
-        numbers, wrong = column.numbers, np.abs(column.numbers) > 1e150
+        numbers, wrong = column.numbers, (column.numbers > 1e150) | (column.numbers < -1e150)
     else:
         is_bad = [
             not abs(x) <= 1e150 and not column.is_hole(level)

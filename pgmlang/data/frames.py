@@ -117,7 +117,10 @@ class _ColumnParser:
     def column(self, mark: str) -> Column:
         codes_as_numbers = as_numbers(tuple(self.missing))
         if self.floats is not None:
-            return Column.of_numbers(self.name, np.where(np.isin(self.floats, codes_as_numbers), np.nan, self.floats))
+            floats = (
+                np.where(np.isin(self.floats, codes_as_numbers), np.nan, self.floats) if self.missing else self.floats
+            )
+            return Column.of_numbers(self.name, floats)
         numbers = self.by_mark[mark] if mark in self.by_mark else self._numbers(_WITH_COMMA, r"\.", ",")
         is_kept = ~np.isin(numbers, codes_as_numbers)
         levels = self.levels if is_kept.all() else self.levels.filter(pl.Series(is_kept))

@@ -10,8 +10,8 @@ import numpy as np
 
 from pgmlang.density.marginalizer import ContrastOptions, Marginalizer, Prediction, Term
 from pgmlang.engines.approximate.driver import Resources, Trial
+from pgmlang.engines.approximate.layered_annealing import ais, sweep_price
 from pgmlang.engines.approximate.sinks import Kept
-from pgmlang.engines.boltzmann.annealing import ais, sweep_price
 from pgmlang.engines.boltzmann.machine import Array, BoltzmannMachine, Coloring, logistic_noise, sigmoid, softplus
 from pgmlang.engines.boltzmann.summing import Summer, by_mean_field, of_nothing
 from pgmlang.ir.arrays import NO_INTS, Floats, Ints

@@ -22,6 +22,7 @@ class RowDerivatives(NamedTuple):
     gradient: Floats
     root: Floats | None
     is_floored: bool
+    is_rough: bool = False  # whether the root is borrowed from other rows or an earlier point
 
 
 class Statistics(NamedTuple):
@@ -39,6 +40,10 @@ class Statistics(NamedTuple):
         root = summed(sums.roots) if sums.roots else None
         rows = RowDerivatives(potentials.theta, sums.expected, sums.gradient, root, sums.is_floored)
         return Statistics(sums.counts, tuple(moments), rows)
+
+    def with_root_of(self, other: Statistics) -> Statistics:
+        """The information only guides steps, and is most of the cost of a pass."""
+        return self._replace(rows=self.rows._replace(root=other.rows.root, is_rough=True))
 
     def expected_log_joint(self, potentials: Potentials) -> float:
         """E[log P(cells, hidden)] under these potentials, but with the row terms at their own theta."""

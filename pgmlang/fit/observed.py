@@ -31,7 +31,7 @@ from pgmlang.lower.parameters import Role, Table
 
 _STEP = 0.01  # standard errors
 _FLAT, _FLAT_IF_COMPLETE = 2e-5, 1e-8  # eigenvalues that the differences cannot tell from 0
-_AGREEMENT = 1e-5  # of the observed and the expected information, along a random direction
+_AGREEMENT = 1e-4  # of the observed and the expected information, along a random direction
 
 
 class ObservedInformation:
@@ -72,11 +72,8 @@ class ObservedInformation:
         """With the row terms' information about every param."""
         statistics, entries = self.solution.statistics, self.density.parameterization.coordinates.entries
         potentials = self.solution.estimate.potentials
-        if (
-            statistics
-            and not self.solution.estimate.is_floored
-            and (not self.layout.has_row_params or np.array_equal(entries, potentials.entries))
-        ):
+        has_all = not self.layout.has_row_params or np.array_equal(entries, potentials.entries)
+        if statistics and has_all and not (statistics.rows.is_rough or self.solution.estimate.is_floored):
             return statistics
         potentials = self.layout.potentials(self.layout.logs(*self.solution.estimate[:2]))._replace(entries=entries)
         return Statistics.of(self.problem.tables.engine.run(potentials)[0], potentials)
@@ -107,7 +104,7 @@ class ObservedInformation:
         """The root of the numbers' covariance, and the directions in which the density is flat."""
         z, is_held = self.density.parameterization.start, self._at_floor()
         basis, null = self._bases(is_held)
-        is_complete = self.problem.counts and self.problem.tables.engine.is_complete
+        is_complete = self._is_complete
         if not is_complete:  # away from the very peak, a ridge that bends seems curved along its length
             z = lbfgs(self._objective, z, basis, 1, 500, 1e-7).z
         # Each step is what rounding leaves of it, beside a large z.
@@ -116,8 +113,7 @@ class ObservedInformation:
         if is_complete and self._is_as_expected(z, basis):
             curvatures, directions = np.ones(basis.shape[1]), np.eye(basis.shape[1])
         else:
-            changes = [self._gradient(down) - self._gradient(up) for up, down in zip(ups, downs, strict=True)]
-            hessian = np.reshape(changes, (-1, len(z))) @ basis / (2 * _STEP)
+            hessian = self._falls(z, basis.T) @ basis
             curvatures, directions = np.linalg.eigh((hessian + hessian.T) / 2)
         moves = self._moves(ups, downs) / (2 * _STEP) @ directions
         is_flat = curvatures < (
@@ -133,8 +129,20 @@ class ObservedInformation:
     def _is_as_expected(self, z: Floats, basis: Floats) -> bool:
         """Whether it is the information that the basis whitens, as with a generalised linear model's natural link."""
         probe = np.random.default_rng(0).choice([-1, 1], basis.shape[1]) / np.sqrt(max(basis.shape[1], 1))
-        change = self._gradient(z - _STEP * basis @ probe) - self._gradient(z + _STEP * basis @ probe)
-        return bool(np.linalg.norm(change @ basis / (2 * _STEP) - probe) < _AGREEMENT)
+        return bool(np.linalg.norm(self._falls(z, (basis @ probe)[None]) @ basis - probe) < _AGREEMENT)
+
+    def _falls(self, z: Floats, directions: Floats) -> Floats:
+        """(directions, z): minus the Hessian times each. Many rows are so near a quadratic that one side will do."""
+        ups, downs = z + _STEP * directions, z - _STEP * directions
+        if self.marginalizer.total > 1e5 and self._is_complete and np.abs(z).max() < 1e3:
+            here = self._gradient(z)
+            return np.reshape([here - self._gradient(up) for up in ups], ups.shape) / _STEP
+        falls = [self._gradient(down) - self._gradient(up) for up, down in zip(ups, downs, strict=True)]
+        return np.reshape(falls, ups.shape) / (2 * _STEP)
+
+    @property
+    def _is_complete(self) -> bool:
+        return self.problem.counts and self.problem.tables.engine.is_complete
 
     @cached_property
     def _is_bounded(self) -> Bools:

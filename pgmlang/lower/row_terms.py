@@ -259,12 +259,13 @@ def _root(pieces: list[tuple[Ints, Floats]], potentials: Potentials) -> Floats:
         return np.sqrt(squares[:-1])
     rows = max(amounts.shape[1] for _, amounts in pieces)
     fixed = [(column_of[entries[:, 0]], amounts) for entries, amounts in pieces if entries.shape[1] == 1]
-    design = np.zeros((count + 1, rows))
+    design, is_filled = np.zeros((count + 1, rows)), np.zeros(count + 1, bool)
     for columns, amounts in fixed:
-        if np.bincount(columns).max() == 1:
-            design[columns] += amounts
-        else:
+        if np.bincount(columns).max() > 1:
             design += scattered(columns, amounts, count + 1)
+        else:
+            design[columns] = design[columns] + amounts if is_filled[columns].any() else amounts
+        is_filled[columns] = True
     for entries, amounts in (piece for piece in pieces if piece[0].shape[1] > 1):
         places = (column_of[entries] * rows + np.arange(rows)).ravel()
         design += np.bincount(places, amounts.ravel(), design.size).reshape(design.shape)

@@ -8,9 +8,9 @@ import numpy as np
 
 from pgmlang.engines.approximate.driver import Resources, Sink, Trial, Unreliable, lengthen
 from pgmlang.engines.approximate.field import LogFactorGraph
+from pgmlang.engines.approximate.layered import chains_for
 from pgmlang.engines.approximate.loops import LANES
 from pgmlang.engines.approximate.search import peaks, start_apart
-from pgmlang.engines.boltzmann.fields import chains_for
 from pgmlang.ir.arrays import Floats
 
 _SOUND, _GOOD = 1.05, 1.01  # R-hat

@@ -9,10 +9,10 @@ import numpy as np
 
 from pgmlang.engines.approximate.driver import Resources, Sink, Trial, Unreliable, effective_size, lengthen, missed_mode
 from pgmlang.engines.approximate.field import LogFactorGraph
+from pgmlang.engines.approximate.layered import chains_for
 from pgmlang.engines.approximate.loops import LANES, new_streams
 from pgmlang.engines.approximate.minibucket import MiniBuckets
 from pgmlang.engines.approximate.search import no_state_found, peaks
-from pgmlang.engines.boltzmann.fields import chains_for
 from pgmlang.execution.workers import share
 from pgmlang.ir.arrays import Floats
 

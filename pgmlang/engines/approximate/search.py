@@ -7,9 +7,9 @@ import numpy as np
 from pgmlang.engines.approximate.chains import Chains, softened
 from pgmlang.engines.approximate.driver import NoWeight, Resources, Unreliable
 from pgmlang.engines.approximate.field import LogFactorGraph
+from pgmlang.engines.approximate.layered import LayeredChains, chains_for
 from pgmlang.engines.approximate.loops import LANES, new_streams
 from pgmlang.engines.approximate.minibucket import MiniBuckets
-from pgmlang.engines.boltzmann.fields import LayeredChains, chains_for
 from pgmlang.engines.boltzmann.machine import Array, cooled
 from pgmlang.engines.exact.planner import Goal, Outcome
 from pgmlang.ir.arrays import Floats, Ints, States

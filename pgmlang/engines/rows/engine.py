@@ -249,7 +249,9 @@ class RowEngine:
         )
 
     def _run_lanes(self, potentials: Potentials, counts: bool) -> tuple[SufficientStats, list[Floats]]:
-        length = LANES * int(np.clip(_OPERATIONS_A_CHUNK / self.operations_a_row / LANES, 8, 256))
+        length = LANES * int(
+            np.clip(_OPERATIONS_A_CHUNK / self.operations_a_row / LANES, 8, 512 if self._bundled.sums_nothing else 256)
+        )
         potentials = self._bundles.widened(potentials)
 
         def finish(start: int) -> tuple[SufficientStats, Floats | None]:

@@ -106,11 +106,13 @@ def _swapped(problem: FitProblem, run: EMRun, orders: Orders) -> EMRun | None:
 
 
 def _swapped_theta(problem: FitProblem, theta: Floats, orders: Orders) -> Floats:
-    """Row terms' params that a swapped variable indexes change places. Those of its own table start afresh."""
+    """Row terms' params that a swapped variable indexes change places. Those of its own written table start afresh."""
     swapped, now = theta.copy(), problem.layout.steps.now
     for term in problem.layout.parameters.terms:
         ids, cards = now[term.plate.scopes[0]], list(term.plate.shape)
-        if term.is_table and ids[-1] in orders:
+        is_own = term.is_table and ids[-1] in orders
+        is_linear = any(param.child == term.plate.scopes[0, -1] for param in problem.layout.parameters.params)
+        if is_own and not is_linear:
             entries = entries_in(term.formula.expr, cards)
             swapped[entries] = problem.starts.theta[entries]
             continue
@@ -126,4 +128,8 @@ def _swapped_theta(problem: FitProblem, theta: Floats, orders: Orders) -> Floats
                     moved = _permuted(problem, term.plate._replace(scopes=ids[None, scope]), places, orders)
                     is_defined = ~np.isnan(places + moved)
                     swapped[places[is_defined].astype(int)] = theta[moved[is_defined].astype(int)]
+    for param in problem.layout.parameters.params:  # a linear table has log odds against its first state
+        if param.child is not None and (order := orders.get(int(now[param.child]))) is not None:
+            odds = np.pad(swapped[param.entries].reshape(param.shape[0], len(order) - 1, -1), ((0, 0), (1, 0), (0, 0)))
+            swapped[param.entries] = (odds[:, order[1:]] - odds[:, order[:1]]).ravel()
     return swapped

@@ -15,11 +15,12 @@ from pgmlang.engines.rows.model import Potentials, SufficientStats
 from pgmlang.execution.checkpoint import NO_CHECKPOINT, Checkpoint, CheckpointEntry
 from pgmlang.execution.executor import LOCAL, Executor, quiet
 from pgmlang.fit.m_step import Estimate, MStep
-from pgmlang.ir.arrays import Floats, outer
+from pgmlang.ir.arrays import NO_INTS, Floats, outer
 from pgmlang.ir.rows import Moments, Normals
 from pgmlang.lower.parameters import Role
 
 _STATE_TYPES = (Estimate, Statistics, RowDerivatives, Moments, Potentials, Normals)
+_MANY_ROWS = 5000  # past which the row terms' information is renewed only once in a window
 _WINDOW = 6  # iterations over which gains are judged: two rounds of acceleration
 
 
@@ -79,8 +80,11 @@ class EMRun:
 
     def _try(self, statistics: Statistics, checks: bool = False) -> tuple[Estimate, SufficientStats, Statistics]:
         estimate = self.m_step.update(statistics, self.estimate, self.engine if checks else None)
-        sums, _ = self.engine.run(estimate.potentials._replace(guesses=self._guesses))
-        return estimate, sums, Statistics.of(sums, estimate.potentials)
+        potentials, step = estimate.potentials._replace(guesses=self._guesses), len(self.trace)
+        if checks or self.engine.size < _MANY_ROWS or step < 2 or step % _WINDOW == 0:
+            return estimate, (sums := self.engine.run(potentials)[0]), Statistics.of(sums, estimate.potentials)
+        sums, _ = self.engine.run(potentials._replace(entries=NO_INTS))
+        return estimate, sums, Statistics.of(sums, estimate.potentials).with_root_of(self.statistics)
 
     def _accept(self, estimate: Estimate, sums: SufficientStats) -> None:
         self.estimate, self.loglik, self._guesses = estimate, sums.loglik, sums.guesses

@@ -6,19 +6,21 @@ from itertools import count
 
 import numpy as np
 
+from pgmlang.algorithms.information import whitening
 from pgmlang.algorithms.optimum import Optimum
 from pgmlang.density.statistics import Statistics
 from pgmlang.engines.rows.engine import RowEngine
 from pgmlang.fit.em.sampling import trial_rows
-from pgmlang.fit.fisher import INFORMATION
+from pgmlang.fit.fisher import GRADIENT, INFORMATION, Pass
 from pgmlang.fit.m_step import BAYES, Estimate
 from pgmlang.fit.problem import UNCONVERGED, FitProblem, Solution, diverging
+from pgmlang.ir.arrays import Floats
 from pgmlang.lower.layout import BYTES_PER_CELL
 from pgmlang.methods import Method, MethodPlan, Refusal, whole
 
 _NUDGES = 6
 _OPTIONS = {"iterations": whole("the number of iterations", 1)}
-_WARM_UP_ROWS = 30_000
+_WARM_UP_ROWS, _GUIDED_STEPS = 30_000, 7
 
 
 def counting_plan(problem: FitProblem, why: str) -> MethodPlan | Refusal:
@@ -86,37 +88,55 @@ def _from(problem: FitProblem, start: Estimate) -> Solution:
     return solution._replace(statistics=statistics if problem.tables.prunes else None, log_marginal=log_marginal)
 
 
-def _over_rows(problem: FitProblem, start: Estimate) -> tuple[np.ndarray, Optimum, Statistics]:
-    """Where the rows are many, most of the way is gone on a sample of them."""
-    m_step, engine, theta, steps = problem.m_step, problem.tables.engine, start.theta, count(1)
+class _Remembered:
+    """A pass that keeps the statistics of its latest step. With a `guide`, it borrows that one's information."""
+
+    def __init__(self, run: Pass, guide: Statistics | None = None) -> None:
+        self.run, self.guide, self.latest = run, guide, guide
+
+    def __call__(self, theta: Floats, wanted: int) -> tuple[float, Statistics]:
+        value, statistics = self.run(theta, min(wanted, GRADIENT) if self.guide else wanted)
+        if wanted == INFORMATION:
+            self.latest = statistics = statistics.with_root_of(self.guide) if self.guide else statistics
+        return value, statistics
+
+
+def _warmed_up(problem: FitProblem, start: Estimate) -> tuple[Floats, Statistics | None]:
+    """The fit to a sample of the rows, if it is sound; and its statistics, if they inform every param."""
+    m_step, scoring = problem.m_step, problem.m_step.scoring
+    assert scoring is not None
+    rows = trial_rows(problem.tables.engine, _WARM_UP_ROWS, np.random.default_rng(0))[0]
+    rows = rows._replace(weights=rows.weights * (problem.tables.total / rows.weights.sum()))
+    run = _Remembered(m_step.over_rows(problem.engine_for(rows), start.cells))
+    theta, optimum = scoring.maximise(start.theta, run, 30, precision=0.1)
+    if not (optimum.converged and len(optimum.trace) < 15 and run.latest):
+        return start.theta, None
+    is_informed = whitening(scoring.root(theta, run.latest)).shape[1] == scoring.coordinates.size
+    return theta, run.latest if is_informed and m_step.target != BAYES else None
+
+
+def _over_rows(problem: FitProblem, start: Estimate) -> tuple[Floats, Optimum, Statistics]:
+    """Where the rows are many, most of the way is gone on a sample of them, whose information then guides the rest."""
+    m_step, engine, theta, guide, steps = problem.m_step, problem.tables.engine, start.theta, None, count(1)
     scoring, iterations = m_step.scoring, problem.options.settings.get("iterations")
     assert scoring is not None
     if engine.size > 4 * _WARM_UP_ROWS and scoring.is_dense and not iterations and not problem.options.resume:
-        rows = trial_rows(engine, _WARM_UP_ROWS, np.random.default_rng(0))[0]
-        rows = rows._replace(weights=rows.weights * (problem.tables.total / rows.weights.sum()))
-        rough, optimum = scoring.maximise(
-            theta, m_step.over_rows(problem.engine_for(rows), start.cells), 30, precision=0.1
-        )
-        is_sound = optimum.converged and len(optimum.trace) < 15
-        theta = rough if is_sound else theta
-    run, latest = m_step.over_rows(engine, start.cells), list[tuple[np.ndarray, Statistics]]()
-
-    def remembered(theta: np.ndarray, wanted: int) -> tuple[float, Statistics]:
-        value, statistics = run(theta, wanted)
-        latest[:] = [(theta, statistics)] if wanted == INFORMATION else latest
-        return value, statistics
+        theta, guide = _warmed_up(problem, start)
 
     def tell(value: float) -> None:
         problem.context.progress(f"fitting: iteration {next(steps):,}, {value:.4f}")
 
-    fitted, optimum = scoring.maximise(theta, remembered, iterations, on_step=tell)
-    if optimum.value == -np.inf and theta is not start.theta:  # what suits the sample rules out some other row
-        fitted, optimum = scoring.maximise(start.theta, remembered, iterations, on_step=tell)
+    run = _Remembered(m_step.over_rows(engine, start.cells), guide)
+    fitted, optimum = scoring.maximise(theta, run, _GUIDED_STEPS if guide else iterations, on_step=tell)
+    is_impossible = optimum.value == -np.inf and theta is not start.theta  # what suits the sample rules out a row
+    if is_impossible or (guide and not (optimum.converged and optimum.drift is None)):
+        run.guide = None
+        fitted, optimum = scoring.maximise(start.theta if is_impossible else fitted, run, iterations, on_step=tell)
     if optimum.value == -np.inf:
         problem.require_possible(engine.run(start.potentials, counts=False)[0].impossible)
     diverging(scoring.coordinates, scoring.objective(fitted, run).value, optimum)
     is_there = optimum.converged and optimum.drift is None and scoring.is_dense
-    return fitted, optimum, latest[0][1] if is_there else run(fitted, INFORMATION)[1]
+    return fitted, optimum, run.latest if is_there and run.latest else run(fitted, INFORMATION)[1]
 
 
 def _centred(engine: RowEngine, estimate: Estimate, statistics: Statistics) -> Statistics:

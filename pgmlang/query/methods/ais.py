@@ -16,12 +16,12 @@ _OPTIONS = {"chains": whole("chains", 2, 4096), "temperatures": whole("temperatu
 
 def _sample(field: LogFactorGraph, *arguments: Any, **options: Any) -> Trial:
     """By whole layers if the model is a Boltzmann machine."""
+    from pgmlang.engines.approximate import layered_annealing
     from pgmlang.engines.approximate.annealing import ais
-    from pgmlang.engines.boltzmann import annealing
-    from pgmlang.engines.boltzmann.fields import layered
+    from pgmlang.engines.approximate.layered import layered
 
     if machine := layered(field):
-        return annealing.ais(machine.layers, machine.transform @ field.logs, *arguments, **options)
+        return layered_annealing.ais(machine.layers, machine.transform @ field.logs, *arguments, **options)
     return ais(field, *arguments, **options)
 
 

@@ -14,7 +14,7 @@ _NEEDS_TOTAL = Refusal("so wide an entropy needs log Z", "use ais, importance or
 
 def sweep_plan(context: QueryContext) -> MethodPlan:
     """The plan of any method that moves by Gibbs sweeps."""
-    from pgmlang.engines.boltzmann.fields import layered
+    from pgmlang.engines.approximate.layered import layered
 
     machine = layered(context.model.compact.field)
     sweep = machine.layers.sweep if machine else "single-site sweeps, with blocks over tight factors"

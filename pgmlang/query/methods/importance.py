@@ -11,7 +11,7 @@ _OPTIONS = {"max_cells": whole("max_cells", 2, 1e9), "samples": whole("samples",
 
 def _plan(context: QueryContext) -> MethodPlan | Refusal:
     from pgmlang.engines.approximate import blocks
-    from pgmlang.engines.boltzmann.fields import layered
+    from pgmlang.engines.approximate.layered import layered
 
     if context.method:
         return REQUESTED
