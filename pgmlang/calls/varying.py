@@ -16,7 +16,7 @@ from pgmlang.errors import Error
 from pgmlang.families.dirichlet import Dirichlet
 from pgmlang.families.normal_wishart import NormalWishart
 from pgmlang.ir.answer import Answer
-from pgmlang.ir.arrays import Floats
+from pgmlang.ir.arrays import Floats, Ints
 from pgmlang.ir.learned import Errors, Key, Learned
 from pgmlang.passes.complete import learned_params
 from pgmlang.runtime.call import Invocation
@@ -149,8 +149,20 @@ class DeltaMethod:
                 flat.append(probe)
             elif (counts := errors[key].counts) is not None and self._slope(probe).any():
                 self.moves += multinomial_moves(self.estimates[key], counts)
+        for key, (*_, spread) in joint.items():
+            for at in self._that_matter(key, np.arange(len(spread))) if spread is not None else ():
+                move = {key: (np.arange(len(spread)) == at) * np.nan_to_num(spread, posinf=1)}
+                (self.moves if spread[at] < np.inf else flat).append(move)
         self.slopes = self._slopes(self.moves)
         self.sd = determined(np.linalg.norm(self.slopes, axis=1), self._slopes(flat))
+
+    def _that_matter(self, key: Key, entries: Ints) -> Iterator[int]:
+        """Those of the entries that the expression depends on, found by halving."""
+        probe, slopes = np.zeros(self.estimates[key].values.size), self.estimates[key].slopes()
+        probe[entries] = slopes[entries] * np.random.default_rng(0).uniform(0.5, 1, len(entries))
+        if self._slope({key: probe}).any():
+            halves = np.array_split(entries, 2) if len(entries) > 1 else ()
+            yield from (at for half in halves for at in self._that_matter(key, half)) if halves else entries.tolist()
 
     def _at(self, move: Move, length: float) -> Floats:
         scaled = {key: length * change for key, change in move.items()}

@@ -13,7 +13,8 @@ from itertools import chain
 import numpy as np
 
 from pgmlang import limits
-from pgmlang.algorithms.information import null_space, summed, whitening
+from pgmlang.algorithms.curvature import STEP, Curvature
+from pgmlang.algorithms.information import MOST_DENSE, null_space, summed, whitening
 from pgmlang.algorithms.lbfgs import lbfgs
 from pgmlang.density.log_density import LogDensity
 from pgmlang.density.parameterization import FreeGaussian, Parameterization
@@ -29,9 +30,8 @@ from pgmlang.ir.learned import Errors, Key
 from pgmlang.ir.model import Kind
 from pgmlang.lower.parameters import Role, Table
 
-_STEP = 0.01  # standard errors
 _FLAT, _FLAT_IF_COMPLETE = 2e-5, 1e-8  # eigenvalues that the differences cannot tell from 0
-_AGREEMENT = 1e-4  # of the observed and the expected information, along a random direction
+_RESAMPLE = "fit resampled data, and compare the results"
 
 
 class ObservedInformation:
@@ -50,7 +50,8 @@ class ObservedInformation:
             hint = "they need a fit that has converged, and not by pcd, cd, pseudolikelihood or mean field"
             raise Error("the fit is not at a peak of the exact likelihood, so it has no standard errors", None, hint)
         size = self.density.size
-        limits.require(size, limits.JOINT_ERRORS, "numbers with joint errors", None, "fit resampled data to compare")
+        if size > MOST_DENSE and most_cost < np.inf:
+            raise Error("the standard errors are too many to keep", None, _RESAMPLE)
         if "_errors" not in vars(self) and size * (2 * self.marginalizer.cost + 1e3 * size**2) > most_cost:
             raise Error("the standard errors are too costly", None, "ask for summary() first")
         return self._errors
@@ -86,8 +87,11 @@ class ObservedInformation:
             errors[child] = Errors(counts=table.of(self._statistics.counts).sum(axis=1) + extra)
         if self.density.size:
             with np.errstate(all="ignore"), serial_blas():
-                root, flat = self._joint()
-            errors |= {key: Errors(root[at], flat[at]) for key, at in self._places[2].items()}
+                root, flat, spread = self._joint()
+            errors |= {
+                key: Errors(root[at], flat[at], spread=spread[at] if spread[at].any() else None)
+                for key, at in self._places[2].items()
+            }
         return errors
 
     def _gradient(self, z: Floats) -> Floats:
@@ -100,45 +104,41 @@ class ObservedInformation:
     def _objective(self, z: Floats) -> tuple[float, Floats]:
         return self.density.value_and_grad(z, jacobian=self.target == BAYES)
 
-    def _joint(self) -> tuple[Floats, Floats]:
-        """The root of the numbers' covariance, and the directions in which the density is flat."""
-        z, is_held = self.density.parameterization.start, self._at_floor()
-        basis, null = self._bases(is_held)
-        is_complete = self._is_complete
-        if not is_complete:  # away from the very peak, a ridge that bends seems curved along its length
-            z = lbfgs(self._objective, z, basis, 1, 500, 1e-7).z
-        # Each step is what rounding leaves of it, beside a large z.
-        ups, downs = (z + sign * _STEP * basis.T for sign in (1, -1))
-        basis = (ups - downs).T / (2 * _STEP)
-        if is_complete and self._is_as_expected(z, basis):
-            curvatures, directions = np.ones(basis.shape[1]), np.eye(basis.shape[1])
-        else:
-            hessian = self._falls(z, basis.T) @ basis
-            curvatures, directions = np.linalg.eigh((hessian + hessian.T) / 2)
-        moves = self._moves(ups, downs) / (2 * _STEP) @ directions
-        is_flat = curvatures < (
-            _FLAT_IF_COMPLETE if is_complete and self.layout.terms and not self._is_bounded.any() else _FLAT
-        )
+    def _joint(self) -> tuple[Floats, Floats, Floats]:
+        """The root of the numbers' covariance, the directions in which the density is flat, and each number's further
+        independent error."""
+        z, is_held, total = self.density.parameterization.start, self._at_floor(), self.marginalizer.total
+        curvature, spread = Curvature(self._gradient, z, self._is_complete and total > 1e5), np.zeros(len(z))
+        is_effect, variances = self._group_effects(curvature)
+        limits.require(len(z) - is_effect.sum(), limits.JOINT_ERRORS, "numbers with joint errors", None, _RESAMPLE)
+        basis, null = self._bases(is_held | is_effect)
+        if is_effect.any():
+            basis, spread = curvature.profiled(basis, np.nan_to_num(variances, posinf=0)), np.sqrt(variances)
+        elif not self._is_complete:  # away from the very peak, a ridge that bends seems curved along its length
+            curvature = curvature._replace(z=(z := lbfgs(self._objective, z, basis, 1, 500, 1e-7).z))
+        curvatures, directions = curvature.principal(basis := curvature.rounded(basis), self._is_complete)
+        is_exact = self._is_complete and self.layout.terms and not (self._is_bounded.any() or is_effect.any())
+        moves, is_flat = self._moves(z, basis) @ directions, curvatures < (_FLAT_IF_COMPLETE if is_exact else _FLAT)
         root = moves[:, ~is_flat] / np.sqrt(curvatures[~is_flat])
         # A direction of no information has no natural length: it gets that of the errors that it touches.
-        ridges, sd = self._moves(z + _STEP * null.T, z - _STEP * null.T), np.linalg.norm(root, axis=1)[:, None]
+        ridges, sd = self._moves(z, null), np.linalg.norm(root, axis=1)[:, None]
         sizes = np.where(sd > 0, np.abs(ridges) / sd, 0).max(axis=0, initial=0)
-        held = self._moves(z + np.eye(len(z))[is_held], np.tile(z, (is_held.sum(), 1)))
-        return root, np.column_stack([moves[:, is_flat], ridges / np.where(sizes > 0, sizes, 1), held])
+        floors = self._moves(z + is_held, 1.0 * (np.arange(len(z))[:, None] == np.flatnonzero(is_held)))
+        flat = np.column_stack([moves[:, is_flat], ridges / np.where(sizes > 0, sizes, 1), floors])
+        own, is_unseen = self._moves(z, np.column_stack([np.nan_to_num(spread, posinf=0), np.isinf(spread)])).T
+        return root, flat, np.where(is_unseen != 0, np.inf, np.abs(own))
 
-    def _is_as_expected(self, z: Floats, basis: Floats) -> bool:
-        """Whether it is the information that the basis whitens, as with a generalised linear model's natural link."""
-        probe = np.random.default_rng(0).choice([-1, 1], basis.shape[1]) / np.sqrt(max(basis.shape[1], 1))
-        return bool(np.linalg.norm(self._falls(z, (basis @ probe)[None]) @ basis - probe) < _AGREEMENT)
-
-    def _falls(self, z: Floats, directions: Floats) -> Floats:
-        """(directions, z): minus the Hessian times each. Many rows are so near a quadratic that one side will do."""
-        ups, downs = z + _STEP * directions, z - _STEP * directions
-        if self.marginalizer.total > 1e5 and self._is_complete and np.abs(z).max() < 1e3:
-            here = self._gradient(z)
-            return np.reshape([here - self._gradient(up) for up in ups], ups.shape) / _STEP
-        falls = [self._gradient(down) - self._gradient(up) for up, down in zip(ups, downs, strict=True)]
-        return np.reshape(falls, ups.shape) / (2 * _STEP)
+    def _group_effects(self, curvature: Curvature) -> tuple[Bools, Floats]:
+        """The coordinates of a large param of which no row uses two, if there is one; and their variances given the
+        rest. They need no dense matrix."""
+        coordinates, scales = self.density.parameterization.coordinates, np.zeros(len(curvature.z))
+        is_effect, at = scales > 0, max(coordinates.places, key=lambda at: at.stop - at.start, default=slice(0, 0))
+        if self._root.ndim == 1 and at.stop - at.start > MOST_DENSE:
+            scales[at] = np.where(self._root[at] > 0, 1 / np.maximum(self._root[at], self._is_bounded[at]), 0)
+            if (diagonal := curvature.diagonal(scales)) is not None:
+                is_effect[at] = True
+                return is_effect, np.where(diagonal * scales**2 > _FLAT, 1 / diagonal, np.where(is_effect, np.inf, 0))
+        return is_effect, scales
 
     @property
     def _is_complete(self) -> bool:
@@ -163,6 +163,16 @@ class ObservedInformation:
                 is_held[at] = isinstance(block, FreeGaussian) and block.is_at_floor()
         return is_held
 
+    @cached_property
+    def _root(self) -> Floats:
+        """Of what complete data would tell of the params."""
+        point = self.density.parameterization
+        if not point.coordinates.size:
+            return np.zeros((0, 0))
+        if not self.problem.counts:
+            return np.array(self.density.information_root(point.start) * np.sqrt(self.marginalizer.total))
+        return FisherScoring(self.layout, self.layout.params, self.target != MLE).root(point.theta, self._statistics)
+
     def _bases(self, is_held: Bools) -> tuple[Floats, Floats]:
         """Of z: the directions that complete data would inform, at one standard error each; and the others."""
         point, counts = self.density.parameterization, np.full(len(self.layout.cells), self.marginalizer.total / 4)
@@ -170,21 +180,16 @@ class ObservedInformation:
             counts = self._statistics.counts.copy()
             for table, moments in zip(self.layout.gaussians, self._statistics.moments, strict=True):
                 table.of(counts)[:] = moments.weight[:, None]
-        root, size = np.zeros((0, 0)), point.coordinates.size
-        if size and self.problem.counts:
-            root = FisherScoring(self.layout, self.layout.params, self.target != MLE).root(
-                point.theta, self._statistics
-            )
-        elif size:
-            root = self.density.information_root(point.start) * np.sqrt(self.marginalizer.total)
-        root = np.diag(root) if root.ndim == 1 else root
+        free = np.flatnonzero(~is_held[: point.coordinates.size])
+        root = np.diag(self._root[free]) if self._root.ndim == 1 else self._root[:, free]
         # No step towards a boundary is longer than 1, where the information itself has vanished.
-        is_weak = self._is_bounded & (np.linalg.norm(root, axis=0) < 1)
-        root = summed([root, np.eye(size)[is_weak | (self._is_bounded & (not self.layout.terms))]]) * ~is_held[:size]
-        of_params, null = (whitening(root), null_space(root)) if size else (root, root)
+        is_weak = (np.linalg.norm(root, axis=0) < 1) | (not self.layout.terms)
+        root = summed([root, np.eye(len(free))[is_weak & self._is_bounded[free]]])
+        informed, null = (whitening(root), null_space(root)) if len(free) else (root, root)
+        of_params, flat = np.zeros((point.coordinates.size, informed.shape[1])), np.zeros((point.size, null.shape[1]))
+        of_params[free], flat[free] = informed, null
         basis = block_diagonal([of_params, *(block.directions(counts[block.places]) for block, _ in point.blocks)])
-        basis = basis * ~is_held[:, None]
-        return basis[:, basis.any(axis=0)], np.pad(null, ((0, point.size - size), (0, 0)))
+        return basis[:, ~basis[is_held].any(axis=0)], flat
 
     @cached_property
     def _places(self) -> tuple[Ints, Ints, dict[Key, slice]]:
@@ -207,12 +212,11 @@ class ObservedInformation:
         numbers = [np.arange(slices[key].start, slices[key].stop) for key, group in sources.items() for _ in group]
         return np.concatenate([NO_INTS, *chain(*sources.values())]), np.concatenate([NO_INTS, *numbers]), slices
 
-    def _moves(self, ups: Floats, downs: Floats) -> Floats:
-        """(numbers, points): how the fitted numbers differ between each pair of points."""
+    def _moves(self, z: Floats, basis: Floats) -> Floats:
+        """(numbers, directions): the derivative of the fitted numbers along each direction of z."""
         (sources, numbers, _), constrain = self._places, self.density.parameterization.constrain
-        gaps = (
-            np.concatenate(constrain(up)) - np.concatenate(constrain(down)) for up, down in zip(ups, downs, strict=True)
-        )
-        return np.column_stack(
-            [np.zeros((numbers.max() + 1, 0)), *(np.bincount(numbers, gap[sources]) for gap in gaps)]
-        )
+        moves = np.empty((numbers.max() + 1, basis.shape[1]))
+        for at, step in enumerate(STEP * basis.T):
+            gap = np.concatenate(constrain(z + step)) - np.concatenate(constrain(z - step))
+            moves[:, at] = np.bincount(numbers, gap[sources]) / (2 * STEP)
+        return moves

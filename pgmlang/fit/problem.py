@@ -169,20 +169,25 @@ class FitProblem:
 
 def diverging(coordinates: Coordinates, value: Callable[[Floats], float], optimum: Optimum) -> list[Parameter]:
     """The params that run off to infinity, if the objective has no maximum. It is an error if a table uses one."""
-    if optimum.drift is None:
-        return []
-    direction = np.zeros(len(optimum.z))
+    drift, growth = np.zeros((2, len(optimum.z)))
     for param, at in zip(coordinates.params, coordinates.places, strict=True):
-        drift = optimum.drift[at] * may_diverge(param)
-        direction[at] = np.maximum(drift, 0) if isinstance(param.constraint, Positive) else drift
-    if not direction.any() or not is_unbounded(value, optimum.z, optimum.value, direction):
+        is_positive = isinstance(param.constraint, Positive)
+        if may_diverge(param) and optimum.drift is not None:
+            drift[at] = np.maximum(optimum.drift[at], 0) if is_positive else optimum.drift[at]
+        if may_diverge(param) and is_positive:  # such as a `size` that has gone so far that nothing moves it
+            growth[at] = optimum.z[at] > np.log(1e4)
+    unbounded = (way for way in (drift, growth) if way.any() and is_unbounded(value, optimum.z, optimum.value, way))
+    if (direction := next(unbounded, None)) is None:
         return []
     shares = np.abs(direction) / np.maximum(np.abs(optimum.z), np.abs(direction) + 1e-300)
     pairs = zip(coordinates.params, coordinates.places, strict=True)
     params = [param for param, at in pairs if shares[at].max(initial=0) > 0.05 * shares.max()]
     if directed := [param.name for param in params if param.is_directed]:
         hint = "some outcome is perfectly predicted, as when classes are separated; a prior gives finite values"
-        cause = f"{listing(directed)} {'run' if directed[1:] else 'runs'} off to infinity"
+        if all(isinstance(param.constraint, Positive) for param in params):
+            hint = "a simpler family may fit as well: poisson for a huge size, or normal for a huge dof; or add a prior"
+        is_plural = directed[1:] or any(param.is_coefficient for param in params)
+        cause = f"{listing(directed)} {'run' if is_plural else 'runs'} off to infinity"
         raise Error(f"the likelihood has no maximum: it rises as {cause}", None, hint)
     return params
 

@@ -54,6 +54,7 @@ class Errors(NamedTuple):
     root: Floats | None = None  # (n, rank)
     flat: Floats | None = None  # (n, directions)
     counts: Floats | None = None
+    spread: Floats | None = None  # (n,): a further error of each group effect, apart from all others; or infinity
 
 
 class Learned(NamedTuple):

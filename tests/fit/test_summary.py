@@ -209,3 +209,23 @@ def test_after_vb_they_are_as_wide_as_the_true_posterior():
 def test_a_fit_that_stopped_early_has_none():
     with pytest.raises(pgmlang.Error, match="not at a peak"):
         class_model(classes(4)).run("fit(d) using em(iterations = 2); summary()")
+
+
+@pytest.mark.parametrize("intercept", ["", "a + "])
+def test_thousands_of_group_effects(intercept):
+    random = np.random.default_rng(2)
+    group, x, noise = np.arange(12_000) % 3000, *random.normal(size=(2, 12_000))
+    model = f"""input g : 0..3000; input x : real; var y : real; param a, b, e[g]; param s : positive
+    P(y | g, x) = normal({intercept}e[g] + b * x, sd = s); fit(d)"""
+    session = session_with(model, d={"g": group, "x": x, "y": np.sin(group) + 2 * x + noise})
+    summary, means = session.run("summary()").value, np.bincount(group, x) / 4
+    s = summary["s"]["estimate"]
+    of_b = s / np.linalg.norm(x - means[group])
+    assert_allclose(summary["b"]["std_error"], of_b, rtol=1e-3)
+    assert summary["e[7]"]["std_error"] == (
+        None if intercept else pytest.approx(np.hypot(s / 2, means[7] * of_b), rel=1e-3)
+    )
+    assert summary["e[3000]"]["std_error"] is session.run("summary(e[3000] + b)").value["std_error"] is None
+    assert_allclose(
+        session.run("std_error(e[7] - e[9])").value, np.hypot(s / 2**0.5, (means[7] - means[9]) * of_b), rtol=1e-3
+    )
