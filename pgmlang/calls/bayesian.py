@@ -15,17 +15,21 @@ from pgmlang.families.normal_wishart import NormalWishart
 from pgmlang.families.registry import FAMILIES
 from pgmlang.ir.answer import Answer
 from pgmlang.ir.arrays import Floats, Ints
-from pgmlang.ir.model import Kind, Param
+from pgmlang.ir.learned import LearnedTable
+from pgmlang.ir.model import Kind, Param, Plate, Variables
 from pgmlang.lower.conditioning import no_values
 from pgmlang.passes import complete
 from pgmlang.passes.complete import learned_params, with_learned
 from pgmlang.query import placeholders
 from pgmlang.runtime import bases
 from pgmlang.runtime.call import Invocation
+from pgmlang.runtime.declared import Declared
+from pgmlang.runtime.estimates import table_names
 from pgmlang.runtime.registry import built_in
 from pgmlang.runtime.signatures import Takes
 
 BAYES_HINT = "fit with estimate = bayes, which needs free tables, `unit` or `simplex` probabilities, or linear means"
+_NUMERIC_HINT = "summary() lists the fitted params, and P(...) answers for given numbers"
 
 
 def _param_or_children(call: Invocation) -> tuple[Param | None, list[int]]:
@@ -81,27 +85,49 @@ def table(call: Invocation, children: Ints) -> Answer:
         for at in np.flatnonzero(np.isin(plate.scopes[:, -1], children)).tolist() if plate.kind.has_child else ():
             if plate.values is None:
                 raise no_values(variables, plate, at)
-            if plate.numeric:
-                hint = "summary() lists its fitted numbers, and P(...) answers for given parents"
-                raise Error("this table has numeric parents, so it has no cells to list", node.span, hint)
-            if not isinstance(plate.values, np.ndarray):
-                raise Error("this table is too large to list", node.span, "ask P(...) for the rows that you want")
-            scope = plate.scopes[at].tolist()
-            names, domains = list(map(variables.name, scope)), list(map(variables.domain, scope))
-            cells, keys, d = plate.values[at % len(plate.values)], [own.keys for own in domains], domains[-1].dims
-            described = (
-                FAMILIES[plate.family].describe(row, domains[-1].is_vector)
-                for row in cells.reshape(-1, cells.shape[-1])
-            )
-            rows = list(described) if d else nested(cells.ravel().tolist(), keys[-1:], False)
+            scope = np.delete(plate.scopes[at], list(plate.numeric)).tolist()
+            names, keys = list(map(variables.name, scope)), [variables.domain(v).keys for v in scope]
+            rows = _rows_of(state.declared, plate, at, node.span)
             if (own := marked.get(scope[-1])) and own.placeholders is not None:
                 rows = [None if is_null else row for row, is_null in zip(rows, own.placeholders.flat, strict=True)]
                 call.remark(f"the fit had no data for {placeholders.listed(variables, [own])}")
             found[names[-1]] = nested(rows, keys[:-1])
             spans.add(plate.span)
     if not found:
-        raise Error(f"{node.span.brief} has no table", node.span, f"ask P({node.span.brief})")
+        is_input = variables.is_input[children].all()
+        hint = "an input is given, and never modelled" if is_input else f"ask P({node.span.brief})"
+        raise Error(f"{node.span.brief} has no table", node.span, hint)
     return _listed(call, found, (), spans) if len(found) > 1 else _listed(call, found[names[-1]], tuple(names), spans)
+
+
+def _rows_of(declared: Declared, plate: Plate, member: int, span: Span) -> list[Any]:
+    """For each setting of the discrete parents: the child's probabilities, its family's arguments, or coefficients."""
+    variables, child = declared.model.variables, int(plate.scopes[member, -1])
+    if plate.numeric and child in declared.learned_tables:
+        return _coefficients(variables, declared.learned_tables[child])
+    if plate.numeric:
+        raise Error("this table has numeric parents, so it has no cells to list", span, _NUMERIC_HINT)
+    if not isinstance(plate.values, np.ndarray):
+        raise Error("this table is too large to list", span, "ask P(...) for the rows that you want")
+    cells, domain = plate.values[member % len(plate.values)], variables.domain(child)
+    if domain.dims:
+        return [FAMILIES[plate.family].describe(row, domain.is_vector) for row in cells.reshape(-1, cells.shape[-1])]
+    return list(nested(cells.ravel().tolist(), [domain.keys], False))
+
+
+def _coefficients(variables: Variables, table: LearnedTable) -> list[dict[str, Any]]:
+    """A linear table's numbers for each setting, named as in a summary. A vector's end in L, for a covariance L L'."""
+    scope, d = (*(table.scope[at] for at in table.numeric), table.scope[-1]), int(variables.dims[table.scope[-1]])
+    names = table_names(variables, table._replace(scope=scope, numeric=tuple(range(len(table.numeric)))))
+    rows = []
+    for numbers in table.values.reshape(-1, table.values.shape[-1]):
+        rows.append({name: number for name, number in zip(names, numbers.tolist(), strict=True) if name})
+        if d > 1:
+            entries = numbers[-d * (d + 1) // 2 :]
+            root = np.diag(entries[:d])
+            root[np.tril_indices(d, -1)] = entries[d:]
+            rows[-1]["cov"] = (root @ root.T).tolist()
+    return rows
 
 
 def _listed(call: Invocation, cells: Value, axes: tuple[str, ...], spans: set[Span]) -> Answer:
@@ -117,6 +143,8 @@ def _factor_on(call: Invocation, scope: list[int]) -> Answer:
     for plate in with_learned(model, call.runtime.state.declared.learned):
         is_candidate = not plate.kind.has_child and len(plate.shape) == len(scope)
         for at in np.flatnonzero((np.sort(plate.scopes) == sorted(scope)).all(axis=1)).tolist() if is_candidate else ():
+            if plate.numeric:
+                raise Error("this factor is on a number, so it has no cells to list", call.node.span, _NUMERIC_HINT)
             if not isinstance(plate.values, np.ndarray):
                 raise no_values(model.variables, plate, at)
             cells = plate.values[at % len(plate.values)].transpose([plate.scopes[at].tolist().index(v) for v in scope])

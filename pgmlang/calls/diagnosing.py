@@ -11,7 +11,8 @@ from pgmlang.errors import Error, did_you_mean
 from pgmlang.ir import evidence as ev
 from pgmlang.ir.answer import Answer, collected
 from pgmlang.ir.arrays import NO_INTS, Ints
-from pgmlang.lower.conditioning import Posterior
+from pgmlang.ir.model import Kind
+from pgmlang.lower.conditioning import NoValues, Posterior
 from pgmlang.query import diagnosis, questions
 from pgmlang.query.conflict import spelt
 from pgmlang.query.numeric import discretised
@@ -45,7 +46,7 @@ def _resting_on(value: object, parts: list[Answer]) -> Answer:
 
 
 def _target_and_tests(call: Invocation) -> tuple[ev.Evidence, Ints, Ints]:
-    """The tests are by default all that could be seen: neither latent, nor already known."""
+    """The tests are by default all that could be seen: neither latent, nor an input, nor already known."""
     node, evidence = call["target"], call.evidence()
     target, variables = call.variables([node], evidence), call.network.variables
     if len(target) != 1:
@@ -53,6 +54,7 @@ def _target_and_tests(call: Invocation) -> tuple[ev.Evidence, Ints, Ints]:
     tests = call.distinct(call.variables([call.get("among", tree.All(node.span))], evidence, target))
     if "among" not in call.options:
         tests = np.array([v for v in tests.tolist() if (block := variables.block_of(v)) and not block.latent], np.int64)
+        tests = tests[~variables.is_input[tests]]
     return evidence, target, tests
 
 
@@ -90,19 +92,26 @@ def next_test(call: Invocation, problem: tuple[ev.Evidence, Ints, Ints]) -> Answ
     reads="numbers",
 )
 def influence(call: Invocation, problem: tuple[ev.Evidence, ev.Evidence]) -> Answer:
-    evidence, event = problem
-    full, without = _probability(call, evidence, event), {}
+    """An input is no finding, as there is no answer without it. A number that cannot be summed out has null."""
+    (evidence, event), variables = problem, call.network.variables
+    full, without, needed = _probability(call, evidence, event), {}, []
     for finding in evidence:
         others = tuple(other for other in evidence if other is not finding)
-        for at, name in enumerate(spelt(finding, call.network.variables)):
+        for at, name in enumerate(spelt(finding, variables)):
+            if variables.is_input[finding.variables[at if isinstance(finding, ev.Assignment) else slice(None)]].all():
+                continue
             rest: ev.Evidence = ()
             if isinstance(finding, ev.Assignment):
                 rest = (
                     replace(finding, variables=np.delete(finding.variables, at), states=np.delete(finding.states, at)),
                 )
-            without[name] = _probability(call, others + rest, event)
+            try:
+                without[name] = _probability(call, others + rest, event)
+            except NoValues as fault:
+                needed.append(name)
+                call.remark(f"{name} has no figure, since without it {fault.message}")
     changes = {name: full.value - answer.value for name, answer in without.items()}
-    return _resting_on(_ranked(changes), [full, *without.values()])
+    return _resting_on(_ranked(changes) | dict.fromkeys(needed), [full, *without.values()])
 
 
 @built_in(
@@ -117,5 +126,12 @@ def sensitivity(call: Invocation, problem: tuple[ev.Evidence, ev.Evidence]) -> A
     evidence, event = problem
     probability = _probability(call, evidence, event)  # which refuses impossible evidence
     query = diagnosis.sensitivities(*discretised(call.network, evidence, event)[:3])
-    derivatives = probability._replace(value=query.answer(call.runtime.engine.planner, call.budget))
+    cells = query.answer(call.runtime.engine.planner, call.budget)
+    formulas = [plate for plate in call.network.plates if plate.numeric and plate.kind is Kind.TABLE]
+    children = [call.network.variables.name(child) for plate in formulas for child in plate.scopes[:, -1].tolist()]
+    starts = tuple(f"P({child} = " for child in children)
+    kept = {name: derivative for name, derivative in cells.items() if not name.startswith(starts)}
+    if len(kept) < len(cells):
+        call.remark("tables with numeric parents have no cells, so they are left out")
+    derivatives = probability._replace(value=kept)
     return call.vetted(derivatives, query.posterior)  # raising a cell from 0 may lead to a placeholder

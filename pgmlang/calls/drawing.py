@@ -10,19 +10,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pgmlang.calls.files import target_of
+from pgmlang.calls.labelling import labels_of
 from pgmlang.density.predicting import shares_of_settings
 from pgmlang.elaborate import values
 from pgmlang.errors import Error
 from pgmlang.execution.atomic import write_whole
 from pgmlang.families.registry import FAMILIES
 from pgmlang.ir import evidence as ev
-from pgmlang.ir.answer import Given
+from pgmlang.ir.answer import Given, Labels
 from pgmlang.ir.arrays import Floats
 from pgmlang.ir.data import Data
 from pgmlang.ir.model import STEP_SHIFT, Block
 from pgmlang.lower.budget import Budget
 from pgmlang.lower.context import ModelContext
 from pgmlang.lower.encoding import EncodedData, encode
+from pgmlang.pictures.tables import summary_rows
 from pgmlang.runtime.call import Invocation
 from pgmlang.runtime.declared import Declared
 from pgmlang.runtime.registry import built_in
@@ -39,6 +41,7 @@ class Subject(NamedTuple):
     given: Given | None = None
     axes: Sequence[str] = ()
     shape: Sequence[int] | None = None
+    labels: Labels = Labels()
 
 
 def _shape(call: Invocation) -> list[int] | None:
@@ -66,9 +69,10 @@ def draw(call: Invocation, shape: list[int] | None) -> None:
     else:
         value = answer.value
         plain = value if isinstance(value, Data) or not values.is_plain(value) else values.to_python(value)
-        picture = picture_of(Subject(state.declared, answer.given, answer.axes, shape), plain)
+        labels = labels_of(call.nodes["value"], answer, call.evaluator)
+        picture = picture_of(Subject(state.declared, answer.given, answer.axes, shape, labels), plain)
     if picture is None:
-        hint = "draw marginals, a table of numbers, a fit, edges, an array, or data with a numeric variable or a grid"
+        hint = "draw marginals, a summary, a table, a fit, edges, an array, or data with a numeric variable or a grid"
         raise Error(f"{span.brief} has no picture", span, hint)
     content = picture(path.suffix.lower())
     write_whole(path, lambda scratch: scratch.write_bytes(content))
@@ -99,7 +103,10 @@ def graph_of(
     model, known, marginals = subject.declared.model, _known(subject.given), marginals or {}
     reals = {block.name for block in model.variables.blocks if block.domain.dims}
     spreads = {name: marginal for name, marginal in marginals.items() if name in reals and "sd" in marginal}
-    notes = {name: "mean {mean:.4g}, sd {sd:.3g}".format(**marginal) for name, marginal in spreads.items()}
+    notes = {
+        name: ", ".join(f"no {key}" if number is None else f"{key} {number:.4g}" for key, number in marginal.items())
+        for name, marginal in spreads.items()
+    }
     diagram = graphs.Diagram(model, known, notes | known)
     if (arcs := diagram.arcs() if shares is None else diagram.with_confidence(shares)) is None:
         return None
@@ -134,6 +141,10 @@ def picture_of(subject: Subject, value: Any) -> Picture | None:
 
     if isinstance(value, Data):
         return _of_data(subject, value)
+    if rows := summary_rows(value, subject.labels, subject.axes):
+        return _plotted(plots.forest(rows))
+    if len(states := subject.labels.states) == 1 and states[0] and not subject.shape:
+        return _plotted(plots.bars(dict(zip(states[0], value, strict=True))))
     edges = value.get("edges", value) if isinstance(value, dict) else value
     if isinstance(edges, list) and all(isinstance(item, str) and (" -> " in item or " -- " in item) for item in edges):
         return partial(graphs.rendered, graphs.of_edges(edges))
@@ -212,11 +223,11 @@ def _of_grid(block: Block, value: dict[str, Any], shape: Sequence[int] | None) -
 
 
 def _of_data(subject: Subject, data: Data) -> Picture | None:
-    """Each row of an array as an image; or the first numeric variable's distributions over its values."""
+    """Each row of an array as an image; or a numeric variable's distributions over its values. Inputs come last."""
     from pgmlang.pictures import plots
 
     model, shape = subject.declared.model, subject.shape
-    encoded, blocks = encode(model, data), model.variables.blocks
+    encoded, blocks = encode(model, data), sorted(model.variables.blocks, key=lambda block: block.is_input)
     for block in (b for b in blocks if (encoded.source[b.first : b.first + b.size] >= 0).all() and data.rows):
         columns = encoded.column_of[block.first : block.first + block.size]
         if not block.domain.dims and (block.size == prod(shape) if shape else len(block.shape) == 2):
@@ -244,11 +255,13 @@ def _components(
     That is its part of the density; or, of two components, an ellipse at two standard deviations.
     """
     context, variables = ModelContext(declared.model, declared.learned, 1, Budget()), declared.model.variables
+    if variables.is_input[child]:
+        return []
     try:
         plate, shares = shares_of_settings(context, data, child)
     except Error:  # the model has no numbers yet, so the data is drawn alone
         return []
-    if not isinstance(plate.values, np.ndarray) or not len(points):
+    if not isinstance(plate.values, np.ndarray) or plate.family == "point" or not len(points):
         return []
     family, across = FAMILIES[plate.family], np.linspace(points.min(), points.max(), 400)
     across, angles, parts = np.unique(np.round(across)) if is_count else across, np.linspace(0, 2 * np.pi, 200), []

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pgmlang.calls.exporting import flat, unmarked
+from pgmlang.calls.labelling import labels_of
 from pgmlang.calls.saving import program_text, session_text, spelt_name
 from pgmlang.data.resampling import Population
 from pgmlang.data.stream import Stream
@@ -20,9 +21,10 @@ from pgmlang.execution.atomic import write_whole
 from pgmlang.execution.forking import require_polars
 from pgmlang.execution.paths import expand_home
 from pgmlang.formats.writers import WRITERS, written
-from pgmlang.ir.answer import Answer
+from pgmlang.ir.answer import Answer, Labels
 from pgmlang.ir.data import Data
 from pgmlang.methods import SEED, Option, flag
+from pgmlang.pictures.tables import summary_rows
 from pgmlang.runtime.call import Invocation
 from pgmlang.runtime.declared import Declared
 from pgmlang.runtime.registry import built_in
@@ -118,24 +120,29 @@ def write(call: Invocation) -> None:
             f"this is {values.describe(value)}, which cannot be written", node.span, "write data, or a query's result"
         )
     query = node.name.text if isinstance(node, tree.Call) else None
-    _write_table(value if isinstance(value, Data) else values.to_python(value), query, answer.axes, path)
+    plain = value if isinstance(value, Data) else values.to_python(value)
+    _write_table(plain, path, query, answer.axes, labels_of(node, answer, call.evaluator))
 
 
-def frame_of(value: Any, query: str | None, axes: tuple[str, ...]) -> pl.DataFrame:
+def frame_of(value: Any, query: str | None, axes: tuple[str, ...], labels: Labels) -> pl.DataFrame:
     from pgmlang.data import frames, writing
 
     if isinstance(value, Data):
         return frames.to_polars(value.columns)
+    if rows := summary_rows(value, labels, axes):
+        frame = writing.table_of([{"name": name, **record} for name, record in rows])
+        return frame.cast(dict.fromkeys(frame.columns[1:], float))  # even a column of nulls
     if query == "select":
         value = value["table"]
     return writing.table_of(value, ("variable", "state", "P") if query == "marginals" else (*axes, query or "value"))
 
 
-def _write_table(value: Any, query: str | None, axes: tuple[str, ...], path: Path) -> None:
+def _write_table(value: Any, path: Path, query: str | None, axes: tuple[str, ...], labels: Labels) -> None:
     require_polars()
     from pgmlang.data import writing
 
-    frames = value.map(frame_of, None, ()) if isinstance(value, Stream) else iter([frame_of(value, query, axes)])
+    names = query, axes, labels
+    frames = value.map(frame_of, *names) if isinstance(value, Stream) else iter([frame_of(value, *names)])
     write_whole(path, partial(writing.write, frames, extension=path.suffix.lower()))
 
 
@@ -173,7 +180,7 @@ def save_session(state: State, path: Path) -> None:
 
     def alongside(data: Data) -> str:
         refuse_to_replace(beside := path.with_suffix(f".{next(numbers)}.parquet"), state, None)
-        _write_table(data, None, (), beside)
+        _write_table(data, beside, None, (), Labels())
         options = [f"{key} = {quoted(column)}" for key, column in (("weight", data.weight), ("by", data.by)) if column]
         return f"read({', '.join([quoted(beside.name), *options])})"
 

@@ -60,7 +60,10 @@ def _two_groups(call: Invocation) -> tuple[ev.Evidence, Ints, list[Ints]]:
     takes_evidence=True,
 )
 def independent(call: Invocation, sets: tuple[ev.Evidence, Ints, list[Ints]]) -> Answer:
-    """Evidence counts too: a state as given, a `do` as cutting its variable's edges, and anything else as a factor."""
+    """Evidence counts too: a state as given, a `do` as cutting its variable's edges, and anything else as a factor.
+
+    An input is given unless it is asked about.
+    """
     evidence, given, groups = sets
     variables, families, factors = _scopes(call, call.steps)
     cut = set(ev.mentioned(tuple(filter(ev.is_imposed, evidence))).tolist())
@@ -68,10 +71,15 @@ def independent(call: Invocation, sets: tuple[ev.Evidence, Ints, list[Ints]]) ->
     first, second, shown = (
         set(variables.heads(ids).tolist()) for ids in (*groups, np.append(given, ev.assigned(evidence)))
     )
+    inputs = set(variables.heads(np.flatnonzero(variables.is_input)).tolist())
     first, second = (
-        ids - other if isinstance(node, tree.All) else ids
+        ids - other - inputs if isinstance(node, tree.All) else ids
         for node, ids, other in zip(call.arguments, (first, second), (second, first), strict=True)
     )
+    if first & inputs and second & inputs:
+        hint = "declare them with `var`, which models them"
+        raise Error("the model does not say how its inputs depend on each other", call.node.span, hint)
+    shown |= inputs - first - second
     structure = _structure(variables, (ids for ids in families if ids[-1] not in cut), factors)
     return Answer(bool(structure.separates(first, second, shown)))
 
@@ -107,6 +115,7 @@ def imap(call: Invocation) -> Answer:
     variables, *scopes = _scopes(call, max(call.steps, 3))
     structure, name = _structure(variables, *scopes), variables.name
     pairs, lost = structure.directed() if kind == "directed" else structure.undirected()
+    lost = [(a, b, given) for a, b, given in lost if not variables.is_input[[a, b]].all()]
     names = edge_names(Model(variables), *([pairs] if kind == "directed" else [(), pairs]))
     texts = (" | ".join(filter(None, [f"{name(a)}, {name(b)}", ", ".join(map(name, given))])) for a, b, given in lost)
     return Answer({"edges": names, "perfect": not lost, "lost": [f"independent({text})" for text in texts]})

@@ -43,7 +43,9 @@ def elbo(call: Invocation, evidence: ev.Evidence) -> Answer:
     from pgmlang.query.elbo import terms
 
     query = questions.log_partition(*discretised(call.network, evidence)[:2], np.array(list(q), np.int64))
-    normaliser = questions.log_partition(*discretised(call.network, tuple(filter(ev.is_imposed, evidence)))[:2])
+    seen = tuple(finding for finding in evidence if not ev.is_imposed(finding))
+    inputs = ev.without(seen, np.flatnonzero(~call.network.variables.is_input))  # Z is conditional on them
+    normaliser = questions.log_partition(*discretised(call.network, (*filter(ev.is_imposed, evidence), *inputs))[:2])
     value = terms(call.query_context(query, is_seeded=True), normaliser, q)
     note = "the null terms are past the budget; `logZ(...) using mean_field` gives a bound that needs no Z"
     return call.vetted(Answer(value, notes=(note,) if value["elbo"] is None else ()), query.posterior)

@@ -14,6 +14,15 @@ QUALITIES = ("exact", "bounds", "lower_bound", "estimate", "approximate")  # bes
 FIELDS = ("estimate", "std_error", "low", "high")  # of each number in a summary
 
 
+class Labels(NamedTuple):
+    """What a value's numbers are called, for a table, a file or a plot."""
+
+    name: str = ""  # of the whole
+    is_stem: bool = False  # so that an entry is called name[key]
+    states: tuple[tuple[str, ...], ...] = ()  # along each axis of an array; none where it is numbered
+    has_boundary: bool = False  # fitted probabilities, which come near 0 and 1 but may not reach them
+
+
 class Answer(NamedTuple):
     """What a built-in gives, what an expression comes to, and what `let` keeps."""
 

@@ -1,4 +1,4 @@
-"""Draws a model's graph. An array or a series is one node on a plate, and a factor is a square."""
+"""Draws a model's graph. An array or a series is one node on a plate, an input is a box, and a factor a square."""
 
 from __future__ import annotations
 
@@ -82,11 +82,11 @@ class Diagram:
 
     def _node(self, node: int, block: Block, marginals: Mapping[str, Mapping[str, float]]) -> str:
         name, marginal = self.names[node], marginals.get(block.name) if not block.shape else None
-        fill = _SEEN if block.name in self.observed else "white"
+        fill = _SEEN if block.name in self.observed or block.is_input else "white"
         style = f'style="filled{",dashed" * block.latent}{",rounded" * bool(marginal)}" fillcolor="{fill}"'
         note = f'<BR/><FONT POINT-SIZE="10">{_text(self.notes[block.name])}</FONT>' if block.name in self.notes else ""
         label = f"shape=box label={_bars(name, marginal)}" if marginal else f"label=<{_text(name)}{note}>"
-        text = f"n{node} [{label} {style}{' peripheries=2' * bool(block.domain.dims)}]"
+        text = f"n{node} [{label} {style}{' shape=box' * block.is_input}{' peripheries=2' * bool(block.domain.dims)}]"
         if not (shape := block.shape[: len(block.shape) - block.domain.is_vector]):
             return text
         return f'subgraph cluster_{node} {{ label="{" x ".join(map(str, shape))}"; labelloc=b; labeljust=r; {text} }}'

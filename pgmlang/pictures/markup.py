@@ -6,10 +6,11 @@ import json
 from base64 import b64encode
 from collections.abc import Iterable
 from html import escape
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from pgmlang.errors import printable
+from pgmlang.pictures.tables import Table
 
 _MOST_ROWS, _MOST_ITEMS = 500, 30
 
@@ -17,7 +18,7 @@ _MOST_ROWS, _MOST_ITEMS = 500, 30
 def text(value: Any) -> str:
     if isinstance(value, list):
         return "[" + ", ".join([*map(text, value[:_MOST_ITEMS]), *["..."] * (len(value) > _MOST_ITEMS)]) + "]"
-    if isinstance(value, float):
+    if isinstance(value, float) or (isinstance(value, int) and abs(value) > 2**53):
         return f"{value:.6g}" if abs(value) < 1000 else f"{value:.10g}"
     return json.dumps(value) if isinstance(value, bool | None) else escape(printable(str(value)))
 
@@ -25,6 +26,16 @@ def text(value: Any) -> str:
 def _rows(rows: Iterable[str], count: int) -> str:
     more = f"<tr><td>and {count - _MOST_ROWS:,} more</td></tr>" * (count > _MOST_ROWS)
     return f"<table>{''.join(f'<tr>{row}</tr>' for row in islice(rows, _MOST_ROWS))}{more}</table>"
+
+
+def laid_out(cells: Table) -> str:
+    def row(items: list[Any], tag: str) -> str:
+        names = (f'<th style="text-align: left">{text(item)}</th>' for item in items[: cells.stub])
+        numbers = (f'<{tag} style="text-align: right">{text(item)}</{tag}>' for item in items[cells.stub :])
+        return "".join([*names, *numbers])
+
+    rows = chain((row(items, "th") for items in cells.head), (row(items, "td") for items in cells.rows))
+    return _rows(rows, len(cells.head) + len(cells.rows))
 
 
 def table(value: Any, error: Any = None) -> str:

@@ -18,6 +18,7 @@ from pgmlang.ir.arrays import Floats
 
 Plot = Callable[[Any], object]  # draws on some axes
 _BLUE, _MOST_BARS, _MOST_TILES, _MOST_POINTS = "#3a7ca5", 30, 100, 5000
+_MOST_INTERVALS = 100
 _WIDE_FONTS = ("CJK", "WenQuanYi", "YaHei", "PingFang", "Heiti", "Arial Unicode")
 
 
@@ -52,6 +53,27 @@ def bars(numbers: Mapping[str, float]) -> Plot:
         axes.margins(x=0.15, y=0.02)
         axes.invert_yaxis()
         axes.set_xlabel(f"the largest {len(drawn)} of {len(numbers):,}" if len(drawn) < len(numbers) else "")
+
+    return plot
+
+
+def forest(rows: Sequence[tuple[str, Mapping[str, float | None]]]) -> Plot:
+    """Each named estimate as a dot on its interval. One with no interval is hollow."""
+
+    def plot(axes: Any) -> None:
+        drawn = rows[:_MOST_INTERVALS]
+        estimates, low, high = np.array([[row[key] for _, row in drawn] for key in ("estimate", "low", "high")], float)
+        places, is_bare = np.arange(len(drawn)), np.isnan(low + high)
+        axes.figure.set_figheight(0.6 + 0.26 * len(drawn))
+        axes.hlines(places, low, high, color=_BLUE)
+        axes.plot(estimates[~is_bare], places[~is_bare], "o", color=_BLUE, markersize=5)
+        axes.plot(estimates[is_bare], places[is_bare], "o", color=_BLUE, markersize=5, markerfacecolor="white")
+        if (limits := axes.get_xlim())[0] < 0 < limits[1]:
+            axes.axvline(0, color="#8a949e", linewidth=0.8, zorder=0)
+        axes.set_yticks(places, [printable(name)[:60] for name, _ in drawn])
+        axes.set_ylim(len(drawn) - 0.4, -0.6)
+        remark = f", the first {len(drawn)} of {len(rows):,}" * (len(drawn) < len(rows))
+        axes.set_xlabel(f"estimate and interval{remark}")
 
     return plot
 

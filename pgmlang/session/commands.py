@@ -18,11 +18,12 @@ from pgmlang.calls import (  # noqa: F401  (each registers its built-ins)
     uncertainty,
     variational,
 )
+from pgmlang.calls.labelling import labels_of
 from pgmlang.elaborate import values
 from pgmlang.elaborate.values import UNKNOWN, Array, Value
 from pgmlang.errors import Error, listing
 from pgmlang.ir import evidence as ev
-from pgmlang.ir.answer import Answer
+from pgmlang.ir.answer import Answer, Labels
 from pgmlang.ir.data import Data
 from pgmlang.query.conflict import spelt
 from pgmlang.runtime.marks import mark_on
@@ -43,7 +44,9 @@ def run_command(statement: tree.Command, runtime: Runtime) -> Result | None:
     answer = evaluate_command(statement, evaluator)
     if answer and isinstance(statement, tree.Assert) and not answer.value.values.all():
         raise _false_assertion(statement.condition, compared)
-    return _result(statement, answer, perf_counter() - start) if answer and isinstance(statement, tree.Show) else None
+    if answer and isinstance(statement, tree.Show):
+        return _result(statement, answer, labels_of(statement.value, answer, evaluator), perf_counter() - start)
+    return None
 
 
 def evaluate_command(statement: tree.Command, evaluator: Tracer) -> Answer | None:
@@ -124,7 +127,7 @@ def _shown(node: tree.Expr, evaluator: Tracer) -> Answer | None:
     return answer
 
 
-def _result(statement: tree.Show, answer: Answer, seconds: float) -> Result:
+def _result(statement: tree.Show, answer: Answer, labels: Labels, seconds: float) -> Result:
     value, query = answer.value, _built_in_called(statement.value)
     plain = value if query and not isinstance(value, Data | list) else values.to_python(value)
     return Result(
@@ -141,6 +144,7 @@ def _result(statement: tree.Show, answer: Answer, seconds: float) -> Result:
         data=value if isinstance(value, Data) else None,
         query=query,
         axes=answer.axes,
+        labels=labels,
         evidence=_standing(answer),
         given=answer.given,
     )

@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from pgmlang.calls.files import frame_of
+from pgmlang.ir.answer import Labels
 from pgmlang.ir.data import Data
+from pgmlang.pictures.tables import Table, table_of
 
 if TYPE_CHECKING:
     import polars as pl
@@ -35,6 +37,7 @@ class Result:
     data: Data | None = field(default=None, repr=False)
     query: str | None = field(default=None, repr=False)
     axes: tuple[str, ...] = field(default=(), repr=False)
+    labels: Labels = field(default=Labels(), repr=False)
     evidence: str = field(default="", repr=False)
     given: Any = field(default=None, repr=False, compare=False)  # all the evidence, for a picture
 
@@ -49,19 +52,27 @@ class Result:
         except ValueError:
             return json.dumps(_strict(record), allow_nan=False)
 
+    @property
+    def table(self) -> Table | None:
+        """The rows and columns in which a summary, a variable's table or a param over states is shown."""
+        return None if self.data else table_of(self.value, self.query, self.axes, self.labels)
+
     def _repr_html_(self, with_source: bool = False) -> str:
-        from pgmlang.pictures.markup import table, text
+        from pgmlang.pictures.markup import laid_out, table, text
 
         size = f"{self.data.rows:,} rows" if self.data else None
         standing = (self.quality.replace("_", " ") + f", by {self.method}" * (self.method != "exact")) * self.is_answer
         words = "; ".join(filter(None, [size, self.evidence and f"given {self.evidence}", standing, self.why]))
-        head = f"<small>{text(', '.join(self.axes))}</small>" * bool(self.axes)
-        body = head + table(self.value["head"] if self.data else self.value, self.std_error)
+        if cells := self.table:
+            body = laid_out(cells)
+        else:
+            body = f"<small>{text(', '.join(self.axes))}</small>" * bool(self.axes)
+            body += table(self.value["head"] if self.data else self.value, self.std_error)
         return f"<code>{text(self.source)}</code>" * with_source + f"<div>{body}</div><small>{text(words)}</small>"
 
     def to_polars(self) -> pl.DataFrame:
         """All the rows of data; or any other value as a table, with a row for each number."""
-        return frame_of(self.data or self.value, self.query, self.axes)
+        return frame_of(self.data or self.value, self.query, self.axes, self.labels)
 
     def to_pandas(self) -> Any:
         import pandas

@@ -187,9 +187,10 @@ class Session:
             elif (
                 result
                 and result.query not in _UNPICTURED
-                and not (isinstance(result.value, list) and len(result.value) < 5)
+                and not (isinstance(result.value, list) and len(result.value) < 5 and result.query != "summary")
             ):
-                picture = picture_of(Subject(declared, result.given, result.axes), result.data or result.value)
+                subject = Subject(declared, result.given, result.axes, labels=result.labels)
+                picture = picture_of(subject, result.data or result.value)
             return image(picture(".svg")) if picture else ""
         return ""
 
@@ -203,7 +204,7 @@ class Session:
         return self.picture() or "An empty session"
 
     def to_networkx(self) -> Any:
-        """The graph, with each node's `states` and `latent`. In a DiGraph, an undirected edge runs both ways."""
+        """The graph, with each node's `states`, `latent` and `input`. In a DiGraph, a link runs both ways."""
         return networks.to_networkx(self._state.declared.model)
 
     def add_networkx(self, graph: Any) -> None:

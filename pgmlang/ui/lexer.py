@@ -7,7 +7,7 @@ from pygments.token import Comment, Keyword, Name, Number, Operator, Punctuation
 
 from pgmlang.session import KEYWORDS, USAGES
 
-_TYPES = ("bit", "spin", "bool", "real", "vector", "positive", "unit", "simplex")
+_TYPES = ("bit", "spin", "bool", "real", "vector", "positive", "unit", "count", "simplex", "ordered")
 
 
 class PgmLexer(RegexLexer):  # type: ignore[misc]
@@ -21,6 +21,7 @@ class PgmLexer(RegexLexer):  # type: ignore[misc]
             (r'"(\\.|[^"\\\n])*"?', String),
             (r"`[^`\n]*`?", Name),
             (words(sorted(KEYWORDS), suffix=r"\b"), Keyword),
+            (r"input(?=[ \t]+(?!(?:in|and|or|if|then|else|for|where|from|columns)\b)(?:[^\W\d]|`))", Keyword),
             (words(_TYPES, suffix=r"\b"), Keyword.Type),
             (words(sorted(USAGES), suffix=r"(?=\()"), Name.Builtin),
             (r"[^\W\d]\w*", Name),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from functools import reduce
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import click
 
 from pgmlang.errors import count, padded, printable, width
+from pgmlang.pictures.tables import NO_DATA, Table
 from pgmlang.session import Result
 
 _BAR_CELLS = 24
@@ -73,6 +75,8 @@ def _lines(result: Result, is_terminal: bool) -> list[str] | None:
         rows = [[_text(row[name]) for name in columns] for row in value["head"]]
         size = f"{count(value['rows'], 'row')}, {count(len(value['columns']), 'column')}"
         return [*_aligned([list(map(printable, columns)), *rows]), size]
+    if table := result.table:
+        return _laid_out(table)
     if isinstance(value, list) and value and all(isinstance(row, list) for row in value):
         errors = errors or [[None] * len(row) for row in value]
         return _aligned([list(map(_with_error, *pair)) for pair in zip(value, errors, strict=True)])
@@ -107,7 +111,8 @@ def _lines(result: Result, is_terminal: bool) -> list[str] | None:
         ]
         labels += [""] * (len(result.axes) - len(keys))
         error = reduce(lambda inner, key: (inner or {}).get(key), keys, errors)
-        text = "impossible" if leaf is None and result.axes else _with_error(leaf, error)
+        is_named_null = leaf is None and (result.axes or result.query == "table")
+        text = (NO_DATA if result.query == "table" else "impossible") if is_named_null else _with_error(leaf, error)
         has_bar = has_bars and leaf is not None and _is_probability(value, keys)
         rows.append([*labels, text, _bar(leaf)] if has_bar else [*labels, text])
         previous = keys
@@ -129,7 +134,7 @@ def _leaves(value: dict[Any, Any], keys: tuple[str, ...]) -> Iterator[tuple[tupl
 
 
 def _text(value: Any, figures: int = 6) -> str:
-    if isinstance(value, float):
+    if isinstance(value, float) or (isinstance(value, int) and abs(value) > 2**53):
         # More figures where so few would pass for 1, or lose the decimals.
         short = f"{value:.{figures}g}" if abs(value) < 1000 else f"{value:.10g}"
         return f"{value:.12g}" if short == "1" else short
@@ -143,6 +148,21 @@ def _text(value: Any, figures: int = 6) -> str:
 def _bar(probability: float) -> str:
     whole, part = divmod(round(probability * _BAR_CELLS * 8), 8)
     return click.style(("█" * whole + _EIGHTHS[part]).rstrip(), fg="cyan")
+
+
+def _laid_out(table: Table) -> list[str]:
+    """Names to the left, and each column of numbers lined up on its decimal points."""
+    head, rows = ([list(map(_text, row)) for row in part] for part in (table.head, table.rows))
+    for at in range(table.stub, max(map(len, rows), default=0)):
+        numbers = [(row, len(whole[0])) for row in rows if at < len(row) and (whole := re.match(r"-?\d+|-", row[at]))]
+        before = max((digits for _, digits in numbers), default=0)
+        after = max((len(row[at]) - digits for row, digits in numbers), default=0)
+        cells = max(before + after, *(width(row[at]) for row in head[-1:] if at < len(row)), 0)
+        for row, digits in numbers:
+            row[at] = " " * (cells - after - digits) + row[at]
+        for row in (row for row in head[-1:] if at < len(row)):
+            row[at] = " " * (cells - width(row[at])) + row[at]
+    return _aligned([*head[:-1], *([*row, ""] for row in (*head[-1:], *rows))])
 
 
 def _aligned(rows: Sequence[Row]) -> list[str]:
