@@ -13,7 +13,7 @@ from pgmlang.elaborate.variables import tabled
 from pgmlang.errors import Error, Span
 from pgmlang.families.normal_wishart import NormalWishart
 from pgmlang.families.registry import FAMILIES
-from pgmlang.ir.answer import Answer
+from pgmlang.ir.answer import Answer, Labels
 from pgmlang.ir.arrays import Floats, Ints
 from pgmlang.ir.learned import LearnedTable
 from pgmlang.ir.model import Kind, Param, Plate, Variables
@@ -79,7 +79,7 @@ def table(call: Invocation, children: Ints) -> Answer:
     state.declared.require_current_fit()
     if others:
         return _factor_on(call, children.tolist())
-    variables, found, spans = state.declared.model.variables, {}, set()
+    variables, found, labels, spans = state.declared.model.variables, {}, {}, set()
     marked = complete.placeholders_of(state.declared.model, state.declared.learned)
     for plate in with_learned(state.declared.model, state.declared.learned):
         for at in np.flatnonzero(np.isin(plate.scopes[:, -1], children)).tolist() if plate.kind.has_child else ():
@@ -92,12 +92,15 @@ def table(call: Invocation, children: Ints) -> Answer:
                 rows = [None if is_null else row for row, is_null in zip(rows, own.placeholders.flat, strict=True)]
                 call.remark(f"the fit had no data for {placeholders.listed(variables, [own])}")
             found[names[-1]] = nested(rows, keys[:-1])
+            learned = state.declared.learned_tables.get(scope[-1])
+            has_boundary = bool(learned and learned.posterior is None and not plate.family and not plate.numeric)
+            labels[names[-1]] = Labels(has_boundary=has_boundary, scope=tuple(names))
             spans.add(plate.span)
     if not found:
         is_input = variables.is_input[children].all()
         hint = "an input is given, and never modelled" if is_input else f"ask P({node.span.brief})"
         raise Error(f"{node.span.brief} has no table", node.span, hint)
-    return _listed(call, found, (), spans) if len(found) > 1 else _listed(call, found[names[-1]], tuple(names), spans)
+    return _listed(call, found if len(found) > 1 else found[names[-1]], tuple(labels.values()), spans)
 
 
 def _rows_of(declared: Declared, plate: Plate, member: int, span: Span) -> list[Any]:
@@ -130,11 +133,12 @@ def _coefficients(variables: Variables, table: LearnedTable) -> list[dict[str, A
     return rows
 
 
-def _listed(call: Invocation, cells: Value, axes: tuple[str, ...], spans: set[Span]) -> Answer:
+def _listed(call: Invocation, cells: Value, tables: tuple[Labels, ...], spans: set[Span]) -> Answer:
     """The answer for cells that come from the plates at those places."""
     declared = call.runtime.state.declared
     unused = {plate.span for plate in declared.model.plates} - spans
-    return Answer(cells, axes=axes, is_inferred=False).built_on(bases.of_numbers(declared, unused))
+    axes = tables[0].scope if len(tables) == 1 else ()
+    return Answer(cells, axes=axes, tables=tables, is_inferred=False).built_on(bases.of_numbers(declared, unused))
 
 
 def _factor_on(call: Invocation, scope: list[int]) -> Answer:
@@ -154,7 +158,7 @@ def _factor_on(call: Invocation, scope: list[int]) -> Answer:
     if not weights:
         raise Error("no factor is on just these variables", call.node.span, "for a variable's table, name it alone")
     found = nested(np.prod(weights, axis=0).ravel().tolist(), [model.variables.domain(v).keys for v in scope])
-    return _listed(call, found, tuple(map(model.variables.name, scope)), spans)
+    return _listed(call, found, (Labels(scope=tuple(map(model.variables.name, scope))),), spans)
 
 
 def _normal_wisharts(numbers: Floats, d: int, is_vector: bool) -> list[Any]:

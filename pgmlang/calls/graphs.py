@@ -115,7 +115,7 @@ def imap(call: Invocation) -> Answer:
     variables, *scopes = _scopes(call, max(call.steps, 3))
     structure, name = _structure(variables, *scopes), variables.name
     pairs, lost = structure.directed() if kind == "directed" else structure.undirected()
-    lost = [(a, b, given) for a, b, given in lost if not variables.is_input[[a, b]].all()]
+    lost = [claim for claim in lost if not variables.is_input[list(claim[:2])].all()]
     names = edge_names(Model(variables), *([pairs] if kind == "directed" else [(), pairs]))
     texts = (" | ".join(filter(None, [f"{name(a)}, {name(b)}", ", ".join(map(name, given))])) for a, b, given in lost)
     return Answer({"edges": names, "perfect": not lost, "lost": [f"independent({text})" for text in texts]})

@@ -22,13 +22,7 @@ def labels_of(node: tree.Expr, answer: Answer, evaluator: Tracer) -> Labels:
         node, is_stem = about, isinstance(about, tree.Name | tree.Call | tree.Index | tree.Field)
     states = _states(node, _shape(answer.value), evaluator)
     name, has_boundary = " ".join(node.span.text.split()), False
-    if query == "table" and answer.axes:
-        has_boundary = any(
-            table.posterior is None and not table.family and not table.numeric
-            for child, table in declared.learned_tables.items()
-            if declared.model.variables.name(child) == answer.axes[-1]
-        )
-    elif states and query is None and name in learned_params(declared.model, declared.learned):
+    if states and query is None and name in learned_params(declared.model, declared.learned):
         has_boundary = declared.builder.params[name].kind in ("unit", "simplex")
     return Labels(name, is_stem, states, has_boundary)
 

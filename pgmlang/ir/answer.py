@@ -21,6 +21,7 @@ class Labels(NamedTuple):
     is_stem: bool = False  # so that an entry is called name[key]
     states: tuple[tuple[str, ...], ...] = ()  # along each axis of an array; none where it is numbered
     has_boundary: bool = False  # fitted probabilities, which come near 0 and 1 but may not reach them
+    scope: tuple[str, ...] = ()  # of a table: its discrete parents, and then its variable
 
 
 class Answer(NamedTuple):
@@ -40,6 +41,7 @@ class Answer(NamedTuple):
     is_fitted: bool = False  # a function of fitted numbers, so it varies over their posterior
     fixed_at: Span | None = None  # a statement that holds such a function's value as a constant
     origin: Any = None  # how to compute it again, for a `let` that is fitted
+    tables: tuple[Labels, ...] = ()  # one for each table that `table` lists
 
     @property
     def is_exact(self) -> bool:

@@ -28,7 +28,12 @@ def _rows(rows: Iterable[str], count: int) -> str:
     return f"<table>{''.join(f'<tr>{row}</tr>' for row in islice(rows, _MOST_ROWS))}{more}</table>"
 
 
-def laid_out(cells: Table) -> str:
+def laid_out(tables: list[Table]) -> str:
+    more = f"and {len(tables) - _MOST_ITEMS:,} more" * (len(tables) > _MOST_ITEMS)
+    return "<br>".join(map(_table, tables[:_MOST_ITEMS])) + more
+
+
+def _table(cells: Table) -> str:
     def row(items: list[Any], tag: str) -> str:
         names = (f'<th style="text-align: left">{text(item)}</th>' for item in items[: cells.stub])
         numbers = (f'<{tag} style="text-align: right">{text(item)}</{tag}>' for item in items[cells.stub :])

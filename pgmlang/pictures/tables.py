@@ -65,9 +65,10 @@ def rounded(number: float | None, error: float | None) -> str:
 
 
 def _of_summary(rows: list[tuple[str, Record]], is_whole: bool) -> Table:
+    """In a whole fit's summary, a number has no estimate only where its row had no data."""
     cells = [
         [name, NO_DATA]
-        if is_whole and record["estimate"] is None
+        if record["estimate"] is None and is_whole
         else [name, *(rounded(number, record["std_error"]) for number in record.values())]
         for name, record in rows
     ]
@@ -94,17 +95,23 @@ def _downwards(across: list[str], rows: list[list[Any]], depth: int) -> list[lis
     ]
 
 
-def table_of(value: Any, query: str | None, axes: Sequence[str], labels: Labels) -> Table | None:
-    """None for a value that is no summary, no variable's table, and no array over states."""
+def _of_variable(value: Any, labels: Labels) -> Table:
+    *parents, child = labels.scope
+    across, cells = _crossed(value, labels, depth := len(parents))
+    if len(across) > _MOST_STATES_ACROSS:
+        return Table([[*labels.scope, "table"]], _downwards(across, cells, depth), depth + 1)
+    return Table([[*[""] * depth, child], [*parents, *across]], cells, depth)
+
+
+def tables_of(value: Any, axes: Sequence[str], labels: Labels, parts: Sequence[Labels]) -> list[Table]:
+    """Those of a summary, of the variables' tables that `parts` label, or of an array over states; and else none."""
+    if parts:
+        return list(map(_of_variable, value.values() if len(parts) > 1 else [value], parts))
     if rows := summary_rows(value, labels, axes):
-        return _of_summary(rows, query != "summary" or not labels.name)
-    if query == "table" and axes and value is not None:
-        *parents, child = axes
-        across, cells = _crossed(value, labels, depth := len(parents))
-        if len(across) > _MOST_STATES_ACROSS:
-            return Table([[*axes, "table"]], _downwards(across, cells, depth), depth + 1)
-        return Table([[*[""] * depth, child], [*parents, *across]], cells, depth)
+        return [_of_summary(rows, not labels.name)]
     if isinstance(value, list) and any(labels.states):
         across, cells = _crossed(value, labels, depth := len(labels.states) - 1)
-        return Table([[*[""] * depth, *across]], cells, depth) if depth else Table([], _downwards(across, cells, 0), 1)
-    return None
+        return [
+            Table([[*[""] * depth, *across]], cells, depth) if depth else Table([], _downwards(across, cells, 0), 1)
+        ]
+    return []

@@ -145,6 +145,7 @@ def _result(statement: tree.Show, answer: Answer, labels: Labels, seconds: float
         query=query,
         axes=answer.axes,
         labels=labels,
+        parts=answer.tables,
         evidence=_standing(answer),
         given=answer.given,
     )

@@ -87,7 +87,7 @@ class _Indexer:
                 inner = scope.new_child()
                 self.visit(node.clauses, inner)
                 self.visit(node.body if isinstance(node, tree.Comprehension) else node.declaration, inner, states)
-            case tree.ConstDecl() | tree.Let() | tree.Loop() | tree.Time() | tree.Parameter():
+            case tree.ConstDecl() | tree.Let() | tree.Loop() | tree.Time() | tree.TemplateParameter():
                 self.visit(node[2:], scope)
                 self.define(node.name, scope)
             case tree.ParamDecl():

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from pgmlang.calls.files import frame_of
 from pgmlang.ir.answer import Labels
 from pgmlang.ir.data import Data
-from pgmlang.pictures.tables import Table, table_of
+from pgmlang.pictures.tables import Table, tables_of
 
 if TYPE_CHECKING:
     import polars as pl
@@ -38,6 +38,7 @@ class Result:
     query: str | None = field(default=None, repr=False)
     axes: tuple[str, ...] = field(default=(), repr=False)
     labels: Labels = field(default=Labels(), repr=False)
+    parts: tuple[Labels, ...] = field(default=(), repr=False)  # of each table that `table` lists
     evidence: str = field(default="", repr=False)
     given: Any = field(default=None, repr=False, compare=False)  # all the evidence, for a picture
 
@@ -53,9 +54,9 @@ class Result:
             return json.dumps(_strict(record), allow_nan=False)
 
     @property
-    def table(self) -> Table | None:
+    def tables(self) -> list[Table]:
         """The rows and columns in which a summary, a variable's table or a param over states is shown."""
-        return None if self.data else table_of(self.value, self.query, self.axes, self.labels)
+        return [] if self.data else tables_of(self.value, self.axes, self.labels, self.parts)
 
     def _repr_html_(self, with_source: bool = False) -> str:
         from pgmlang.pictures.markup import laid_out, table, text
@@ -63,8 +64,8 @@ class Result:
         size = f"{self.data.rows:,} rows" if self.data else None
         standing = (self.quality.replace("_", " ") + f", by {self.method}" * (self.method != "exact")) * self.is_answer
         words = "; ".join(filter(None, [size, self.evidence and f"given {self.evidence}", standing, self.why]))
-        if cells := self.table:
-            body = laid_out(cells)
+        if tables := self.tables:
+            body = laid_out(tables)
         else:
             body = f"<small>{text(', '.join(self.axes))}</small>" * bool(self.axes)
             body += table(self.value["head"] if self.data else self.value, self.std_error)

@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from pgmlang.errors import count, padded, printable, width
-from pgmlang.pictures.tables import NO_DATA, Table
+from pgmlang.pictures.tables import Table
 from pgmlang.session import Result
 
 _BAR_CELLS = 24
@@ -32,7 +32,8 @@ def render(result: Result, is_terminal: bool, with_source: bool = True) -> str:
     if (lines := _lines(result, is_terminal)) is None:
         heading, lines = " = ".join(filter(None, [heading, _with_error(result.value, result.std_error)])), []
     lines += [click.style(line, dim=True) if is_terminal else line for line in _footnotes(result)]
-    return "\n".join(filter(None, ["  ".join(filter(None, [heading, remark])), *(f"  {line}" for line in lines)]))
+    head = "  ".join(filter(None, [heading, remark]))
+    return "\n".join([*filter(None, [head]), *(line and f"  {line}" for line in lines)])
 
 
 def _footnotes(result: Result) -> list[str]:
@@ -75,8 +76,8 @@ def _lines(result: Result, is_terminal: bool) -> list[str] | None:
         rows = [[_text(row[name]) for name in columns] for row in value["head"]]
         size = f"{count(value['rows'], 'row')}, {count(len(value['columns']), 'column')}"
         return [*_aligned([list(map(printable, columns)), *rows]), size]
-    if table := result.table:
-        return _laid_out(table)
+    if tables := result.tables:
+        return [line for table in tables for line in ("", *_laid_out(table))][1:]
     if isinstance(value, list) and value and all(isinstance(row, list) for row in value):
         errors = errors or [[None] * len(row) for row in value]
         return _aligned([list(map(_with_error, *pair)) for pair in zip(value, errors, strict=True)])
@@ -111,8 +112,7 @@ def _lines(result: Result, is_terminal: bool) -> list[str] | None:
         ]
         labels += [""] * (len(result.axes) - len(keys))
         error = reduce(lambda inner, key: (inner or {}).get(key), keys, errors)
-        is_named_null = leaf is None and (result.axes or result.query == "table")
-        text = (NO_DATA if result.query == "table" else "impossible") if is_named_null else _with_error(leaf, error)
+        text = "impossible" if leaf is None and result.axes else _with_error(leaf, error)
         has_bar = has_bars and leaf is not None and _is_probability(value, keys)
         rows.append([*labels, text, _bar(leaf)] if has_bar else [*labels, text])
         previous = keys

@@ -149,3 +149,12 @@ def test_input_is_a_keyword_only_where_it_declares():
 def test_a_huge_cost_is_printed_in_brief():
     result = pgmlang.Result({"operations": 10**300}, "explain(P(x))", 1, 0.0)
     assert render(result, False).endswith("1e+300") and "1e+300" in result._repr_html_()
+
+
+def test_a_series_has_a_table_for_its_first_step_and_one_for_the_rest():
+    session = pgmlang.Session()
+    session.run("time t; var z[t] : bit; P(z[1] = 1) = 0.25; P(z[t] = 1 | z[t-1]) = [0.5, 0.75]")
+    assert sorted(render(session.run("table(z)"), False, with_source=False).split("\n\n")) == [
+        "          z[t]\n  z[t-1]     0     1\n  0       0.5   0.5\n  1       0.25  0.75",
+        "  z[1]\n     0     1\n  0.75  0.25",
+    ]
