@@ -212,17 +212,26 @@ def sample(call: Invocation) -> Query | Job:
             raise Error(f"there cannot be {count(steps, 'step')}", call.nodes["steps"].span, hint)
     evidence = call.evidence()
     has_formulas = any(isinstance(plate.values, Formula) for plate in call.network.unbound or call.network.plates)
-    if has_formulas and not (evidence or call.method[0] or model.variables.is_input.any()):
+    if has_formulas and not call.method[0] and (known := _only_inputs(call.network.variables, evidence)) is not None:
         call.budget.require(Cost(0, 32.0 * rows * call.steps * len(model.variables.cards)), "these samples")
-        blank = [
-            np.full((call.steps**b.is_series * b.size, rows), np.nan if b.domain.dims else -1)
-            for b in model.variables.blocks
-        ]
+        cells = [known[b.first : b.first + b.size, None].repeat(rows, axis=1) for b in call.network.variables.blocks]
+        pairs = zip(model.variables.blocks, cells, strict=True)
+        blank = [own if block.domain.dims else np.nan_to_num(own, nan=-1).astype(np.int64) for block, own in pairs]
         return partial(_simulated, call, _as_data(model.variables, blank, rows, call.steps))
     _refuse_ranges(call, evidence, call.network.variables.declared)
     network, evidence, _, _, measured = discretised(call.network, evidence)
     query = questions.samples(network, evidence, rows, call.random(), measured)
     return query._replace(finish=lambda readings: _as_data(model.variables, query.finish(readings), rows, call.steps))
+
+
+def _only_inputs(variables: Variables, evidence: ev.Evidence) -> Floats | None:
+    """By id, each input's state or value and otherwise NaN; None unless the evidence gives all of them and no more."""
+    known = np.full(len(variables.cards), np.nan)
+    for finding in evidence:
+        if not isinstance(finding, ev.Fixing) or (np.abs(known[finding.variables] - finding.states) > 0).any():
+            return None
+        known[finding.variables] = finding.states
+    return known if np.array_equal(~np.isnan(known), variables.is_input) else None
 
 
 def _simulated(call: Invocation, data: Data) -> Answer:

@@ -107,7 +107,8 @@ def _exact_loglik(scoring: Scoring) -> Answer:
         if impossible
         else ()
     )
-    return Answer(total, *("mean_field", "lower_bound") * scoring.marginalizer.is_approximate, notes=notes)
+    method, quality = ("mean_field", "lower_bound") if scoring.marginalizer.is_approximate else ("exact", "exact")
+    return Answer(total, method, quality, notes=notes)
 
 
 def _annealed_loglik(scoring: Scoring) -> Answer:
@@ -152,6 +153,7 @@ def gradient(
 def _exact_gradient(scoring: Scoring) -> Answer:
     value, by_logs = scoring.marginalizer.likelihood(scoring.logs)
     if not value > -np.inf:
+        scoring.marginalizer.loglik(scoring.logs)  # which names a row that puts a formula out of range
         raise Error("the model makes a row impossible, so there is no gradient", None, "loglik names the row")
     return Answer(scoring.finish(by_logs))
 

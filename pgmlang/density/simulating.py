@@ -7,10 +7,9 @@ import numpy as np
 from pgmlang.density.choice import as_tables
 from pgmlang.density.perturbing import rests_on_placeholders, rows_resting
 from pgmlang.density.tables import TableMarginalizer
-from pgmlang.errors import Error
 from pgmlang.families.registry import FAMILIES
 from pgmlang.ir.answer import Answer
-from pgmlang.ir.arrays import Floats
+from pgmlang.ir.arrays import Floats, Ints
 from pgmlang.ir.data import Column, Data
 from pgmlang.ir.model import BEFORE, Plate, Variables
 from pgmlang.lower.conditioning import no_values
@@ -18,8 +17,8 @@ from pgmlang.lower.context import ModelContext
 from pgmlang.lower.encoding import EncodedData, encode
 from pgmlang.lower.labels import only_given
 from pgmlang.lower.members import members_of
+from pgmlang.lower.row_checks import cannot_sum, checked_at
 from pgmlang.passes.complete import touched
-from pgmlang.passes.tabulate import BadCell, at_rows, checked
 from pgmlang.passes.unroll import STATIC, Steps, in_order
 
 
@@ -36,7 +35,7 @@ def simulate(context: ModelContext, data: Data, names: dict[int, str], random: n
         m._replace(plate=one) for m in members if m.plate.kind.has_child for p in m.plate.parts for one in p.each()
     ]
     tables = [tables[at] for at in in_order([member.plate for member in tables], steps)]
-    cells = _given(encoded)  # by id: each row's state or value
+    cells = encoded.cells(steps, np.arange(len(variables.cards)))  # by id
     joint = _drawn_jointly(context, encoded, [member.plate for member in tables])
     if joint and data.rows:
         present = as_tables(context, encoded, seeds=joint)
@@ -55,7 +54,7 @@ def simulate(context: ModelContext, data: Data, names: dict[int, str], random: n
             parents, child = plate.scopes[0, :-1], int(steps.now[plate.scopes[0, -1]])
             columns = cells[steps.now[parents, None], at - (steps.copy[parents, None] == BEFORE)]
             ids = variables.with_components([child])
-            cells[np.ix_(ids, at)] = _draw(variables, plate, columns, encoded.take(at), random)
+            cells[np.array(ids)[:, None], at] = _draw(variables, plate, columns, encoded, at, random)
             if steps.copy[child] == STATIC and variables.block_of(child):
                 cells[ids] = rows.of_whole_series(cells[ids])
 
@@ -69,15 +68,6 @@ def simulate(context: ModelContext, data: Data, names: dict[int, str], random: n
     data = encoded.data.with_columns(columns)
     notes = rows_resting(rests_on_placeholders(context, encode(context.model, data)).sum())
     return Answer(data, quality="approximate" if notes else "exact", notes=tuple(notes))
-
-
-def _given(encoded: EncodedData) -> Floats:
-    cells = np.full((len(encoded.source), encoded.rows.size), np.nan)
-    for variable in np.flatnonzero(encoded.is_given & (encoded.column_of >= 0)):
-        cells[variable] = (encoded.rows.reals if encoded.is_real[variable] else encoded.rows.codes)[
-            encoded.column_of[variable]
-        ]
-    return cells
 
 
 def _drawn_jointly(context: ModelContext, encoded: EncodedData, tables: list[Plate]) -> list[int]:
@@ -99,24 +89,17 @@ def _drawn_jointly(context: ModelContext, encoded: EncodedData, tables: list[Pla
             is_joint[scope] |= is_joint[scope[-1]]
     joint = variables.declared[(is_joint & ~encoded.is_given)[variables.declared]]
     for number in joint[is_number[joint]][:1].tolist():
-        hint = "declare it with `input`"
-        raise Error(f"a model with factors cannot sum over {variables.name(number)}, which is numeric", None, hint)
+        raise cannot_sum(variables, number)
     return list(joint.tolist())
 
 
 def _draw(
-    variables: Variables, plate: Plate, parents: Floats, rows: EncodedData, random: np.random.Generator
+    variables: Variables, plate: Plate, parents: Floats, data: EncodedData, rows: Ints, random: np.random.Generator
 ) -> Floats:
     """(components, n), given the parents' (parents, n) states and values."""
     if plate.values is None:
         raise no_values(variables, plate)
-    try:
-        cells = checked(plate.kind, at_rows(plate, parents)[None], plate.scopes, plate.family)[0]
-    except BadCell as bad:
-        row, bad.scope, bad.states = bad.states[0], bad.scope[-1:], bad.states[1:]
-        error = bad.error(variables, plate.span)
-        error.message = f"{rows.place(row)}: {error.message}"
-        raise error from None
+    cells = checked_at(variables, data, plate, parents, rows)
     if plate.family:
         return FAMILIES[plate.family].sample(cells, (np.arange(len(cells)),), random).T
     totals = cells.cumsum(axis=1)

@@ -99,18 +99,30 @@ class TableMarginalizer(Marginalizer):
         return self._term(self.engine, logs)
 
     def model_term(self, logs: Floats) -> Term:
-        return self._term(self._blank, logs)
+        total, gradient = self._term(self._blank, logs)
+        return (total if total > -np.inf else np.inf), gradient  # with no Z, the likelihood is to be -inf, not NaN
 
     def log_normaliser(self, logs: Floats) -> float:
         """The rows' total log Z."""
-        total = self._blank.run(self.parameters.potentials(logs), counts=False)[0].loglik if self._blank else 0.0
-        if total == -np.inf:
+        if self._blank is None:
+            return 0.0
+        sums = self._blank.run(self.parameters.potentials(logs), counts=False)[0]
+        if sums.loglik == -np.inf:
+            self.require_valid(logs, sums.impossible if self.layout.is_conditional else [])
             message = "the model is impossible: it gives every state a weight of zero"
             raise Error(message, None, "look at its factors' zeros")
-        return total
+        return sums.loglik
+
+    def require_valid(self, logs: Floats, impossible: Sequence[int] | Ints) -> None:
+        """An error, if one of these rows is impossible because a formula is out of range there, or in its series."""
+        if len(impossible) and self.layout.termed:
+            series = self.data.rows.series_of()
+            rows = impossible if self.data.parts else np.flatnonzero(np.isin(series, series[impossible]))
+            self.layout.require_valid(self.data, rows, self.parameters.potentials(logs).theta)
 
     def loglik(self, logs: Floats) -> tuple[float, list[int]]:
         normaliser, sums = self.log_normaliser(logs), self.engine.run(self.parameters.potentials(logs), counts=False)[0]
+        self.require_valid(logs, sums.impossible)
         return sums.loglik - normaliser, sums.impossible
 
     def row_roots(self, logs: Floats, entries: Ints) -> list[Floats]:
@@ -121,7 +133,7 @@ class TableMarginalizer(Marginalizer):
     def predict(self, logs: Floats, targets: Sequence[Target], given: str) -> list[Prediction]:
         potentials = self.parameters.potentials(logs)
         try:
-            return [self._predict(potentials, target, given) for target in targets]
+            predictions = [self._predict(potentials, target, given) for target in targets]
         except TooWide:
             if not self.layout.context.max_exact_cost:
                 raise Error(
@@ -131,6 +143,9 @@ class TableMarginalizer(Marginalizer):
                 "it needs a scan, whose state may have 256 settings; leave the target's column out, or ask with P(...)"
             )
             raise Error("this model's hidden state is too large to predict from in this way", None, hint) from None
+        for prediction in predictions:
+            self.require_valid(logs, np.flatnonzero(np.isnan(prediction.values).any(axis=0)))
+        return predictions
 
     def _predict(self, potentials: Potentials, target: Target, given: str) -> Prediction:
         """A filled cell is predicted with the target's `hidden` variables left out, and an empty one from all."""
@@ -139,7 +154,8 @@ class TableMarginalizer(Marginalizer):
         assert block is not None
         columns = tuple(range(column, column + dims))
         is_shown = ~np.isnan(data.rows.reals[list(columns)]) if dims else data.rows.codes[column : column + 1] >= 0
-        is_filled, series = is_shown.any(axis=0) & bool(hidden), data.rows.series_of()  # a column of -1 gives no cells
+        has_cell = np.asarray(is_shown.any(axis=0))  # a column of -1 gives no cells
+        is_filled, series = has_cell & bool(hidden), data.rows.series_of()
         values, best = np.empty((2 * dims or len(block.domain), data.rows.size)), np.empty(data.rows.size, np.int64)
         for left_out, is_wanted in ((hidden, is_filled), (frozenset[int](), ~is_filled)):
             if not is_wanted.any():
@@ -153,7 +169,7 @@ class TableMarginalizer(Marginalizer):
             answers = answers if block.is_series or given == "past" else rows.of_whole_series(answers)
             states = np.where(np.isnan(answers).any(axis=0), -1, answers.argmax(axis=0))
             if given == "path":  # a path goes through every cell that it sees
-                is_seen = is_shown.any(axis=0)[is_run] & (variable not in left_out)
+                is_seen = has_cell[is_run] & (variable not in left_out)
                 states = states if is_seen.all() else np.where(is_seen, states, engine.path(potentials, variable))
             if is_wanted.all():
                 return Prediction(answers, None if dims else states)
@@ -161,28 +177,38 @@ class TableMarginalizer(Marginalizer):
         return Prediction(values, None if dims else best)
 
     def _require_no_dependents(self, target: int, left_out: Set[int], given: str) -> None:
-        """A number that is left out cannot be summed over for its children. A forecast may use the step before."""
-        steps, variables = self.layout.steps, self.layout.model.variables
-        if self.data.is_given[target] or any(
-            p.family == "point" and target in p.scopes[:, -1] for p in self.layout.model.plates
-        ):
+        """A number that is left out cannot be summed over for its children, nor can what defines such a number.
+
+        A forecast may use the step before.
+        """
+        steps, model, name = self.layout.steps, self.layout.model, self.layout.model.variables.name
+        definitions = [scope for plate in model.plates if plate.family == "point" for scope in plate.scopes]
+        if self.data.is_given[target] or any(steps.now[scope[-1]] == target for scope in definitions):
             hint = "ask for a variable that has a distribution"
-            raise Error(f"{variables.name(target)} is an input or a defined number, so it is not predicted", None, hint)
+            raise Error(f"{name(target)} is an input or a defined number, so it is not predicted", None, hint)
         plates = [member.plate for member in self.layout.termed if member.is_needed]
-        for plate in plates + [plate for plate in self.layout.model.plates if plate.family == "point"]:
-            for parent in plate.scopes[:, list(plate.numeric)].ravel().tolist():
-                now, is_forecast = int(steps.now[parent]), steps.copy[parent] == BEFORE and given == "past"
-                if now in left_out or (now == target and not is_forecast):
-                    hint = "leave their columns out of the data; in a series, forecast with given = past, own = true"
-                    error = Error(
-                        f"{variables.name(now)} is a number that others depend on, so it cannot be left out", None, hint
-                    )
-                    raise error.note("this depends on it", plate.span)
+        seen = set[tuple[int, bool]]()
+        pending = [
+            (parent, False, plate) for plate in plates for parent in plate.scopes[0, list(plate.numeric)].tolist()
+        ]
+        while pending:
+            parent, is_past, plate = pending.pop()
+            now, is_past = int(model.variables.heads(steps.now[[parent]])[0]), is_past or steps.copy[parent] == BEFORE
+            if now in left_out or (now == target and not (is_past and given == "past")):
+                hint = "leave their columns out of the data; or in a series, forecast with filter = true, own = true"
+                error = Error(f"{name(now)} cannot be left out: others depend on it as a number", None, hint)
+                raise error.note("this depends on it", plate.span)
+            if (now, is_past) not in seen:
+                seen.add((now, is_past))
+                defining = (scope for scope in definitions if steps.now[scope[-1]] == now)
+                pending += [(above, is_past, plate) for scope in defining for above in scope[:-1].tolist()]
 
     def impute(self, logs: Floats, rows: Rows) -> Rows:
         rows = self.engine_for(rows).completed(potentials := self.parameters.potentials(logs))
         for variable in np.flatnonzero((self.layout.steps.copy < 0) & (self.data.source >= 0) & ~self.data.is_real):
             rows.codes[self.data.column_of[variable]] = rows.of_whole_series(rows.codes[self.data.column_of[variable]])
+        if self.layout.termed:  # a family gives a mean whether or not its other arguments are in range
+            self.require_valid(logs, np.flatnonzero(np.isnan(rows.reals).any(axis=0) | (rows.codes < 0).any(axis=0)))
         if not np.isnan(rows.reals).any():
             return rows
         filled = self.engine_for(rows, Requested(fills=True)).run(potentials, counts=False)[1]

@@ -218,6 +218,8 @@ def _on_table(evaluator: Evaluator, call: tree.Call, child: int) -> TablePrior:
     parents = evaluator.context.builder.parents_of(child)
     axes = table_axes(evaluator.context.builder.variables(), [*parents, child], "normal_wishart")
     name, domain, _, leaf = axes[-1]
+    if child in evaluator.context.builder.inputs:
+        raise Error(f"{name} is an input, so it takes no prior", call.span, "to model it, declare it with `var`")
     if (support := evaluator.context.builder.variables().domain(child).support) not in ("", "real") or (
         evaluator.context.builder.reals.intersection(parents)
     ):

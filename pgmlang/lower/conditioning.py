@@ -18,7 +18,7 @@ from pgmlang.ir import evidence as ev
 from pgmlang.ir.arrays import NO_INTS, Bools, Ints, starts_of
 from pgmlang.ir.model import Formula, Kind, Plate, Variables
 from pgmlang.lower.budget import Budget
-from pgmlang.lower.network import Network, flatten, ones, opened
+from pgmlang.lower.network import NOWHERE, Network, flatten, ones, opened
 from pgmlang.passes import tabulate
 from pgmlang.passes.decompose import Decomposer
 from pgmlang.passes.terms import conjuncts
@@ -123,6 +123,12 @@ def _indicators(finding: ev.Constraint, wiring: Decomposer, network: Network) ->
         raise bad.error(network.variables, finding.span, "condition") from None
 
 
+def _uniform(variable: int, cards: Ints) -> Plate:
+    """A table for an input that an answer has a row for each state of, so that a sampler visits them all."""
+    card = int(cards[variable])
+    return Plate(Kind.TABLE, np.array([[variable]]), (card,), np.full((1, card), 1 / card), NOWHERE)
+
+
 def _padded(array: NDArray[Any], length: int, filler: int) -> NDArray[Any]:
     return np.concatenate([array, np.full(length - len(array), filler, array.dtype)])
 
@@ -159,7 +165,9 @@ class Posterior:
                 raise Error(f"cannot `do` {name}: a factor or an energy touches it", finding.span, hint)
             usable &= ~np.isin(graph.child, finding.variables)
         whole = Slice(graph, network.plates, usable, np.ones(graph.cards.sum(), bool), np.full(len(graph.cards), -1))
-        return self._without_the_irrelevant(whole.given(self.evidence, network))
+        whole = self._without_the_irrelevant(whole.given(self.evidence, network))
+        inputs = self.given[network.variables.is_input[self.given]] if len(self.given) else NO_INTS
+        return whole.plus([_uniform(variable, graph.cards) for variable in inputs.tolist()])
 
     def _without_the_irrelevant(self, whole: Slice) -> Slice:
         """Drop what observed variables cut off from the targets, unless a zero there could make the evidence

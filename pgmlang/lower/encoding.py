@@ -12,12 +12,12 @@ from pgmlang.data.columns import bad_cell, columns_of, numbers_in, series_of, st
 from pgmlang.engines.rows.parts import Partitions
 from pgmlang.errors import Error, did_you_mean, listing
 from pgmlang.families.constraints import SUPPORTS
-from pgmlang.ir.arrays import NO_INTS, Bools, Floats, Ints
+from pgmlang.ir.arrays import Bools, Floats, Ints
 from pgmlang.ir.data import Column, Data
 from pgmlang.ir.model import BEFORE, Model, Variables
 from pgmlang.ir.rows import Rows
-from pgmlang.passes.tabulate import at_rows
-from pgmlang.passes.unroll import STATIC, Steps, in_order
+from pgmlang.lower.derived import with_derived
+from pgmlang.passes.unroll import Steps
 
 
 class EncodedData(NamedTuple):
@@ -72,6 +72,18 @@ class EncodedData(NamedTuple):
             at, is_real = self.column_of[variable], self.is_real[variable]
             found[variable] = rows.weights[np.isnan(rows.reals[at]) if is_real else rows.codes[at] < 0].sum()
         return found
+
+    def cells(self, steps: Steps, ids: Ints, rows: Ints | None = None) -> Floats:
+        """(ids, rows): each variable's state or value, or NaN. A first step's lags mean nothing."""
+        rows = np.arange(self.rows.size) if rows is None else rows
+        cells = np.full((len(ids), len(rows)), np.nan)
+        for at, variable in enumerate(ids.tolist()):
+            column, places = self.column_of[steps.now[variable]], rows - (steps.copy[variable] == BEFORE)
+            if self.is_real[variable]:
+                cells[at] = self.rows.reals[column, places]
+            elif column >= 0:
+                cells[at] = np.where((codes := self.rows.codes[column, places]) < 0, np.nan, codes)
+        return cells
 
     def in_file_order(self, cells: NDArray[Any]) -> NDArray[Any]:
         ordered = np.empty_like(cells)
@@ -130,42 +142,6 @@ def encode(model: Model, data: Data) -> EncodedData:
     encoded = _as_series(encoded, statics) if variables.has_time and data.rows else encoded
     _require_inputs(variables, encoded)
     return with_derived(model, encoded)
-
-
-def with_derived(model: Model, encoded: EncodedData) -> EncodedData:
-    """With the numbers that `:=` defines, and those of the step before that a table uses. Either may be NaN."""
-    variables, defining = model.variables, [plate for plate in model.plates if plate.family == "point"]
-    if not defining and not (variables.has_time and encoded.is_real.any()):
-        return encoded
-    steps, rows, is_given = Steps(variables), encoded.rows, encoded.is_given.copy()
-    reals, column_of = rows.reals.copy() if defining else rows.reals, encoded.column_of.copy()
-
-    def cells(variable: int) -> Floats:
-        at = column_of[steps.now[variable]]
-        codes = rows.codes[at] if at >= 0 and not encoded.is_real[variable] else np.full(rows.size, -1)
-        now = reals[at] if encoded.is_real[variable] else np.where(codes < 0, np.nan, codes)
-        return np.roll(now, 1) if steps.copy[variable] == BEFORE else now
-
-    members = [(one, *when) for plate, *when in steps.timed(defining) for one in plate.each()]
-    for at in in_order([plate for plate, *_ in members], steps):
-        plate, is_first, is_later = members[at]
-        *parents, child = plate.scopes[0].tolist()
-        columns, child = np.reshape(list(map(cells, parents)), (len(parents), rows.size)), int(steps.now[child])
-        is_static = steps.copy[child] == STATIC
-        holds = (np.where(rows.is_first, is_first, is_later) | is_static) & ~np.isnan(columns).any(axis=0)
-        numbers, support = at_rows(plate, columns[:, holds])[:, 0], SUPPORTS[variables.domain(child).support]
-        if (is_wrong := ~support.holds(numbers)).any():
-            where, name = encoded.place(np.flatnonzero(holds)[is_wrong]), variables.name(child)
-            value = "undefined" if np.isnan(wrong := numbers[is_wrong][0]) else f"{wrong:g}"
-            error = Error(f"{where}: {name} would be {value}", None, f"it must be {support.words}")
-            raise error.note("it is defined here", plate.span)
-        reals[column_of[child], holds], is_given[steps.now == child] = numbers, is_given[parents].all()
-    used = np.concatenate([NO_INTS, *(p.scopes for p in model.plates), *(e.pairs for e in model.arcs)], axis=None)
-    lagged = sorted(set(variables.with_components(used[encoded.is_real[used] & (steps.copy[used] == BEFORE)].tolist())))
-    lags = list(map(cells, lagged))
-    column_of[lagged] = len(reals) + np.arange(len(lagged))
-    rows = rows._replace(reals=np.vstack([reals, *lags]) if lags else reals)
-    return encoded._replace(rows=rows, column_of=column_of, is_given=is_given)
 
 
 def _require_inputs(variables: Variables, encoded: EncodedData) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from math import prod
 
@@ -12,20 +12,21 @@ from pgmlang.autodiff.graph import Graph
 from pgmlang.autodiff.tape import Tape
 from pgmlang.autodiff.tracing import trace
 from pgmlang.engines.exact.planner import Cost
-from pgmlang.engines.rows.model import Emission, Factor, RowModel, TimeSlice
-from pgmlang.engines.rows.normals import NormalEmission
+from pgmlang.engines.rows.model import RowModel
 from pgmlang.errors import Error
 from pgmlang.families.constraints import PARAM_KINDS, Constraint, Interval
 from pgmlang.families.normal_wishart import for_components
 from pgmlang.ir import expr as ex
 from pgmlang.ir.arrays import Floats, Ints
 from pgmlang.ir.model import BEFORE, Formula, Kind, Param, Plate, Site
+from pgmlang.lower import row_checks
 from pgmlang.lower.conditioning import no_values
 from pgmlang.lower.context import FitOptions, ModelContext
 from pgmlang.lower.encoding import EncodedData
 from pgmlang.lower.members import Member
 from pgmlang.lower.parameters import FitError, Parameter, ParameterLayout, Role, Table, cells_of
 from pgmlang.lower.row_terms import RowTerm
+from pgmlang.lower.time_slices import carriers_of, row_model_of
 from pgmlang.passes import linear, tabulate
 from pgmlang.passes.complete import learned_params, theta_of
 from pgmlang.passes.unroll import Steps
@@ -86,21 +87,19 @@ class Layout:
         self.parameters = self._lay_out()
 
     def _require_computable(self, member: Member) -> None:
-        plate, data, name = member.plate, self.data, self.model.variables.name
+        plate, name = member.plate, self.model.variables.name(member.child)
         if plate.values is None and plate.family == "beta":
-            hint = f"write P({name(member.child)}) = beta(a, b), with `positive` params a and b"
-            error = Error(f"{name(member.child)} is a `unit` variable, so it must name its family", None, hint)
+            hint = f"write P({name}) = beta(a, b), with `positive` params a and b"
+            error = Error(f"{name} is a `unit` variable, so it must name its family", None, hint)
             raise error.note("it is declared here", plate.span)
-        for parent in self.steps.now[plate.scopes[0, list(plate.numeric)]].tolist() if member.is_needed else ():
-            if self.model.variables.is_input[parent]:
-                continue
-            if not data.is_given[parent] and self._bears_on_z(member):
-                message = f"a model with factors cannot sum over {name(parent)}, which is numeric"
-                raise Error(message, None, "declare it with `input`").note("it is used here", plate.span)
-            if (is_missing := np.isnan(data.rows.reals[data.column_of[parent]])).any():
-                where = "" if data.parts or is_missing.all() else f"{data.place(is_missing)}: "
-                hint = "a number that others depend on must be in every row: drop such rows, or give it states"
-                raise Error(f"{where}{name(parent)} is missing", None, hint).note("this depends on it", plate.span)
+        if member.is_needed:
+            row_checks.require_numeric_parents(self.steps, self.data, plate, self._bears_on_z(member))
+
+    def require_valid(self, data: EncodedData, rows: Sequence[int] | Ints, theta: Floats) -> None:
+        """The error, if one of these rows puts a formula out of range: to the engine, that row is just impossible."""
+        for member in self.termed if len(rows) else ():
+            if member.is_needed and not member.is_free:
+                row_checks.require_valid(self.steps, data, member, theta, np.sort(rows))
 
     @property
     def has_one_z(self) -> bool:
@@ -148,8 +147,7 @@ class Layout:
         for member in self.tabled:
             tables.append(self._table(member, offset))
             offset = tables[-1].cells.stop
-        self._carried = offset
-        cells = np.concatenate([np.zeros(0), *map(self._cells, self.tabled, tables), *self._carriers()[1]], axis=None)
+        cells = np.concatenate([np.zeros(0), *map(self._cells, self.tabled, tables), *carriers_of(self)[1]], axis=None)
         pairs = [
             (member.plate, table)
             for member, table in zip(self.tabled, tables, strict=True)
@@ -276,72 +274,17 @@ class Layout:
         """A variable at the first step has its id of every step."""
         return tuple(np.where(self.steps.copy[scope] == BEFORE, scope, self.steps.now[scope]).tolist())
 
-    def _carriers(self) -> tuple[list[tuple[int, bool]], list[Floats]]:
-        """In time: each variable outside it that a table copies from step to step, and then each that a flat factor
-        gives its states in a lone step. With whether it is copied, and their cells."""
-        if not self.model.variables.has_time:
-            return [], []
-        variables, cards = self.model.variables, self.model.variables.cards
-        later = [m.plate.scopes[0] for m in (*self.tabled, *self.termed) if m.is_later and m.is_needed]
-        used = np.unique(np.concatenate([np.zeros(0, np.int64), *later])).tolist()
-        statics = [v for v in used if self.steps.copy[v] < 0 and variables.block_of(v) and not variables.dims[v]]
-        touched = np.flatnonzero(self.in_factors & (variables.dims == 0)).tolist()
-        with np.errstate(divide="ignore"):
-            logs = [np.log(np.eye(cards[v])) for v in statics] + [np.zeros(cards[v]) for v in touched]
-        return [*((v, True) for v in statics), *((v, False) for v in touched)], logs
-
     def _bears_on_z(self, member: Member) -> bool:
         return not member.plate.kind.has_child or self.steps.now[member.child] in self._above_factors
 
     @cached_property
     def row_model(self) -> RowModel:
-        return self._row_model(lambda member: member.is_needed)
+        return row_model_of(self, lambda member: member.is_needed)
 
     @cached_property
     def z_model(self) -> RowModel:
         """Without the tables below the factors, which sum to 1."""
-        return self._row_model(lambda member: member.is_needed and self._bears_on_z(member))
-
-    def _row_model(self, includes: Callable[[Member], bool]) -> RowModel:
-        steps, cards = self.steps, self.model.variables.cards.tolist()
-        previous = {int(steps.now[old]): old for old in np.flatnonzero(steps.copy == BEFORE).tolist()}
-        factors: tuple[list[Factor], ...] = ([], [])
-        emissions: tuple[list[Emission], ...] = ([], [])
-
-        def steps_of(member: Member) -> list[int]:
-            return [0] * member.is_first + [1] * member.is_later if includes(member) else []
-
-        gaussians = 0
-        for member, table in zip(self.tabled, self.parameters.tables, strict=True):
-            scope = self.own_ids(member.plate.scopes[0])
-            for when in steps_of(member):
-                if table.columns:
-                    emissions[when].append(NormalEmission(scope[:-1], table.columns, gaussians))
-                else:
-                    factors[when].append(Factor(scope, table.offset, table.kind is Kind.TABLE))
-            gaussians += bool(table.columns)
-        for member, term in zip(self.termed, self.parameters.terms, strict=True):
-            for when in steps_of(member):
-                emissions[when].append(term)
-
-        offset = self._carried
-        for (variable, is_copied), cells in zip(*self._carriers(), strict=True):
-            if is_copied:
-                previous[variable] = len(cards)
-                cards.append(cards[variable])
-                factors[1].append(Factor((previous[variable], variable), offset))
-            for when in () if is_copied else (0, 1) if steps.copy[variable] >= 0 else (0,):
-                factors[when].append(Factor((variable,), offset, is_table=False))
-            offset += cells.size
-
-        column_of = np.full(len(cards), -1)
-        column_of[: len(steps.now)] = np.where(self.data.is_real, -1, self.data.column_of)
-        first, later = (TimeSlice(tuple(factors[when]), tuple(emissions[when])) for when in (0, 1))
-        used = {v for scope in later.scopes() for v in scope}
-        previous = {new: old for new, old in previous.items() if old in used}
-        return RowModel(
-            np.array(cards), column_of, offset, first, later if self.model.variables.has_time else None, previous
-        )
+        return row_model_of(self, lambda member: member.is_needed and self._bears_on_z(member))
 
     def explained(self, fault: FitError) -> Error:
         """The fault, with the name and the place of what it is about."""

@@ -43,7 +43,7 @@ class Decomposer:
 
     def over(self, kind: Kind, group: Group, finish: Callable[[ex.Expr, Ints], ex.Expr] | None = None) -> list[Plate]:
         """Plates for the lanes. For a table, `finish(value, children)` gives a cell from the lane's value."""
-        if self.reals and self.reals.intersection(group.scopes.ravel().tolist()):
+        if self.reals and not self.reals.isdisjoint(group.scopes.ravel().tolist()):
             return self.whole(kind, group._replace(expr=finish(group.expr, group.scopes[:, -1])) if finish else group)
         plates = []
         for narrow, parts in self.narrowed_lanes(group):

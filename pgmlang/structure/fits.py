@@ -93,10 +93,12 @@ class Fits:
         """(variables, count, n), by id."""
         context, nodes = self._all_free(self._arcs(dag)), self.nodes
         learned = self._fitted(context, "bayes", iterations=200, tolerance=1e-5).learned
-        discrete = np.unique(nodes.steps.now[nodes.ids[~nodes.is_real]]).tolist()
+        discrete = np.unique(nodes.steps.now[nodes.ids[~nodes.is_real & ~nodes.is_input]]).tolist()
         present = as_tables(context._replace(learned=learned), self.encoded, seeds=discrete)
         assert isinstance(present.marginalizer, TableMarginalizer)
         codes = np.zeros((len(context.model.variables.cards), count, rows.size), np.int16)
+        inputs = nodes.steps.now[nodes.ids[nodes.is_input]]
+        codes[inputs] = rows.codes[self.encoded.column_of[inputs], None]
         potentials = present.layout.parameters.potentials(present.present_logs())
         codes[discrete] = present.marginalizer.engine_for(rows).drawn(potentials, discrete, count, random)
         return codes  # type: ignore[return-value]
@@ -141,6 +143,8 @@ class TableFits(Fits):
         return IncompleteFit(nodes.cards, dag, rules, rows, context.threads, context.budget.require)
 
     def report(self, arcs: set[Edge]) -> dict[str, Any]:
+        if self.nodes.is_input.any():  # here they have tables, which shift every graph's score alike
+            return super().report(arcs)
         fit = self._network(tuple(self.nodes.parents(arcs)))
         return {"log_marginal": fit.bound(_FINE)} | criteria(fit.loglik(_FINE), fit.parameters, self.total)
 

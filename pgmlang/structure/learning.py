@@ -75,7 +75,8 @@ class Learner:
         if not self.is_exact or nodes.has_row_priors() or nodes.functions or has_first_step_arcs or self.encoded.parts:
             return self.fits(seed).report(arcs)
         scorer, rules = scorer or self.scorer(self.table, "bic"), nodes.rules("log_marginal", self.total)
-        families = [family for family in enumerate(parents) if not scorer.table.is_lag[family[0]]]
+        is_given = scorer.table.is_lag | nodes.is_input  # a search counts an input's own term, which no edge changes
+        families = [family for family in enumerate(parents) if not is_given[family[0]]]
         loglik = sum(scorer.family(*family, ScoreRule(np.zeros(0))) for family in families)
         marginal = sum(scorer.family(*family, rules[family[0]]) for family in families)
         count = sum(scorer.parameters(*family) for family in families)
@@ -133,7 +134,7 @@ class Learner:
         if len(nodes.ids) > 1 and not graph.space.allowed.any():
             yield "no edge can be added: a written table keeps its parents, so declare only the variables"
         elif nodes.is_real.sum() > 1:
-            yield "a real variable can have no children, so no edge is sought between two of them"
+            yield "no edge is sought from a real variable, and so none between two of them"
         joined = {variable for edge in declared for variable in edge}
         if alone := [block.name for block in variables.blocks if block.latent and joined.isdisjoint(block.ids)]:
             yield f"no edge is likely to be found for the latent {listing(alone)}: declare some to start from"

@@ -39,9 +39,11 @@ def links_of(model: Model) -> set[Edge]:
 
 
 def class_of(model: Model, arcs: Iterable[Edge], known: Collection[Edge] = ()) -> tuple[set[Edge], set[Edge]]:
-    """The edges whose direction every equivalent graph shares, and the others. Time and real leaves fix a direction."""
+    """The edges whose direction every equivalent graph shares, and the others. Time, inputs and real leaves fix one."""
     arcs, copy, dims = set(arcs), Steps(model.variables).copy, model.variables.dims
-    sure = compelled(sorted(arcs), {(a, b) for a, b in arcs if dims[b] or copy[a] != copy[b] or (a, b) in known})
+    is_input = model.variables.is_input
+    fixed = {(a, b) for a, b in arcs if is_input[a] or dims[b] or copy[a] != copy[b] or (a, b) in known}
+    sure = compelled(sorted(arcs), fixed)
     return sure, arcs - sure
 
 
@@ -49,6 +51,22 @@ def edge_names(model: Model, directed: Iterable[Edge], undirected: Iterable[Edge
     name = model.variables.name
     arcs = {f"{name(a)} -> {name(b)}" for a, b in directed}
     return sorted(arcs | {" -- ".join(sorted(map(name, pair))) for pair in undirected})
+
+
+def _require_no_numeric_parents(model: Model) -> None:
+    """Nor a numeric input, which could only be one; nor a defined number, which has no table to score."""
+    variables, defined = model.variables, [v for p in model.plates if p.family == "point" for v in p.scopes[:, -1]]
+    used = [*sorted(parent for parent, _ in arcs_of(model)), *np.flatnonzero(variables.is_input), *defined]
+    for number in [variable for variable in used if variables.dims[variable]][:1]:
+        what = (
+            "defined number"
+            if number in defined
+            else "numeric input"
+            if variables.is_input[number]
+            else "numeric parent"
+        )
+        hint = "compare graphs by `fit`, whose report has bic, or by `crossval`"
+        raise Error(f"scores and searches cannot take the {what} {variables.name(number)}", None, hint)
 
 
 class Nodes:
@@ -61,6 +79,7 @@ class Nodes:
                 hint = "give it states, or declare it real; or compare graphs by `fit`, whose report has bic"
                 message = f"scores and searches take states and real numbers, and {block.name} is neither"
                 raise Error(message, None, hint).note("it is declared here", block.span)
+        _require_no_numeric_parents(model)
         self.model, self.steps, variables = model, Steps(model.variables), model.variables
         heads = variables.declared[variables.dims[variables.declared] >= 0]
         is_lagged = (self.steps.copy == BEFORE) & (variables.dims == 0)
@@ -69,6 +88,7 @@ class Nodes:
         limits.require(len(self.ids), limits.SEARCHED_VARIABLES, "variables to search among", None)
         self.number = dict(zip(self.ids.tolist(), range(len(self.ids)), strict=True))
         self.is_real, self.copy = variables.dims[self.ids] > 0, self.steps.copy[self.ids]
+        self.is_input = variables.is_input[self.ids]
         self.cards = np.where(self.is_real, 1, variables.cards[self.ids])
         self.functions = {self.number.get(v) for p in model.plates if p.is_function for v in p.scopes[:, -1].tolist()}
 
@@ -95,7 +115,7 @@ class Nodes:
     def space(self, declared: Iterable[Edge] | None, most_parents: int | None) -> SearchSpace:
         """With no `declared` edges, nothing is fixed: not even a written table's parents."""
         model, size = self.model, len(self.ids)
-        allowed = ~np.eye(size, dtype=bool) & ~self.is_real & (self.copy != BEFORE)[:, None]
+        allowed = ~np.eye(size, dtype=bool) & ~self.is_real & ((self.copy != BEFORE) & ~self.is_input)[:, None]
         fixed = np.zeros((size, size), bool)
         allowed[self.copy == STATIC] &= self.copy == STATIC
         for tails, heads in model.forbidden:
