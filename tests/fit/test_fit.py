@@ -339,7 +339,7 @@ def test_leaving_one_out_has_its_closed_form_and_leaves_the_model():
         (AB + "factor(B) = [1, 2]; fit(d) using em", "changes Z"),
         (AB + "latent A; fit(d) using counts", "every variable"),
         (AB + "fit(d); posterior(A)", "no posterior"),
-        (AB + "fit(d); interval(P(A = 1))", "no posterior"),
+        (AB + "P(A) = [0.5, 0.5]; interval(P(A = 1))", "not been fitted"),
         (AB + "loglik(d)", "no values"),
         (AB + "crossval(d, folds = 11)", "11 folds"),
         ("var A : bit; var n : real; A -> n; fit(split(d, 0)[1])", "no rows"),

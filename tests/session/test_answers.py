@@ -73,8 +73,6 @@ def test_a_name_has_the_interval_of_its_query(fitted, inputs, named):
         ("CALL(p / std_error(p, draws = 20))", "for each draw|no standard error"),
         ("CALL(P(B = 1) + fit(d).rows)", "changes the model"),
         ("CALL(r.loglik)", "does not vary|no standard error"),
-        ("let r = fit(d, estimate = mle); CALL(P(B = 1))", "no posterior"),
-        ("let r = fit(d, estimate = map); CALL(table(A)[1])", "no posterior"),
     ],
 )
 def test_what_draws_cannot_reach_is_refused(fitted, call, text, words):
@@ -89,13 +87,14 @@ def test_the_error_of_a_table_and_of_a_param(fitted):
     model = "var x : real; param m; prior m ~ normal(0, sd = 1); P(x) = normal(m, sd = 2); fit(d); let twice = 2 * m"
     session = session_with(model, d={"x": [0.5, 1.5, 2.5, 3.5]})
     assert_allclose(session.run("std_error([m, twice])").value, np.sqrt([0.5, 2]), rtol=0.06)
-    assert "no posterior" in refused(session, "fit(d, estimate = mle); std_error(m)")
+    assert_allclose(session.run("fit(d, estimate = mle); std_error(m)").value, 1)
 
 
-def test_a_variational_posterior_gives_no_error(folder):
+def test_the_error_after_a_variational_fit_is_saved(folder):
     session = session_with(BAYES + '; save("m.pgm")', d=COUNTS | {"A": [0, None, 1, 1]})
-    for one in (session, pgmlang.load("m.pgm")):
-        assert "too narrow" in refused(one, "std_error(P(A = 1))")
+    before, after = (one.run("std_error(P(A = 1))") for one in (session, pgmlang.load("m.pgm")))
+    assert (before.method, before.quality) == (after.method, after.quality) == ("laplace", "approximate")
+    assert after.value == pytest.approx(before.value)
 
 
 @pytest.mark.parametrize(
