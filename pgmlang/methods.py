@@ -50,6 +50,11 @@ def requested(problem: object) -> MethodPlan:
     return REQUESTED
 
 
+def plain_cost(cost: float) -> float:
+    """As `explain` gives it: a whole number, while a float still holds all its digits."""
+    return int(cost) if cost < 2**53 else float(min(cost, 1e300))
+
+
 class Refusal(NamedTuple):
     message: str
     hint: str | None = None

@@ -134,7 +134,7 @@ def summary(call: Invocation, answer: Answer | None) -> Answer:
     else:
         delta, whole = DeltaMethod(varying), varying.summarising(*_large_sample(declared))
         columns = np.vstack([varying.numbers, delta.sd, delta.intervals(_quantile(level))])
-    return whole._replace(value=shaped(plain, _rows(columns)))
+    return whole._replace(value=shaped(plain, _rows(columns)), axes=answer.axes)
 
 
 def _quantile(level: float) -> float:

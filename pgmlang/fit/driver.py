@@ -19,7 +19,7 @@ from pgmlang.ir.learned import Learned
 from pgmlang.lower.context import FitOptions, ModelContext
 from pgmlang.lower.encoding import EncodedData
 from pgmlang.lower.parameters import FitError
-from pgmlang.methods import chosen
+from pgmlang.methods import chosen, plain_cost
 
 
 class FitResult(NamedTuple):
@@ -58,4 +58,4 @@ def explain(context: ModelContext, data: EncodedData, options: FitOptions) -> di
     """The operations are those of one exact pass."""
     with _explained(problem := FitProblem(context, data, options)):
         method, (why, operations, memory, _) = chosen("fit", options.method, problem)
-    return {"method": method.name, "why": why, "operations": int(min(operations, 1e300)), "memory_bytes": int(memory)}
+    return {"method": method.name, "why": why, "operations": plain_cost(operations), "memory_bytes": plain_cost(memory)}

@@ -233,7 +233,11 @@ class Variables:
     def setting(self, variables: Iterable[int], states: Iterable[int]) -> list[str]:
         """`A = a` for each named variable."""
         pairs = zip(variables, states, strict=True)
-        return [f"{self.name(v)} = {spell(self.domain(v).states[s])}" for v, s in pairs if self.block_of(v)]
+        return [
+            f"{self.name(v)} = {spell(self.domain(v).states[s])}"
+            for v, s in pairs
+            if self.block_of(v) and not self.domain(v).dims
+        ]
 
 
 class Param(NamedTuple):

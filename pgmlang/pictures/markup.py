@@ -10,7 +10,7 @@ from itertools import chain, islice
 from typing import Any
 
 from pgmlang.errors import printable
-from pgmlang.pictures.tables import Table
+from pgmlang.pictures.tables import PrintedTable
 
 _MOST_ROWS, _MOST_ITEMS = 500, 30
 
@@ -28,12 +28,12 @@ def _rows(rows: Iterable[str], count: int) -> str:
     return f"<table>{''.join(f'<tr>{row}</tr>' for row in islice(rows, _MOST_ROWS))}{more}</table>"
 
 
-def laid_out(tables: list[Table]) -> str:
+def laid_out(tables: list[PrintedTable]) -> str:
     more = f"and {len(tables) - _MOST_ITEMS:,} more" * (len(tables) > _MOST_ITEMS)
     return "<br>".join(map(_table, tables[:_MOST_ITEMS])) + more
 
 
-def _table(cells: Table) -> str:
+def _table(cells: PrintedTable) -> str:
     def row(items: list[Any], tag: str) -> str:
         names = (f'<th style="text-align: left">{text(item)}</th>' for item in items[: cells.stub])
         numbers = (f'<{tag} style="text-align: right">{text(item)}</{tag}>' for item in items[cells.stub :])

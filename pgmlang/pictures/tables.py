@@ -13,7 +13,7 @@ _MOST_STATES_ACROSS = 12
 Record = dict[str, float | None]
 
 
-class Table(NamedTuple):
+class PrintedTable(NamedTuple):
     """The first `stub` columns name the rows. Cells are texts or plain values, and a row may end early."""
 
     head: list[list[str]]
@@ -64,7 +64,7 @@ def rounded(number: float | None, error: float | None) -> str:
     return f"{number:.{min(max(floor(log10(abs(number))) + decimals, 0), 15)}e}"
 
 
-def _of_summary(rows: list[tuple[str, Record]], is_whole: bool) -> Table:
+def _of_summary(rows: list[tuple[str, Record]], is_whole: bool) -> PrintedTable:
     """In a whole fit's summary, a number has no estimate only where its row had no data."""
     cells = [
         [name, NO_DATA]
@@ -72,7 +72,7 @@ def _of_summary(rows: list[tuple[str, Record]], is_whole: bool) -> Table:
         else [name, *(rounded(number, record["std_error"]) for number in record.values())]
         for name, record in rows
     ]
-    return Table([["name", *rows[0][1]]], cells, 1)
+    return PrintedTable([["name", *rows[0][1]]], cells, 1)
 
 
 def _crossed(value: Any, labels: Labels, depth: int) -> tuple[list[str], list[list[Any]]]:
@@ -95,15 +95,15 @@ def _downwards(across: list[str], rows: list[list[Any]], depth: int) -> list[lis
     ]
 
 
-def _of_variable(value: Any, labels: Labels) -> Table:
+def _of_variable(value: Any, labels: Labels) -> PrintedTable:
     *parents, child = labels.scope
     across, cells = _crossed(value, labels, depth := len(parents))
     if len(across) > _MOST_STATES_ACROSS:
-        return Table([[*labels.scope, "table"]], _downwards(across, cells, depth), depth + 1)
-    return Table([[*[""] * depth, child], [*parents, *across]], cells, depth)
+        return PrintedTable([[*labels.scope, "table"]], _downwards(across, cells, depth), depth + 1)
+    return PrintedTable([[*[""] * depth, child], [*parents, *across]], cells, depth)
 
 
-def tables_of(value: Any, axes: Sequence[str], labels: Labels, parts: Sequence[Labels]) -> list[Table]:
+def tables_of(value: Any, axes: Sequence[str], labels: Labels, parts: Sequence[Labels]) -> list[PrintedTable]:
     """Those of a summary, of the variables' tables that `parts` label, or of an array over states; and else none."""
     if parts:
         return list(map(_of_variable, value.values() if len(parts) > 1 else [value], parts))
@@ -112,6 +112,8 @@ def tables_of(value: Any, axes: Sequence[str], labels: Labels, parts: Sequence[L
     if isinstance(value, list) and any(labels.states):
         across, cells = _crossed(value, labels, depth := len(labels.states) - 1)
         return [
-            Table([[*[""] * depth, *across]], cells, depth) if depth else Table([], _downwards(across, cells, 0), 1)
+            PrintedTable([[*[""] * depth, *across]], cells, depth)
+            if depth
+            else PrintedTable([], _downwards(across, cells, 0), 1)
         ]
     return []

@@ -75,7 +75,11 @@ def _let(statement: tree.Let, evaluator: Tracer, runtime: Runtime) -> None:
     kept = Answer(UNKNOWN)
     try:
         answer = evaluator.answer(statement.value).built_on(mark_on(statement))
-        if values.kept(answer.value, statement.span) is None and isinstance(statement.value, tree.Call):
+        if (
+            values.kept(answer.value, statement.span) is None
+            and isinstance(statement.value, tree.Call)
+            and not _may_be_null(statement.value)
+        ):
             raise Error(
                 f"{statement.value.name.text} gives no value to keep", statement.value.span, "leave out the `let`"
             )
@@ -114,10 +118,17 @@ def _built_in_called(node: tree.Expr) -> str | None:
     return node.name.text if isinstance(node, tree.Call) and node.name.text in SIGNATURES else None
 
 
+def _may_be_null(node: tree.Expr) -> bool:
+    """Whether it calls a built-in that gives a value, so that None is that value."""
+    return (name := _built_in_called(node)) is not None and SIGNATURES[name].gives != "nothing"
+
+
 def _shown(node: tree.Expr, evaluator: Tracer) -> Answer | None:
     answer = evaluator.answer(node)
     value = answer.value
-    if value is UNKNOWN or (value is None and isinstance(node, tree.Call | tree.Comprehension)):
+    if value is UNKNOWN or (
+        value is None and isinstance(node, tree.Call | tree.Comprehension) and not _may_be_null(node)
+    ):
         return None
     if not _built_in_called(node) and not values.is_plain(value):
         is_condition = isinstance(value, Array) and (value.is_truth or value.is_variables)

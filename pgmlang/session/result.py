@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from pgmlang.calls.files import frame_of
 from pgmlang.ir.answer import Labels
 from pgmlang.ir.data import Data
-from pgmlang.pictures.tables import Table, tables_of
+from pgmlang.pictures.tables import PrintedTable, tables_of
 
 if TYPE_CHECKING:
     import polars as pl
@@ -54,7 +54,7 @@ class Result:
             return json.dumps(_strict(record), allow_nan=False)
 
     @property
-    def tables(self) -> list[Table]:
+    def tables(self) -> list[PrintedTable]:
         """The rows and columns in which a summary, a variable's table or a param over states is shown."""
         return [] if self.data else tables_of(self.value, self.axes, self.labels, self.parts)
 

@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from pgmlang.errors import count, padded, printable, width
-from pgmlang.pictures.tables import Table
+from pgmlang.pictures.tables import PrintedTable
 from pgmlang.session import Result
 
 _BAR_CELLS = 24
@@ -150,7 +150,7 @@ def _bar(probability: float) -> str:
     return click.style(("█" * whole + _EIGHTHS[part]).rstrip(), fg="cyan")
 
 
-def _laid_out(table: Table) -> list[str]:
+def _laid_out(table: PrintedTable) -> list[str]:
     """Names to the left, and each column of numbers lined up on its decimal points."""
     head, rows = ([list(map(_text, row)) for row in part] for part in (table.head, table.rows))
     for at in range(table.stub, max(map(len, rows), default=0)):
