@@ -38,7 +38,7 @@ class Term(NamedTuple):
 
     def log_weight(self, steps, t):
         value = steps[t][self.child]
-        if value is None or (self.is_energy and self.has_lags and not t):
+        if value is None:
             return 0.0
         score = self.intercept + sum(s * steps[t - lag][name] for (name, lag), s in self.slopes.items() if lag <= t)
         if self.is_energy:

@@ -77,10 +77,6 @@ def as_tables(
 ) -> Lowered:
     """Mean field gets whole tables, as it cannot move among the auxiliary variables of a circuit."""
     model = context.model
-    if data.parts and data.is_given.any() and not all(p.kind.has_child for p in all_plates(model, context.learned)):
-        data = gathered(data, _BYTES_A_UNIT, context.budget.memory_bytes)
-        if data.parts:
-            raise Error("a model with inputs and factors needs all its rows in memory", None, "raise --memory")
     layout = Layout(context, data, members_of(model, context.learned, options, keeps_params), options, seeds)
     marginalizer = TableMarginalizer(layout, data, prunes=options is not None and not options.is_textbook)
     has_circuits = any(isinstance(plate.values, Circuit) for plate in model.plates)

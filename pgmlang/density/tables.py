@@ -29,6 +29,7 @@ from pgmlang.ir.rows import Rows
 from pgmlang.lower.encoding import EncodedData
 from pgmlang.lower.labels import Target, only_given, without
 from pgmlang.lower.layout import Layout
+from pgmlang.lower.streaming import encode_in_parts
 
 _MOST_BLANKED = 400  # columns of a pseudolikelihood with anything hidden
 
@@ -72,6 +73,9 @@ class TableMarginalizer(Marginalizer):
         """On as many rows, or series of the same lengths, that show nothing but their inputs; None if Z is 1."""
         if not self.layout.in_factors.any():
             return None
+        if self.layout.is_conditional and self.data.parts:
+            inputs = encode_in_parts(self.layout.model, self.data.data, is_blank=True)
+            return self.on(inputs).engine_for(inputs.rows, max_exact_cost=np.inf, model=self.layout.z_model)
         if self.layout.is_conditional:
             return self.engine_for(only_given(self.data), max_exact_cost=np.inf, model=self.layout.z_model)
         rows, firsts = self.data.rows, np.flatnonzero(self.data.rows.is_first)
@@ -104,14 +108,11 @@ class TableMarginalizer(Marginalizer):
 
     def log_normaliser(self, logs: Floats) -> float:
         """The rows' total log Z."""
-        if self._blank is None:
-            return 0.0
-        sums = self._blank.run(self.parameters.potentials(logs), counts=False)[0]
-        if sums.loglik == -np.inf:
-            self.require_valid(logs, sums.impossible if self.layout.is_conditional else [])
+        total = self._blank.run(self.parameters.potentials(logs), counts=False)[0].loglik if self._blank else 0.0
+        if total == -np.inf:
             message = "the model is impossible: it gives every state a weight of zero"
             raise Error(message, None, "look at its factors' zeros")
-        return sums.loglik
+        return total
 
     def require_valid(self, logs: Floats, impossible: Sequence[int] | Ints) -> None:
         """An error, if one of these rows is impossible because a formula is out of range there, or in its series."""
@@ -121,9 +122,9 @@ class TableMarginalizer(Marginalizer):
             self.layout.require_valid(self.data, rows, self.parameters.potentials(logs).theta)
 
     def loglik(self, logs: Floats) -> tuple[float, list[int]]:
-        normaliser, sums = self.log_normaliser(logs), self.engine.run(self.parameters.potentials(logs), counts=False)[0]
+        sums = self.engine.run(self.parameters.potentials(logs), counts=False)[0]
         self.require_valid(logs, sums.impossible)
-        return sums.loglik - normaliser, sums.impossible
+        return sums.loglik - self.log_normaliser(logs), sums.impossible
 
     def row_roots(self, logs: Floats, entries: Ints) -> list[Floats]:
         if not self.parameters.has_row_params:

@@ -13,14 +13,16 @@ from pgmlang.ir.data import Data
 from pgmlang.ir.model import Model
 from pgmlang.ir.rows import Rows
 from pgmlang.lower.encoding import EncodedData, encode
+from pgmlang.lower.labels import only_given
 
 
-def encode_in_parts(model: Model, data: Data) -> EncodedData:
-    """As a likelihood sees it. Of a stream, the `rows` are only some that stand for the `parts`."""
+def encode_in_parts(model: Model, data: Data, is_blank: bool = False) -> EncodedData:
+    """As a likelihood sees it. Of a stream, the `rows` are only some that stand for the `parts`; and if it `is_blank`,
+    they show only their inputs."""
     if not isinstance(data, Stream) or model.variables.has_time:
         return encode(model, data)
     columns, executor = encode(model, data.head), data.executor
-    chunks = data.hold(_chunk, executor.shared(model))
+    chunks = data.hold(_chunk, executor.shared(model), is_blank)
     sizes, weights, holes, typical = [], [], np.zeros(len(columns.source)), columns.rows.take(NO_INTS)
     for size, weight, piece_holes, some in executor.map(_surveyed, chunks, executor.shared(columns)):
         sizes.append(size)
@@ -31,8 +33,9 @@ def encode_in_parts(model: Model, data: Data) -> EncodedData:
     return columns._replace(data=data, rows=typical, places=NO_INTS, parts=parts)
 
 
-def _chunk(data: Data, model: Model) -> RowChunk:
-    encoded = encode(model, data).counted()
+def _chunk(data: Data, model: Model, is_blank: bool) -> RowChunk:
+    encoded = encode(model, data)
+    encoded = (encoded._replace(rows=only_given(encoded)) if is_blank else encoded).counted()
     return RowChunk(encoded.rows, encoded.places.astype(np.int32))
 
 

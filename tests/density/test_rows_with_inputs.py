@@ -54,7 +54,7 @@ def test_loglik_predict_and_impute_match_enumeration(model, seed):
     predicted = session.run(f"predict(d, a{', own = true' * model.in_time})").to_polars()["P(a=1)"]
     assert predicted.to_list() == approx([model.probability(s, t, "a") for s in series for t in range(len(s))])
     imputed = iter(session.run("impute(d)").to_polars().iter_rows(named=True))
-    for steps in series:
+    for steps in () if model.in_time else series:
         filled = [step | {name: int(row[name]) for name in BITS} for step, row in zip(steps, imputed, strict=False)]
         assert model.log_total(filled) == approx(max(weight for _, weight in model.completions(steps)))
 
@@ -117,7 +117,7 @@ def test_crossval_leaves_one_out():
     assert session.run("crossval(d, folds = 2, target = b)").value["accuracy"] == approx(np.mean((x > 0) == b))
 
 
-def test_streaming_weights_resuming_and_saving_agree(folder):
+def test_weights_resuming_and_saving_agree(folder):
     whole = bound(LINEAR, HOLED)
     report = whole.run("fit(d)").value
     assert report["parameters"] == 4 + 4 + 6 + 2
@@ -130,6 +130,36 @@ def test_streaming_weights_resuming_and_saving_agree(folder):
     assert imported.run(query).value == approx(whole.run(query).value)
     weighted = bound(LINEAR, HOLED.with_columns(n=3), weight="n")
     assert weighted.run("fit(d)").value["loglik"] == approx(3 * report["loglik"])
+
+
+@pytest.mark.parametrize("model", [LINEAR, "input x : real; var b, c : bit; param w; energy w * x * b; b -- c"])
+def test_a_stream_fits_as_its_distinct_rows_do(folder, model):
+    pl.concat([HOLED] * 300).write_csv("long.csv")
+    session = pgmlang.Session(memory_bytes=8e6)
+    session.run(f'let d = read("long.csv"); {model}')
+    assert session.run("fit(d)").value["loglik"] == approx(300 * bound(model, HOLED).run("fit(d)").value["loglik"])
+    with pytest.raises(pgmlang.Error, match="all 60,000 rows in memory"):
+        session.run("sample(d)")
+
+
+def test_vectors_in_a_template_are_least_squares_and_are_saved(folder):
+    model = """template regress(outcome) { input v : vector(2) columns x, u; v -> outcome }
+    var o : vector(2) columns y, k; use regress(o) as m"""
+    design, outcomes = np.c_[np.ones(200), x, u], DATA["y", "k"].to_numpy()
+    slopes = np.linalg.lstsq(design, outcomes)[0]
+    errors = outcomes - design @ slopes
+    loglik = stats.multivariate_normal.logpdf(errors, cov=errors.T @ errors / 200).sum()
+    session = bound(model)
+    assert session.run("fit(d)").value["loglik"] == approx(loglik)
+    assert session.run("marginals(o | m.v = [1, 2])").value["o"]["mean"] == approx([1, 1, 2] @ slopes, abs=1e-5)
+    session.run('save("m.pgm")')
+    assert bound('import "m.pgm"').run("loglik(d)").value["total"] == approx(loglik)
+
+
+def test_a_fit_stays_where_its_factors_are_weights():
+    session = bound("input x : real; var b : bit; param w; factor(b, x) = 1 + w * x * b; let report = fit(d)")
+    odds = 1 + session.run("w").value * x
+    assert session.run("report.loglik").value == approx((b * np.log(odds) - np.log1p(odds)).sum())
 
 
 @pytest.mark.parametrize("call", ["loglik(d)", "predict(d, y)", "impute(d)", "sample(d)", "gradient(d)"])

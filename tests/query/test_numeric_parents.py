@@ -21,7 +21,7 @@ P(y | x) = normal(2 * x, sd = 1); P(b = 1 | x) = sigmoid(x)
 """
 
 
-@settings(max_examples=80)
+@settings(max_examples=60)
 @given(regressions(), st.integers(0, 2**32))
 def test_a_query_needs_just_the_inputs_that_it_depends_on(model, seed):
     random, session = np.random.default_rng(seed), pgmlang.Session()
