@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from distributed import Client
-from test_large import CLASSES, MIXTURE, NETWORK, file, frame, numbers, opened  # noqa: F401
+from test_large import CLASSES, MIXTURE, NETWORK, REGRESSION, file, frame, numbers, opened  # noqa: F401
 
 import pgmlang
 
@@ -51,6 +51,7 @@ def cluster(tmp_path_factory):
     [
         f"{MIXTURE}; [fit(d), P(component), loglik(d), predict(d, component)[19000]]",
         "var b1, b2, b3, b4 : bit; [bootstrap(d, 4) using hill_climb, crossval(d, folds = 3, target = b1) using hill_climb]",
+        f"{REGRESSION}; [fit(d).loglik, summary(), predict(d, b1)[19000], crossval(d, folds = 2), summary(P(b1 = 1 | u = 1000, v = 1001))]",
         "var c1, c2, c3 from d; use latent_class([c1, c2, c3], 2); fit(d).loglik",
     ],
 )

@@ -21,6 +21,7 @@ SMALL = "3MB"  # under which the files here are read in pieces
 NETWORK = "var all from d; c1, c2 -> c3 -> c4 -> c5; c3 -> c6"
 CLASSES = "var c[12] : {lo, mid, hi} columns c1..c12; use latent_class(c, 3)"
 MIXTURE = "var x : vector(2) columns u, v; use gaussian_mixture(x, 2)"
+REGRESSION = "input u, v : real; var b1 : bit; u, v -> b1"
 RBM = "var y[12] : bit columns b1..b12; use rbm(y, 4)"
 
 
@@ -68,6 +69,7 @@ def numbers(value):
         f"{MIXTURE}; [fit(d), P(component)]",
         f"{MIXTURE}; [fit(d) using vb(restarts = 1), P(component)]",
         "var b1, b2, b3 : bit; b1 -> b2 -> b3; [fit(d), score(d), table(b3)]",
+        f"{REGRESSION}; [fit(d).loglik, summary(), loglik(d), predict(d, b1)[15000]]",
         "var b1, b2, b3 : bit; b1 -- b2 -- b3; [fit(d).loglik, loglik(d)]",
     ],
 )
