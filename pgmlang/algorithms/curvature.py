@@ -25,7 +25,8 @@ class Curvature(NamedTuple):
         ups, downs = self.z + STEP * basis.T, self.z - STEP * basis.T
         if self.is_nearly_quadratic and np.abs(self.z).max() < 1e3:
             here = self.gradient(self.z)
-            return np.reshape([here - self.gradient(up) for up in ups], ups.shape).T / STEP
+            falls = [here - self.gradient(self.z + STEP / 10 * direction) for direction in basis.T]
+            return np.reshape(falls, ups.shape).T / (STEP / 10)
         falls = [self.gradient(down) - self.gradient(up) for up, down in zip(ups, downs, strict=True)]
         return np.reshape(falls, ups.shape).T / (2 * STEP)
 

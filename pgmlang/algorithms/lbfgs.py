@@ -36,8 +36,9 @@ def lbfgs(
 
     def loss(u: Floats) -> tuple[float, Floats]:
         value, gradient = value_and_grad(start + along(basis, u))
-        if not value > -np.inf:  # a step too far, from which the line search comes back
-            return 1e6 * (1 + abs(trace[-1] / total if trace else 1e3)), np.zeros(len(u))
+        worst = 1e6 * (1 + abs(trace[-1] / total)) if trace else np.inf
+        if not -value / total < worst:  # a step too far, from which the line search comes back
+            return worst if trace else 1e9, np.zeros(len(u))
         return -value / total, -along(basis.T, gradient) / total
 
     def remembered(u: Floats) -> tuple[float, Floats]:

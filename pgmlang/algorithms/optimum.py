@@ -19,13 +19,13 @@ class Optimum(NamedTuple):
 
 
 def is_unbounded(value: Callable[[Floats], float], z: Floats, peak: float, direction: Floats) -> bool:
-    """Whether the objective falls behind z but never ahead of it, so that its supremum lies at infinity.
+    """Whether the objective falls behind z and levels off ahead of it, so that its supremum lies at infinity.
 
     About a true maximum it falls on both sides, and along a direction that changes nothing it falls on neither.
     """
     for length in 4.0 ** np.arange(-1, 16):
         if (fall := peak - value(z - length * direction)) > 0.1:
-            return bool(peak - value(z + length * direction) < 1e-3 * min(fall, 1))
+            return bool(-1 < peak - value(z + length * direction) < 1e-3 * min(fall, 1))
         if peak - value(z + length * direction) > 0.1:
             break
     return False

@@ -20,6 +20,7 @@ from pgmlang.ir.learned import Learned, LearnedParam, LearnedTable
 from pgmlang.ir.model import Kind
 from pgmlang.lower.members import Member
 from pgmlang.lower.parameters import Role
+from pgmlang.passes.linear import settings_of
 
 _MOST_UNSEEN = 1000
 _NO_WEIGHT = 1e-280
@@ -104,11 +105,10 @@ class Findings:
         return {child: is_unseen for child, weight in weights.items() if (is_unseen := weight < _NO_WEIGHT).any()}
 
     def _of_term(self, member: Member, theta: Floats) -> Floats:
-        """A free row term's numbers, with an axis for each parent."""
+        """A free row term's numbers, with an axis for each discrete parent."""
         parts = [theta[p.entries].reshape(p.shape[0], -1) for p in self.parameters.params if p.child == member.child]
-        return np.column_stack([np.zeros((prod(member.plate.shape[:-1]), 0)), *parts]).reshape(
-            *member.plate.shape[:-1], -1
-        )
+        settings = settings_of(member.plate)
+        return np.column_stack([np.zeros((prod(settings), 0)), *parts]).reshape(*settings, -1)
 
     def _unseen_names(self) -> list[str]:
         variables, names, total = self.layout.model.variables, list[str](), 0
@@ -127,7 +127,7 @@ class Findings:
             values,
             None if posterior is None else posterior.reshape(*plate.shape[:-1], -1),
             member.written and member.written.span,
-            is_unseen.reshape(plate.shape[:-1]) if is_made_up and is_unseen is not None else None,
+            is_unseen.reshape(settings_of(plate)) if is_made_up and is_unseen is not None else None,
             plate.family,
             plate.numeric,
         )

@@ -17,13 +17,14 @@ from pgmlang.density.priors import LogPrior
 from pgmlang.density.statistics import Statistics
 from pgmlang.execution.executor import quiet
 from pgmlang.families.normal_moments import density_gradient, expected_log_density
+from pgmlang.fit.offsets import centring
 from pgmlang.ir.arrays import Floats
 from pgmlang.lower.parameters import Parameter, ParameterLayout, Role, Table
 
 VALUE, GRADIENT, INFORMATION = range(3)
 Pass = Callable[[Floats, int], tuple[float, Statistics]]  # from theta, and how much is wanted, a log-likelihood
 
-_NEWTON_STEPS, _LBFGS_STEPS = 100, 5000
+_NEWTON_STEPS, _LBFGS_STEPS, _FIRST_LEG = 100, 5000, 10
 
 
 class FisherScoring:
@@ -85,13 +86,32 @@ class FisherScoring:
         if self.is_dense:
             optimum = newton(objective, z, iterations or _NEWTON_STEPS, precision, on_step)
         if not optimum.converged and not (iterations and self.is_dense):
-            value, _, root = objective.quadratic(optimum.z)
-            total = max(abs(value), 1) if value > -np.inf else 1
-            steps, basis = 10 * iterations if iterations else _LBFGS_STEPS, whitening(root) * np.sqrt(total)
-            tolerance, tell = max(1e-9, precision / 1e4), partial(_second, on_step)
-            rest = lbfgs(objective.value_and_grad, optimum.z, basis, total, steps, tolerance, tell)
-            optimum = rest._replace(trace=optimum.trace + rest.trace) if rest.value >= optimum.value else optimum
+            steps = 10 * iterations if iterations else _LBFGS_STEPS
+            optimum = self._by_lbfgs(objective, optimum, steps, precision, on_step)
         return self.coordinates.constrain(optimum.z, theta), optimum
+
+    def _by_lbfgs(
+        self, objective: _Objective, optimum: Optimum, steps: int, precision: float, on_step: Callable[[float], None]
+    ) -> Optimum:
+        """The information changes most in the first steps, so it is taken again after some, and after ten times more."""
+        (value, gradient, root), tell = objective.quadratic(optimum.z), partial(_second, on_step)
+        first_root, tolerance, leg = root, max(1e-9, precision / 1e4), _FIRST_LEG
+        centred = None if self.is_dense else centring(self.layout, self.coordinates, objective.theta)
+        while steps > 0:
+            total = max(abs(value), 1) if value > -np.inf else 1
+            basis = (whitening(root) if centred is None else centred * whitening(root)) * np.sqrt(total)
+            rest = lbfgs(objective.value_and_grad, optimum.z, basis, total, min(leg, steps), tolerance, tell)
+            if not rest.value >= optimum.value:
+                break
+            is_cut_short = len(rest.trace) == leg or (not rest.converged and rest.value > value + 1e-3)
+            optimum, steps, leg = rest._replace(trace=optimum.trace + rest.trace), steps - leg, 10 * leg
+            value, gradient, root = objective.quadratic(rest.z)
+            if not is_cut_short:
+                break
+        if root.ndim == 1 and (has_faded := (root < 0.01 * first_root) & (root > 0)).any():
+            # Where the information has faded, a Newton step shows the way that each is going.
+            return optimum._replace(drift=np.divide(gradient, root**2, out=np.zeros(len(root)), where=has_faded))
+        return optimum
 
     def objective(self, theta: Floats, run: Pass) -> _Objective:
         return _Objective(self, theta, run)

@@ -24,6 +24,7 @@ from pgmlang.execution.blas import serial_blas
 from pgmlang.families.constraints import REAL, Positive
 from pgmlang.fit.fisher import FisherScoring
 from pgmlang.fit.m_step import BAYES, MLE
+from pgmlang.fit.offsets import centring
 from pgmlang.fit.problem import FitProblem, Solution
 from pgmlang.ir.arrays import NO_INTS, Bools, Floats, Ints, block_diagonal
 from pgmlang.ir.learned import Errors, Key
@@ -108,7 +109,10 @@ class ObservedInformation:
         """The root of the numbers' covariance, the directions in which the density is flat, and each number's further
         independent error."""
         z, is_held, total = self.density.parameterization.start, self._at_floor(), self.marginalizer.total
-        curvature, spread = Curvature(self._gradient, z, self._is_complete and total > 1e5), np.zeros(len(z))
+        curvature, spread = (
+            Curvature(self._gradient, z, self._is_complete and total > 1e5 and self._root.ndim == 2),
+            np.zeros(len(z)),
+        )
         is_effect, variances = self._group_effects(curvature)
         limits.require(len(z) - is_effect.sum(), limits.JOINT_ERRORS, "numbers with joint errors", None, _RESAMPLE)
         basis, null = self._bases(is_held | is_effect)
@@ -188,8 +192,10 @@ class ObservedInformation:
         informed, null = (whitening(root), null_space(root)) if len(free) else (root, root)
         of_params, flat = np.zeros((point.coordinates.size, informed.shape[1])), np.zeros((point.size, null.shape[1]))
         of_params[free], flat[free] = informed, null
+        if self._root.ndim == 1:
+            of_params = centring(self.layout, point.coordinates, point.theta) @ of_params
         basis = block_diagonal([of_params, *(block.directions(counts[block.places]) for block, _ in point.blocks)])
-        return basis[:, ~basis[is_held].any(axis=0)], flat
+        return basis[:, ~basis[is_held & (np.arange(point.size) >= point.coordinates.size)].any(axis=0)], flat
 
     @cached_property
     def _places(self) -> tuple[Ints, Ints, dict[Key, slice]]:

@@ -226,7 +226,7 @@ class Variables:
 
     def row_name(self, scope: Sequence[int], row: int) -> str:
         """`P(A | B = b)`, for a row of the table of the scope's last variable."""
-        *parents, child = scope
+        parents, child = [parent for parent in scope[:-1] if not self.dims[parent]], scope[-1]
         setting = self.setting(parents, map(int, np.unravel_index(row, self.cards[parents].tolist())))
         return f"P({' | '.join(filter(None, [self.name(child), ', '.join(setting)]))})"
 

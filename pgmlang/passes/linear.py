@@ -28,6 +28,11 @@ class Part(NamedTuple):
     constraint: Constraint
 
 
+def settings_of(plate: Plate) -> tuple[int, ...]:
+    """The numbers of states of its discrete parents."""
+    return tuple(np.delete(plate.shape[:-1], plate.numeric).astype(int).tolist())
+
+
 def outputs_of(plate: Plate) -> int:
     """How many linear predictors it has: one for each component, or for each state but the first."""
     return isqrt(plate.shape[-1]) if plate.family else plate.shape[-1] - 1

@@ -83,7 +83,9 @@ def _numbers(statement: tree.Fitted, evaluator: Evaluator, declared: Declared) -
     if call == "linear" and plate.numeric and plate.values is None:
         width = sum(part.width for part in linear.parts_of(plate))
         rows = _array(evaluator.value(node.value), (prod(plate.shape[:-1]), width), node.value)
-        table = LearnedTable(scope, rows.reshape(*plate.shape[:-1], -1), None, None, None, plate.family, plate.numeric)
+        table = LearnedTable(
+            scope, rows.reshape(*linear.settings_of(plate), -1), None, None, None, plate.family, plate.numeric
+        )
     elif call in ("P", "linear"):
         written = weights.table(evaluator, node)[0]
         if written.family != plate.family:

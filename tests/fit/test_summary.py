@@ -211,21 +211,48 @@ def test_a_fit_that_stopped_early_has_none():
         class_model(classes(4)).run("fit(d) using em(iterations = 2); summary()")
 
 
-@pytest.mark.parametrize("intercept", ["", "a + "])
-def test_thousands_of_group_effects(intercept):
+@pytest.mark.parametrize(("intercept", "offset"), [("", 0), ("a + ", 0), ("", 2000), ("", 1e9)])
+def test_thousands_of_group_effects(intercept, offset):
     random = np.random.default_rng(2)
     group, x, noise = np.arange(12_000) % 3000, *random.normal(size=(2, 12_000))
     model = f"""input g : 0..3000; input x : real; var y : real; param a, b, e[g]; param s : positive
     P(y | g, x) = normal({intercept}e[g] + b * x, sd = s); fit(d)"""
-    session = session_with(model, d={"g": group, "x": x, "y": np.sin(group) + 2 * x + noise})
+    session = session_with(model, d={"g": group, "x": x + offset, "y": np.sin(group) + 2 * x + noise})
     summary, means = session.run("summary()").value, np.bincount(group, x) / 4
     s = summary["s"]["estimate"]
     of_b = s / np.linalg.norm(x - means[group])
     assert_allclose(summary["b"]["std_error"], of_b, rtol=1e-3)
     assert summary["e[7]"]["std_error"] == (
-        None if intercept else pytest.approx(np.hypot(s / 2, means[7] * of_b), rel=1e-3)
+        None if intercept else pytest.approx(np.hypot(s / 2, (means[7] + offset) * of_b), rel=1e-3)
     )
     assert summary["e[3000]"]["std_error"] is session.run("summary(e[3000] + b)").value["std_error"] is None
     assert_allclose(
         session.run("std_error(e[7] - e[9])").value, np.hypot(s / 2**0.5, (means[7] - means[9]) * of_b), rtol=1e-3
     )
+
+
+def test_a_group_that_is_all_one_way_has_no_maximum():
+    group, y = np.arange(2000) % 500, np.arange(2000) // 1000
+    with pytest.raises(pgmlang.Error, match="as e runs off"):
+        session_with(
+            "input g : 0..499; var y : bit; param e[g]; P(y = 1 | g) = sigmoid(e[g]); fit(d)",
+            d={"g": group, "y": y * (group > 0)},
+        )
+
+
+def test_a_linear_table_on_hundreds_of_inputs(folder):
+    x = np.random.default_rng(3).normal(size=(900, 320))
+    y = x[:, 0] + np.tile(U, 3)
+    rows = {f"x[{i + 1}]": x[:, i] + 1e6 * (i == 0) for i in range(320)} | {"y": y}
+    session = session_with('input x[320] : real; var y : real; x -> y; fit(d); save("m.pgm")', d=rows)
+    best = np.linalg.lstsq(np.column_stack([x, np.ones(900)]), y)[0]
+    assert_allclose(session.run('summary()["slope of y on x[1]"].estimate').value, best[0], rtol=1e-5)
+    assert session_with('import "m.pgm"', d=rows).run("loglik(d)").value == pytest.approx(
+        session.run("loglik(d)").value
+    )
+
+
+def test_a_size_that_diverges_is_named():
+    model = "var k : count; param m, shape : positive; P(k) = negative_binomial(m, size = shape); fit(d)"
+    with pytest.raises(pgmlang.Error, match="as shape runs off"):
+        session_with(model, d={"k": [3, 4, 4, 5]})
