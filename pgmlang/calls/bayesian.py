@@ -51,7 +51,7 @@ def posterior(call: Invocation, subject: tuple[Param | None, list[int]]) -> Answ
     if param:
         return Answer(_of_param(call, param), is_inferred=False).built_on(inputs)
     variables, tables = state.declared.model.variables, state.declared.learned_tables
-    found = {}
+    posteriors = {}
     for table in [tables[child] for child in children if child in tables]:
         if table.posterior is not None:
             keys, d = [variables.domain(v).keys for v in table.scope], int(variables.dims[table.scope[-1]])
@@ -60,10 +60,12 @@ def posterior(call: Invocation, subject: tuple[Param | None, list[int]]) -> Answ
                 if d
                 else table.posterior.ravel().tolist()
             )
-            found[variables.name(table.scope[-1])] = nested(leaves, keys[:-1] if d else keys)
-    if not found:
+            posteriors[variables.name(table.scope[-1])] = nested(leaves, keys[:-1] if d else keys)
+    if not posteriors:
         raise Error(f"{node.span.brief} has no posterior", node.span, BAYES_HINT)
-    return Answer(found if len(found) > 1 else next(iter(found.values())), is_inferred=False).built_on(inputs)
+    return Answer(posteriors if len(posteriors) > 1 else next(iter(posteriors.values())), is_inferred=False).built_on(
+        inputs
+    )
 
 
 @built_in(
@@ -74,12 +76,15 @@ def posterior(call: Invocation, subject: tuple[Param | None, list[int]]) -> Answ
     is_static=True,
 )
 def table(call: Invocation, children: Ints) -> Answer:
-    """A series has one for x[t], and may have another for x[1]. Several variables name their factors."""
+    """A variable's table.
+
+    A series has one for x[t], and may have another for x[1]. Several variables name their factors.
+    """
     (node, *others), state = call.arguments, call.runtime.state
     state.declared.require_current_fit()
     if others:
         return _factor_on(call, children.tolist())
-    variables, found, labels, spans = state.declared.model.variables, {}, {}, set()
+    variables, tables, labels, spans = state.declared.model.variables, {}, {}, set()
     marked = complete.placeholders_of(state.declared.model, state.declared.learned)
     for plate in with_learned(state.declared.model, state.declared.learned):
         for at in np.flatnonzero(np.isin(plate.scopes[:, -1], children)).tolist() if plate.kind.has_child else ():
@@ -88,19 +93,19 @@ def table(call: Invocation, children: Ints) -> Answer:
             scope = np.delete(plate.scopes[at], list(plate.numeric)).tolist()
             names, keys = list(map(variables.name, scope)), [variables.domain(v).keys for v in scope]
             rows = _rows_of(state.declared, plate, at, node.span)
-            if (own := marked.get(scope[-1])) and own.placeholders is not None:
-                rows = [None if is_null else row for row, is_null in zip(rows, own.placeholders.flat, strict=True)]
-                call.remark(f"the fit had no data for {placeholders.listed(variables, [own])}")
-            found[names[-1]] = nested(rows, keys[:-1])
+            if (unfitted := marked.get(scope[-1])) and unfitted.placeholders is not None:
+                rows = [None if is_null else row for row, is_null in zip(rows, unfitted.placeholders.flat, strict=True)]
+                call.remark(f"the fit had no data for {placeholders.listed(variables, [unfitted])}")
+            tables[names[-1]] = nested(rows, keys[:-1])
             learned = state.declared.learned_tables.get(scope[-1])
             has_boundary = bool(learned and learned.posterior is None and not plate.family and not plate.numeric)
             labels[names[-1]] = Labels(has_boundary=has_boundary, scope=tuple(names))
             spans.add(plate.span)
-    if not found:
+    if not tables:
         is_input = variables.is_input[children].all()
         hint = "an input is given, and never modelled" if is_input else f"ask P({node.span.brief})"
         raise Error(f"{node.span.brief} has no table", node.span, hint)
-    return _listed(call, found if len(found) > 1 else found[names[-1]], tuple(labels.values()), spans)
+    return _listed(call, tables if len(tables) > 1 else tables[names[-1]], tuple(labels.values()), spans)
 
 
 def _rows_of(declared: Declared, plate: Plate, member: int, span: Span) -> list[Any]:
@@ -157,32 +162,32 @@ def _factor_on(call: Invocation, scope: list[int]) -> Answer:
             spans.add(plate.span)
     if not weights:
         raise Error("no factor is on just these variables", call.node.span, "for a variable's table, name it alone")
-    found = nested(np.prod(weights, axis=0).ravel().tolist(), [model.variables.domain(v).keys for v in scope])
-    return _listed(call, found, (Labels(scope=tuple(map(model.variables.name, scope))),), spans)
+    by_state = nested(np.prod(weights, axis=0).ravel().tolist(), [model.variables.domain(v).keys for v in scope])
+    return _listed(call, by_state, (Labels(scope=tuple(map(model.variables.name, scope))),), spans)
 
 
 def _normal_wisharts(numbers: Floats, d: int, is_vector: bool) -> list[Any]:
-    own = NormalWishart.of(numbers.reshape(-1, numbers.shape[-1]), d)
-    mean, scale = (own.mean, own.scale) if is_vector else (own.mean[:, 0], own.scale[:, 0, 0])
-    rows = zip(mean.tolist(), scale.tolist(), own.weight.tolist(), own.dof.tolist(), strict=True)
+    posterior = NormalWishart.of(numbers.reshape(-1, numbers.shape[-1]), d)
+    mean, scale = (posterior.mean, posterior.scale) if is_vector else (posterior.mean[:, 0], posterior.scale[:, 0, 0])
+    rows = zip(mean.tolist(), scale.tolist(), posterior.weight.tolist(), posterior.dof.tolist(), strict=True)
     return [dict(zip(("mean", "scale", "count", "dof"), row, strict=True)) for row in rows]
 
 
 def _of_param(call: Invocation, param: Param) -> Value:
     declared = call.runtime.state.declared
     learned, params = declared.learned, learned_params(declared.model, declared.learned)
-    own = params.get(param.name)
-    if own and own.posterior is not None:
-        counts: list[Any] = own.posterior.tolist()
+    fitted = params.get(param.name)
+    if fitted and fitted.posterior is not None:
+        counts: list[Any] = fitted.posterior.tolist()
         return (
-            {"a": own.posterior[..., 0].tolist(), "b": own.posterior[..., 1].tolist()}
+            {"a": fitted.posterior[..., 0].tolist(), "b": fitted.posterior[..., 1].tolist()}
             if param.kind == "unit"
             else counts
         )
-    if not own or param.name not in learned.jointly_normal or learned.covariance is None:
+    if not fitted or param.name not in learned.jointly_normal or learned.covariance is None:
         raise Error(f"{param.name} has no posterior", call.node.span, BAYES_HINT)
     first = sum(
         learned.params[name].values.size for name in learned.jointly_normal[: learned.jointly_normal.index(param.name)]
     )
-    sd = np.sqrt(np.diag(learned.covariance))[first : first + own.values.size]
-    return {"mean": own.values.tolist(), "sd": sd.reshape(param.shape).tolist()}
+    sd = np.sqrt(np.diag(learned.covariance))[first : first + fitted.values.size]
+    return {"mean": fitted.values.tolist(), "sd": sd.reshape(param.shape).tolist()}

@@ -92,7 +92,10 @@ def next_test(call: Invocation, problem: tuple[ev.Evidence, Ints, Ints]) -> Answ
     reads="numbers",
 )
 def influence(call: Invocation, problem: tuple[ev.Evidence, ev.Evidence]) -> Answer:
-    """An input is no finding, as there is no answer without it. A number that cannot be summed out has null."""
+    """How much each finding moves an answer.
+
+    An input is no finding, as there is no answer without it. A number that cannot be summed out has null.
+    """
     (evidence, event), variables = problem, call.network.variables
     full, without, needed = _probability(call, evidence, event), {}, []
     for finding in evidence:

@@ -258,14 +258,14 @@ def _components(
     if variables.is_input[child]:
         return []
     try:
-        plate, shares = shares_of_settings(context, data, child)
+        plate, proportions = shares_of_settings(context, data, child)
     except Error:  # the model has no numbers yet, so the data is drawn alone
         return []
     if not isinstance(plate.values, np.ndarray) or plate.family == "point" or not len(points):
         return []
     family, across = FAMILIES[plate.family], np.linspace(points.min(), points.max(), 400)
     across, angles, parts = np.unique(np.round(across)) if is_count else across, np.linspace(0, 2 * np.pi, 200), []
-    for setting, share in zip(np.ndindex(plate.shape[:-1]), shares.tolist(), strict=True):
+    for setting, share in zip(np.ndindex(plate.shape[:-1]), proportions.tolist(), strict=True):
         cells = plate.values[0][setting]
         if share > 1e-3 and points.shape[1] == 1:
             curve = np.array([across, share * np.exp(family.log_density(across[:, None], cells))])

@@ -171,7 +171,10 @@ def save_model(declared: Declared, path: Path) -> None:
 
 
 def save_session(state: State, path: Path) -> None:
-    """Data from a plain `read` is read again. Any other could come out differently, so it goes in a file alongside."""
+    """Write the session as a program.
+
+    Data from a plain `read` is read again. Any other could come out differently, so it goes in a file alongside.
+    """
     if path.suffix.lower() != ".pgm":
         hint = 'end it in .pgm; for other formats, write save("f.bif")'
         raise Error(f"a program cannot be called {path.name}", None, hint)

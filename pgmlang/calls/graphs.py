@@ -60,7 +60,9 @@ def _two_groups(call: Invocation) -> tuple[ev.Evidence, Ints, list[Ints]]:
     takes_evidence=True,
 )
 def independent(call: Invocation, sets: tuple[ev.Evidence, Ints, list[Ints]]) -> Answer:
-    """Evidence counts too: a state as given, a `do` as cutting its variable's edges, and anything else as a factor.
+    """Whether the graph separates two sets of variables, given a third.
+
+    Evidence counts too: a state as given, a `do` as cutting its variable's edges, and anything else as a factor.
 
     An input is given unless it is asked about.
     """
@@ -68,7 +70,7 @@ def independent(call: Invocation, sets: tuple[ev.Evidence, Ints, list[Ints]]) ->
     variables, families, factors = _scopes(call, call.steps)
     cut = set(ev.mentioned(tuple(filter(ev.is_imposed, evidence))).tolist())
     factors += [variables.heads(f.variables).tolist() for f in evidence if not isinstance(f, ev.Fixing)]
-    first, second, shown = (
+    first, second, conditioned = (
         set(variables.heads(ids).tolist()) for ids in (*groups, np.append(given, ev.assigned(evidence)))
     )
     inputs = set(variables.heads(np.flatnonzero(variables.is_input)).tolist())
@@ -79,9 +81,9 @@ def independent(call: Invocation, sets: tuple[ev.Evidence, Ints, list[Ints]]) ->
     if first & inputs and second & inputs:
         hint = "declare them with `var`, which models them"
         raise Error("the model does not say how its inputs depend on each other", call.node.span, hint)
-    shown |= inputs - first - second
+    conditioned |= inputs - first - second
     structure = _structure(variables, (ids for ids in families if ids[-1] not in cut), factors)
-    return Answer(bool(structure.separates(first, second, shown)))
+    return Answer(bool(structure.separates(first, second, conditioned)))
 
 
 def _centre(call: Invocation) -> Ints:
@@ -125,7 +127,10 @@ def imap(call: Invocation) -> Answer:
     'compare("truth.bif")', "How the graph's equivalence class differs from another model's", {"file": Takes.PATH}
 )
 def compare(call: Invocation) -> Answer:
-    """Between equivalence classes. A graph with undirected edges is taken to be its own class."""
+    """The differences between two graphs.
+
+    It compares equivalence classes. A graph with undirected edges is taken to be its own class.
+    """
     path, node = call["file"], call.nodes["file"]
     models = call.declared.model, call.runtime.read_model(path, node.span).model
     call.runtime.note_read([path])

@@ -27,7 +27,10 @@ _LONGEST_QUOTE = 1 << 20  # past which a quote is taken to be a stray one
 
 
 class Stamp(NamedTuple):
-    """What a file was when it was cut. A worker's copy has another `status` (size and times), but the same checksum."""
+    """A file's fingerprint.
+
+    What a file was when it was cut. A worker's copy has another `status` (size and times), but the same checksum.
+    """
 
     status: tuple[int, ...]
     checksum: int

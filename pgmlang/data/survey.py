@@ -20,7 +20,10 @@ class ColumnFormat(NamedTuple):
 
 @dataclass
 class Survey:
-    """What one piece needs from the others, the cells from `elsewhere`, and what it tells them, its `formats`."""
+    """The means by which the pieces of a file agree on how to read each column.
+
+    What one piece needs from the others, the cells from `elsewhere`, and what it tells them, its `formats`.
+    """
 
     elsewhere: Mapping[str, Sequence[str]] = field(default_factory=dict)
     formats: dict[str, ColumnFormat] = field(default_factory=dict)

@@ -61,13 +61,16 @@ class Units(NamedTuple):
 
 
 class BoltzmannMarginalizer(Marginalizer):
-    """`codes` are (n, units): 0, 1, or -1 for hidden. Unless it `is_exact`, it predicts by mean field."""
+    """A Boltzmann machine under its rows, with the hidden units summed out.
+
+    `codes` are (n, units): 0, 1, or -1 for hidden. Unless it `is_exact`, it predicts by mean field.
+    """
 
     is_exact = True
 
     def __init__(self, units: Units, codes: Array, weights: Floats) -> None:
         self.units, self.coloring, self.codes, self.weights = units, units.coloring, codes, weights
-        self.total, self.sweep, self._whole = float(weights.sum()), units.coloring.sweep, of_nothing(units.coloring)
+        self.total, self.sweep, self._unclamped = float(weights.sum()), units.coloring.sweep, of_nothing(units.coloring)
 
     def on(self, data: EncodedData) -> BoltzmannMarginalizer:
         columns = data.column_of[self.units.ids]
@@ -81,7 +84,7 @@ class BoltzmannMarginalizer(Marginalizer):
 
     @property
     def model_cost(self) -> float:
-        return self._whole.cost
+        return self._unclamped.cost
 
     @cached_property
     def summer(self) -> Summer:
@@ -92,8 +95,8 @@ class BoltzmannMarginalizer(Marginalizer):
         return self.summer.cost
 
     def _term(self, summer: Summer, logs: Floats, weights: Floats) -> Term:
-        found = summer.run(self.coloring.machine(logs), weights)
-        return float(weights @ (found.logs + logs[-1])), found.statistics
+        summed = summer.run(self.coloring.machine(logs), weights)
+        return float(weights @ (summed.logs + logs[-1])), summed.statistics
 
     def data_term(self, logs: Floats) -> Term:
         return self._term(self.summer, logs, self.weights)
@@ -103,24 +106,24 @@ class BoltzmannMarginalizer(Marginalizer):
         return float(self.weights @ (by_mean_field(self.coloring.machine(logs), self.codes)[0] + logs[-1]))
 
     def model_term(self, logs: Floats) -> Term:
-        return self._term(self._whole, logs, np.array([self.total]))
+        return self._term(self._unclamped, logs, np.array([self.total]))
 
     def pseudolikelihood(self) -> tuple[Callable[[Floats], Term], float]:
         if (self.codes >= 0).all():
-            return self._of_whole_rows, 3 * self.data_cost
-        units, is_shown = np.arange(self.codes.shape[1]), self.codes >= 0
-        if (cost := 2 * self.data_cost * is_shown.any(axis=0).sum()) > 1e13:
+            return self._of_complete_rows, 3 * self.data_cost
+        units, is_observed = np.arange(self.codes.shape[1]), self.codes >= 0
+        if (cost := 2 * self.data_cost * is_observed.any(axis=0).sum()) > 1e13:
             return self.data_term, cost
         blanked = [
             (Summer(self.coloring, np.where(units == unit, -1, self.codes[rows])), self.weights[rows])
-            for unit, rows in enumerate(is_shown.T)
+            for unit, rows in enumerate(is_observed.T)
             if rows.any()
         ]
 
         def objective(logs: Floats) -> Term:
-            total, gradient = self._term(self.summer, logs, self.weights * is_shown.sum(axis=1))
-            for value, slopes in (self._term(summer, logs, weights) for summer, weights in blanked):
-                total, gradient = total - value, gradient - slopes
+            total, gradient = self._term(self.summer, logs, self.weights * is_observed.sum(axis=1))
+            for value, blanked_gradient in (self._term(summer, logs, weights) for summer, weights in blanked):
+                total, gradient = total - value, gradient - blanked_gradient
             return total, gradient
 
         return objective, cost
@@ -130,7 +133,7 @@ class BoltzmannMarginalizer(Marginalizer):
             return np.concatenate([machine.fields(states, colour) for colour in self.coloring.colours], axis=1)
         return machine.fields(states, self.coloring.left)
 
-    def _of_whole_rows(self, logs: Floats) -> Term:
+    def _of_complete_rows(self, logs: Floats) -> Term:
         """The sum of x f - softplus(f) over units, whose slope by the log odds f is x - sigmoid(f)."""
         states, (left, right) = self.codes.astype(float), (self.coloring.left, self.coloring.right)
         fields = self._fields(self.coloring.machine(logs), states)
@@ -185,11 +188,11 @@ class BoltzmannMarginalizer(Marginalizer):
             {variable: at for at, variable in enumerate(self.units.ids.tolist())},
         )
         units = [unit_of[target.variable] for target in targets]
-        is_shown = (self.codes[:, units] >= 0).any(axis=0)
-        shared, predictions = None if is_shown.all() else self._means(machine, self.codes, 1), []
-        for unit, has_cells in zip(units, is_shown.tolist(), strict=True):
+        is_observed = (self.codes[:, units] >= 0).any(axis=0)
+        shared, predictions = None if is_observed.all() else self._means(machine, self.codes, 1), []
+        for unit, has_cells in zip(units, is_observed.tolist(), strict=True):
             blanked = np.where(np.arange(len(unit_of)) == unit, -1, self.codes) if has_cells else self.codes
-            on = (self._means(machine, blanked, int(is_shown.sum())) if has_cells or shared is None else shared)[
+            on = (self._means(machine, blanked, int(is_observed.sum())) if has_cells or shared is None else shared)[
                 :, unit
             ]
             predictions.append(Prediction(np.stack([1 - on, on]), (on > 0.5).astype(np.int8)))
@@ -198,13 +201,13 @@ class BoltzmannMarginalizer(Marginalizer):
     def impute(self, logs: Floats, rows: Rows) -> Rows:
         """From mean field, each hole takes its likelier state given the latent units' means, until none moves."""
         machine, columns, codes = self.coloring.machine(logs), self.units.columns, self.codes.copy()
-        if not (is_hole := (codes < 0) & (columns >= 0)).any():
+        if not (is_missing := (codes < 0) & (columns >= 0)).any():
             return rows
-        self.is_approximate, codes[is_hole] = True, by_mean_field(machine, codes)[1][is_hole] > 0.5
+        self.is_approximate, codes[is_missing] = True, by_mean_field(machine, codes)[1][is_missing] > 0.5
         for _ in range(_MOST_ROUNDS):
             states, before = by_mean_field(machine, codes)[1], codes.copy()
-            machine.sweep(states, np.zeros(states.shape), self.coloring.colours, is_hole)
-            codes[is_hole] = states[is_hole]
+            machine.sweep(states, np.zeros(states.shape), self.coloring.colours, is_missing)
+            codes[is_missing] = states[is_missing]
             if np.array_equal(before, codes):
                 break
         filled = rows.codes.copy()
@@ -213,7 +216,10 @@ class BoltzmannMarginalizer(Marginalizer):
 
 
 class Phases:
-    """`states` holds a batch of rows and then as many chains. The last colour's hidden units are at their means."""
+    """The positive and negative phases of contrastive divergence.
+
+    `states` holds a batch of rows and then as many chains. The last colour's hidden units are at their means.
+    """
 
     KEPT: ClassVar[tuple[str, ...]] = (
         "states",
@@ -281,8 +287,10 @@ class Phases:
             self._fill_in(rows, means[: len(rows)])
 
     def _fill_in(self, rows: Ints, means: Array) -> None:
-        own = self.states[: len(rows), self._last]
-        own[:] = means if self._is_layer_hidden else np.where(self._is_hidden[rows, self._last], means, own)
+        last_layer = self.states[: len(rows), self._last]
+        last_layer[:] = (
+            means if self._is_layer_hidden else np.where(self._is_hidden[rows, self._last], means, last_layer)
+        )
 
     def step(self, logs: Floats) -> Floats:
         self.advance(self.coloring.machine(logs, np.float32))

@@ -28,7 +28,10 @@ class ContrastOptions(NamedTuple):
 
 
 class GradientEstimator(Protocol):
-    """`price` is about the nanoseconds of a step. `KEPT` are the attributes that steps change."""
+    """A stochastic estimate of the log likelihood's gradient.
+
+    `price` is about the nanoseconds of a step. `KEPT` are the attributes that steps change.
+    """
 
     KEPT: ClassVar[tuple[str, ...]]
     price: float
@@ -89,8 +92,8 @@ class Marginalizer(ABC):
         """log Z, for each row."""
 
     def likelihood(self, logs: Floats) -> Term:
-        (observed, by_data), (whole, by_model) = self.data_term(logs), self.model_term(logs)
-        return observed - whole, by_data - by_model
+        (observed, by_data), (log_z, by_model) = self.data_term(logs), self.model_term(logs)
+        return observed - log_z, by_data - by_model
 
     def loglik(self, logs: Floats) -> tuple[float, list[int]]:
         """And some of the rows that are impossible."""

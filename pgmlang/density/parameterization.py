@@ -22,7 +22,7 @@ Pullback = Callable[[Floats], Floats]  # takes a gradient back through a map
 
 
 class FreeFactors:
-    """Their log weights are their own coordinates."""
+    """The factors whose weights are to be learned. Their log weights are their own coordinates."""
 
     def __init__(self, tables: list[Table], cells: Floats) -> None:
         self.places: Ints = cells_of(tables)
@@ -72,7 +72,10 @@ class FreeRows(FreeFactors):
 
 
 class FreeGaussian(FreeFactors):
-    """mean = m + R u and cov = R T T' R' + floor, with T lower triangular, where m and R R' are the start's."""
+    """A Gaussian to be learned, in unconstrained coordinates.
+
+    mean = m + R u and cov = R T T' R' + floor, with T lower triangular, where m and R R' are the start's.
+    """
 
     def __init__(self, table: Table, cells: Floats, columns: ColumnScale) -> None:
         self.places, (self.mean, cov, _), d = cells_of([table]), table.normals(cells), len(table.columns)
@@ -132,7 +135,9 @@ class FreeGaussian(FreeFactors):
 
 
 class Parameterization:
-    """`start` is the z of the given cells and theta, which also hold all that is not free.
+    """The map from an unconstrained vector z to a model's params and log weights.
+
+    `start` is the z of the given cells and theta, which also hold all that is not free.
 
     The free tables at the `fixed` offsets stay as they are. With a `transform`, the logs are mapped on to a
     Boltzmann machine's coefficients.
@@ -237,8 +242,8 @@ class Parameterization:
             np.ones(self.size - size),
         )
         if self._jacobians:
-            lanes, entries, slopes = (part[self._jacobians[0].amounts != 0] for part in self._jacobians[0])
-            rows, amounts = np.append(rows, layout.formula_cells[lanes]), np.append(amounts, slopes)
+            lanes, entries, jacobian = (part[self._jacobians[0].amounts != 0] for part in self._jacobians[0])
+            rows, amounts = np.append(rows, layout.formula_cells[lanes]), np.append(amounts, jacobian)
             columns = np.append(columns, np.searchsorted(self.coordinates.entries, entries))
         matrix = coo_array((amounts, (rows, columns)), (len(layout.cells), self.size)).tocsr()
         base = layout.logs(self._cells, self.coordinates.constrain(0 * self.start, self.theta))[: len(layout.cells)]

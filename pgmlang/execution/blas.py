@@ -20,7 +20,10 @@ def _controller(modules: int) -> Any:
 
 @contextmanager
 def serial_blas() -> Iterator[None]:
-    """The limit is the whole process's, so the last of the fits that overlap lifts it."""
+    """Keep BLAS to one thread within the block.
+
+    The limit is the whole process's, so the last of the fits that overlap lifts it.
+    """
     with _lock:
         _holders.append(None)
         _limits.enter_context(_controller(len(sys.modules)).limit(limits=1, user_api="blas"))

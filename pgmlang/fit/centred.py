@@ -20,7 +20,10 @@ _FIRST_SPREAD = 0.01
 
 
 class Untied(NamedTuple):
-    """Coefficient `rows[i]` is moved by entry `columns[i]` of the point: weights first, and then every bias."""
+    """The match between a Boltzmann machine's coefficients and params that are not shared among them.
+
+    Coefficient `rows[i]` is moved by entry `columns[i]` of the point: weights first, and then every bias.
+    """
 
     base: Floats
     matrix: Any
@@ -30,9 +33,9 @@ class Untied(NamedTuple):
 
     def point(self, coefficients: Floats, point: Floats) -> Floats:
         """A weight between spins adds to two biases as well, so the biases are solved for second."""
-        point, slopes = point.copy(), np.asarray(self.matrix[self.rows, self.columns]).ravel()
+        point, jacobian = point.copy(), np.asarray(self.matrix[self.rows, self.columns]).ravel()
         for at in (slice(self.weight_count), slice(self.weight_count, None)):
-            point[self.columns[at]] += (coefficients - self.base - self.matrix @ point)[self.rows[at]] / slopes[at]
+            point[self.columns[at]] += (coefficients - self.base - self.matrix @ point)[self.rows[at]] / jacobian[at]
         return point
 
 
@@ -58,11 +61,11 @@ def untied(density: LogDensity, coloring: Coloring) -> Untied | None:
     )
     is_weight = rows < coloring.weight_count
     is_bias = ~is_weight & ~np.isin(columns, columns[is_weight])
-    found = Untied(base, matrix, rows[is_weight | is_bias], columns[is_weight | is_bias], int(is_weight.sum()))
-    is_own = max(np.bincount(found.rows).max(initial=0), np.bincount(found.columns).max(initial=0)) == 1
+    mapping = Untied(base, matrix, rows[is_weight | is_bias], columns[is_weight | is_bias], int(is_weight.sum()))
+    is_one_to_one = max(np.bincount(mapping.rows).max(initial=0), np.bincount(mapping.columns).max(initial=0)) == 1
     has_prior = _normal_priors(density)[1] > 0
-    is_prior_direct = is_own and (np.bincount(rows)[found.rows[has_prior[found.columns]]] == 1).all()
-    return found if is_prior_direct and is_bias.sum() == len(coloring.order) else None
+    is_prior_direct = is_one_to_one and (np.bincount(rows)[mapping.rows[has_prior[mapping.columns]]] == 1).all()
+    return mapping if is_prior_direct and is_bias.sum() == len(coloring.order) else None
 
 
 def first_point(
@@ -74,16 +77,18 @@ def first_point(
         marginalizer.coloring,
         ~is_given[untied.columns],
     )
-    shown, ones = marginalizer.weights @ (marginalizer.codes >= 0), marginalizer.weights @ (marginalizer.codes > 0)
+    observed, ones = marginalizer.weights @ (marginalizer.codes >= 0), marginalizer.weights @ (marginalizer.codes > 0)
     wanted = np.r_[
         random.normal(size=coloring.weight_count) * _FIRST_SPREAD * marginalizer.has_hidden,
-        np.log((ones + 0.5) / (shown - ones + 0.5)),
+        np.log((ones + 0.5) / (observed - ones + 0.5)),
     ]
     coefficients[untied.rows[is_open]] = wanted[untied.rows[is_open]]
     return np.where(is_given, point, untied.point(coefficients, point))
 
 
 class Centred:
+    """Stochastic gradient ascent on a Boltzmann machine, in coordinates that centre its units."""
+
     def __init__(
         self, untied: Untied, density: LogDensity, marginalizer: BoltzmannMarginalizer, phases: Phases, point: Floats
     ) -> None:
@@ -97,8 +102,9 @@ class Centred:
         self.kept = ("machine.weights", "machine.biases", "_offsets", *(f"phases.{name}" for name in phases.KEPT))
         self._start = untied.base + untied.matrix @ point
         self.machine = coloring.machine(self._start, np.float32)
-        shown, ones = marginalizer.weights @ (marginalizer.codes >= 0), marginalizer.weights @ (marginalizer.codes > 0)
-        self._offsets = ((ones + 0.5) / (shown + 1)).astype(np.float32)
+        observed = marginalizer.weights @ (marginalizer.codes >= 0)
+        ones = marginalizer.weights @ (marginalizer.codes > 0)
+        self._offsets = ((ones + 0.5) / (observed + 1)).astype(np.float32)
         moves = np.zeros(len(untied.base))
         moves[untied.rows] = 1
         self._mask = (

@@ -32,21 +32,21 @@ class ConjugateParams:
             by_row = np.concatenate([NO_INTS, *(entries_in(t.formula.expr, list(t.plate.shape)) for t in layout.terms)])
             cells, entries, a, b, fits = _powers(layout, starts)
             for param in candidates:
-                is_own, is_unit = (entries >= param.first) & (entries < param.entries.stop), param.constraint is UNIT
+                in_param, is_unit = (entries >= param.first) & (entries < param.entries.stop), param.constraint is UNIT
                 if (
-                    not fits[is_own].all()
-                    or (b[is_own].any() and not is_unit)
+                    not fits[in_param].all()
+                    or (b[in_param].any() and not is_unit)
                     or np.isin(by_row, range(param.first, param.entries.stop)).any()
                 ):
                     continue
                 first, shape = sum(map(len, priors)), (*param.shape, 2) if is_unit else param.shape
-                slots = first + (1 + is_unit) * (entries[is_own] - param.first)
+                slots = first + (1 + is_unit) * (entries[in_param] - param.first)
                 self.params.append(param)
                 self.cells, self.slots = (
-                    np.r_[self.cells, cells[is_own], cells[is_own]],
+                    np.r_[self.cells, cells[in_param], cells[in_param]],
                     np.r_[self.slots, slots, slots + 1],
                 )
-                self.powers = np.r_[self.powers, a[is_own], b[is_own]]
+                self.powers = np.r_[self.powers, a[in_param], b[in_param]]
                 self._shapes.append((slice(first, first + prod(shape)), shape))
                 priors.append(param.prior.numbers.ravel() if param.prior and has_priors else np.ones(prod(shape)))
                 widths += [shape[-1]] * prod(shape[:-1])

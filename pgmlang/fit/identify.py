@@ -54,7 +54,7 @@ def identifiable(problem: FitProblem, solution: Solution, dimension: int) -> int
     logs, pull_back = point.logs(point.start)
     if layout.first_invalid(logs):
         return None
-    if is_whole := patterns <= 4 * dimension + 100:
+    if is_exhaustive := patterns <= 4 * dimension + 100:
         codes = np.indices(cards[cards > 1].tolist()).reshape(-1, patterns)
     else:
         codes = random.integers(cards[cards > 1, None], size=((cards > 1).sum(), 4 * dimension + 100))
@@ -71,4 +71,4 @@ def identifiable(problem: FitProblem, solution: Solution, dimension: int) -> int
     values = np.linalg.svd(np.array(scores) / scales, compute_uv=False)
     rank = int((values > 1e-11 * max(values[0], 1e-3)).sum())
     # Random rows can miss a rare setting, so only a gap in the spectrum with every cell exercised is trusted.
-    return rank if is_whole or (sizes > 0).sum() >= dimension or rank == dimension else None
+    return rank if is_exhaustive or (sizes > 0).sum() >= dimension or rank == dimension else None

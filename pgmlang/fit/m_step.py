@@ -45,7 +45,10 @@ class Estimate(NamedTuple):
 
 
 class MStep:
-    """`target` is mle, map or bayes. `scoring` takes the params that have no closed form, if there are any."""
+    """The M-step of EM: new estimates from expected sufficient statistics.
+
+    `target` is mle, map or bayes. `scoring` takes the params that have no closed form, if there are any.
+    """
 
     def __init__(self, layout: ParameterLayout, starts: Starts, columns: ColumnScale, target: str) -> None:
         self.layout, self.starts, self.columns, self.target = layout, starts, columns, target
@@ -128,7 +131,9 @@ class MStep:
         if self.target == BAYES:
             posteriors |= {t.offset: (1.0 if t.prior is None else t.prior) + t.of(counts) for t in self.free}
             normals = zip(layout.gaussians, potentials.normals, strict=True)
-            potentials = potentials._replace(normals=tuple(expected.get(table.offset, own) for table, own in normals))
+            potentials = potentials._replace(
+                normals=tuple(expected.get(table.offset, normal) for table, normal in normals)
+            )
         return Estimate(
             cells, theta, potentials, penalty, is_floored, is_floored and self._has_collapsed(statistics), posteriors
         )

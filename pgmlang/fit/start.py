@@ -20,6 +20,8 @@ _MOST_SCALED = 20  # params
 
 
 class Starts:
+    """The search for start values of a model's params."""
+
     def __init__(self, layout: ParameterLayout) -> None:
         self.layout, self.terms = layout, [term for term in layout.terms if term.plate.has_params]
 
@@ -71,8 +73,8 @@ class Starts:
         """The given start values; and for the other params, values at which few probabilities are at or near 0."""
         best, merit = np.zeros(0), (-np.inf, -np.inf)
         for theta in self._candidates():
-            if (found := self._merit(theta))[0] > merit[0] or not len(best):
-                best, merit = theta, found
+            if (new_merit := self._merit(theta))[0] > merit[0] or not len(best):
+                best, merit = theta, new_merit
             if merit[0] == 0:
                 break
         free = [p for p in self.layout.params if p.start is None and not p.constraint.joins_last_axis]
@@ -83,7 +85,7 @@ class Starts:
                     break
                 trial = base.copy()
                 trial[param.entries] *= scale
-                best, merit = (trial, found) if (found := self._merit(trial)) > merit else (best, merit)
+                best, merit = (trial, new_merit) if (new_merit := self._merit(trial)) > merit else (best, merit)
         if not isinstance(wrong := self._probe(best), np.ndarray):
             raise FitError("is not valid at the start", "give its params kinds, or start values", wrong)
         return best

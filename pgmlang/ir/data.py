@@ -23,10 +23,12 @@ Cell = State | float | None
 
 
 class Column(NamedTuple):
-    """Each row's code is a place in `levels`, or -1 for an empty cell. `numbers` is what each level reads as, or NaN.
+    """One column of data.
+
+    Each row's code is a place in `levels`, or -1 for an empty cell. `numbers` is what each level reads as, or NaN.
 
     A column of many numbers has no codes, and one number for each row. With `are_states`, the levels are a
-    variable's own, so that `NA` among them is no hole.
+    variable's own, so that `NA` among them is not missing.
     """
 
     name: str
@@ -50,11 +52,11 @@ class Column(NamedTuple):
         """It is not if all its levels are numbers; but with `keeps_text`, only if that keeps them apart."""
         if self.codes is None:
             return False
-        is_shown = np.array([not self.is_hole(level) for level in self.levels], bool)
-        numbers = self.numbers[is_shown]
+        is_observed = np.array([not self.is_hole(level) for level in self.levels], bool)
+        numbers = self.numbers[is_observed]
         if self.are_states or np.isnan(numbers).any() or any(map(_is_padded, map(str, self.levels))):
             return True
-        spellings = (str(level).removesuffix(".0") for level in compress(self.levels, is_shown))
+        spellings = (str(level).removesuffix(".0") for level in compress(self.levels, is_observed))
         return keeps_text and len(np.unique(numbers)) < len(set(spellings))
 
     def level_cells(self, keeps_text: bool = False) -> list[Cell]:
@@ -93,7 +95,7 @@ class Origin(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Data:
-    """`weight` and `by` name the columns that count identical rows and tell series apart.
+    """A table of observations. `weight` and `by` name the columns that count identical rows and tell series apart.
 
     `gaps` are the rows that came right after an empty one.
     """

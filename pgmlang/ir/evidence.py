@@ -14,7 +14,7 @@ from pgmlang.ir.expr import Expr, rename
 
 @dataclass(frozen=True, eq=False)
 class Assignment:
-    """Each variable is in the state at that position: seen so or, by `do`, made so."""
+    """Evidence on discrete variables. Each variable is in the state at that position: seen so or, by `do`, made so."""
 
     variables: Ints
     states: Ints
@@ -24,7 +24,7 @@ class Assignment:
 
 @dataclass(frozen=True, eq=False)
 class Measurement:
-    """Each real component has that value."""
+    """Evidence on real variables. Each real component has that value."""
 
     variables: Ints
     states: Floats
@@ -34,7 +34,7 @@ class Measurement:
 
 @dataclass(frozen=True, eq=False)
 class Likelihood:
-    """One variable's states are weighted."""
+    """Soft evidence. One variable's states are weighted."""
 
     variables: Ints
     weights: Floats
@@ -43,7 +43,7 @@ class Likelihood:
 
 @dataclass(frozen=True, eq=False)
 class Constraint:
-    """Every lane of `expr`, which mentions just `variables`, is true."""
+    """Evidence that a condition holds. Every lane of `expr`, which mentions just `variables`, is true."""
 
     variables: Ints
     expr: Expr

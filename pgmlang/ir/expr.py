@@ -244,14 +244,14 @@ def evaluate(expr: Expr, state_of: Callable[[Ints, Ints], Ints]) -> Floats:
 
 def mentions(expr: Expr) -> tuple[Ints, Ints]:
     """Every use of a variable, as (lanes, ids)."""
-    found = [(NO_INTS, NO_INTS)]
+    uses = [(NO_INTS, NO_INTS)]
 
     def record(ids: Ints, owners: Ints) -> Expr:
-        found.append((owners, ids))
+        uses.append((owners, ids))
         return Var(ids)
 
     substitute(expr, record, np.arange(lane_count(expr)))
-    return np.concatenate([lanes for lanes, _ in found]), np.concatenate([ids for _, ids in found])
+    return np.concatenate([lanes for lanes, _ in uses]), np.concatenate([ids for _, ids in uses])
 
 
 def variables_in(expr: Expr) -> Ints:

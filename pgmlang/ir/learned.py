@@ -10,7 +10,9 @@ PLACEHOLDER_HINT = "fit more data; or declare a prior, such as `prior all ~ diri
 
 
 class LearnedTable(NamedTuple):
-    """It holds while its variable keeps these parents, and the written table at `replaces` or else none.
+    """A variable's fitted table.
+
+    It holds while its variable keeps these parents, and the written table at `replaces` or else none.
 
     `posterior` is laid out as a prior's numbers are. `placeholders`, with an axis for each parent, marks the settings
     that had no data and no prior; it is None if there are none.
@@ -26,7 +28,10 @@ class LearnedTable(NamedTuple):
 
 
 class LearnedParam(NamedTuple):
-    """It holds for the param declared at `span`. `posterior` has Dirichlet counts; for a unit, (a, b) last."""
+    """A param's fitted value.
+
+    It holds for the param declared at `span`. `posterior` has Dirichlet counts; for a unit, (a, b) last.
+    """
 
     values: Floats
     posterior: Floats | None
@@ -58,7 +63,9 @@ class Errors(NamedTuple):
 
 
 class Learned(NamedTuple):
-    """`covariance` is the joint posterior's, over the `jointly_normal` params end to end.
+    """All that has been learned from data.
+
+    `covariance` is the joint posterior's, over the `jointly_normal` params end to end.
 
     `factors` are the weights of the free factors on each scope, multiplied together. `errors` are computed when first
     asked for, and never past a cost in nanoseconds that is given; they raise an `Error` if they cannot be.

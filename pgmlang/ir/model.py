@@ -220,8 +220,8 @@ class Variables:
             return list(map(self.name, variables)), list(map(self.domain, variables))
         names, domains = [""] * len(self.cards), [Domain(())] * len(self.cards)
         for block in self.blocks:
-            own = slice(block.first, block.first + block.size)
-            names[own], domains[own] = block.names(), [block.domain] * block.size
+            ids = slice(block.first, block.first + block.size)
+            names[ids], domains[ids] = block.names(), [block.domain] * block.size
         return [names[v] for v in variables], [domains[v] for v in variables]
 
     def row_name(self, scope: Sequence[int], row: int) -> str:
@@ -290,7 +290,7 @@ class TablePrior(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """P(s) = product of tables * product of factors * exp(-sum of energies) / Z.
+    """A graphical model. P(s) = product of tables * product of factors * exp(-sum of energies) / Z.
 
     `arcs` and `links` are the directed and undirected edges as declared; plates imply more.
     """

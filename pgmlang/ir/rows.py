@@ -28,7 +28,7 @@ class Rows(NamedTuple):
 
     @staticmethod
     def joined(parts: Sequence[Rows]) -> Rows:
-        return Rows(*(np.concatenate(own, axis=-1) for own in zip(*parts, strict=True)))
+        return Rows(*(np.concatenate(arrays, axis=-1) for arrays in zip(*parts, strict=True)))
 
     def series_of(self) -> Ints:
         return np.cumsum(self.is_first) - 1

@@ -122,16 +122,18 @@ class RowTerm:
         logs, settings = [state.log() for state in states], np.arange(cells.lanes // card)
         by_state, logit = graph.concat(logs), _logit(logs)
         if last in hidden:
-            own = by_state.take((settings[:, None] + len(settings) * np.arange(card)).ravel())
+            row_logs = by_state.take((settings[:, None] + len(settings) * np.arange(card)).ravel())
         elif logit is not None:
-            own = np.log(graph.apply("sigmoid", (2 * self._data(graph, last) - 1) * logit))
+            row_logs = np.log(graph.apply("sigmoid", (2 * self._data(graph, last) - 1) * logit))
         else:
-            own = by_state.pick(self._data(graph, last), len(settings))
+            row_logs = by_state.pick(self._data(graph, last), len(settings))
         if logit is not None and last not in hidden:
-            return {"logs": own, "cells": by_state} | _informed(graph, [(logit, -np.exp(own) * np.expm1(own))])
+            return {"logs": row_logs, "cells": by_state} | _informed(
+                graph, [(logit, -np.exp(row_logs) * np.expm1(row_logs))]
+            )
         pairs = [(logs[1] - logs[0], states[0] * states[1])] if card == 2 else list(zip(logs, states, strict=True))
         total = {} if logit is not None else {"total": cells.reduce("+", card)}
-        return {"logs": own, "cells": by_state} | total | _informed(graph, pairs)
+        return {"logs": row_logs, "cells": by_state} | total | _informed(graph, pairs)
 
 
 def _logit(logs: list[Node]) -> Node | None:
@@ -200,30 +202,34 @@ class RowBatch:
     def log_weights(self) -> Floats:
         return self._logs
 
-    def accumulate(self, shares: Floats, statistics: SufficientStats) -> None:
-        shares = np.where(self.is_blank, 0, shares) if self.is_blank.any() else shares
+    def accumulate(self, responsibilities: Floats, statistics: SufficientStats) -> None:
+        responsibilities = np.where(self.is_blank, 0, responsibilities) if self.is_blank.any() else responsibilities
         with np.errstate(invalid="ignore"):
-            expected = np.einsum("hn,hn->", shares, self._logs)
-            statistics.expected += float(np.nansum(shares * self._logs) if np.isnan(expected) else expected)
+            expected = np.einsum("hn,hn->", responsibilities, self._logs)
+            statistics.expected += float(np.nansum(responsibilities * self._logs) if np.isnan(expected) else expected)
         if not self.run.tape.is_smooth("logs"):
             return
-        statistics.gradient += self.run.gradient("logs", shares)
+        statistics.gradient += self.run.gradient("logs", responsibilities)
         if (gaps := self._below_floor) is not None:
-            statistics.gradient += self.run.gradient("spread", -2 * _FLOOR_STIFFNESS * gaps * shares)
-            statistics.is_floored |= bool(((gaps < 0) * shares).sum() > 0.5)
+            statistics.gradient += self.run.gradient("spread", -2 * _FLOOR_STIFFNESS * gaps * responsibilities)
+            statistics.is_floored |= bool(((gaps < 0) * responsibilities).sum() > 0.5)
         if len(self.potentials.entries):
             for at in range(sum(name.startswith("weight") for name in self.outputs)):
-                statistics.roots += self._roots(f"coordinate {at}", self.run[f"weight {at}"], shares)
+                statistics.roots += self._roots(f"coordinate {at}", self.run[f"weight {at}"], responsibilities)
             if gaps is not None:
-                statistics.roots += self._roots("spread", 2 * _FLOOR_STIFFNESS * (gaps < 0), shares)
+                statistics.roots += self._roots("spread", 2 * _FLOOR_STIFFNESS * (gaps < 0), responsibilities)
 
-    def _roots(self, coordinate: str, weights: Floats, shares: Floats) -> list[Floats]:
+    def _roots(self, coordinate: str, weights: Floats, responsibilities: Floats) -> list[Floats]:
         """Of the sum over rows and settings of share * weight * du du', where u is the coordinate."""
         lanes, rows = self.run[coordinate].shape
-        if self.term.is_table and len(shares) > max(lanes, len(weights)):  # its own states are hidden, and share it
-            shares = shares.reshape(-1, self.term.plate.shape[-1], shares.shape[1]).sum(axis=1)
+        if self.term.is_table and len(responsibilities) > max(
+            lanes, len(weights)
+        ):  # its own states are hidden, and share it
+            responsibilities = responsibilities.reshape(-1, self.term.plate.shape[-1], responsibilities.shape[1]).sum(
+                axis=1
+            )
         with np.errstate(invalid="ignore"):
-            weights = shares * weights
+            weights = responsibilities * weights
         weights = weights if np.isfinite(weights.sum()) else np.nan_to_num(weights, posinf=0)
         weights = weights.sum(axis=1, keepdims=True) if rows == 1 else weights
         seeds = np.sqrt(weights.sum(axis=0, keepdims=True) if lanes == 1 else weights)
@@ -242,8 +248,8 @@ class RowBatch:
             :, None
         ]
 
-    def filled(self, shares: Floats) -> Floats:
-        return np.where(self.is_blank, (shares[:, None] * self.moments()[0]).sum(axis=0), self.values)
+    def filled(self, responsibilities: Floats) -> Floats:
+        return np.where(self.is_blank, (responsibilities[:, None] * self.moments()[0]).sum(axis=0), self.values)
 
 
 def _root(pieces: list[tuple[Ints, Floats]], potentials: Potentials) -> Floats:

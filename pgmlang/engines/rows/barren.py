@@ -18,10 +18,13 @@ from pgmlang.ir.rows import Rows
 
 
 class Barren:
-    """`model` has the flags. Unless it `sees_all` the rows, they only show which columns have missing cells."""
+    """The pruning, row by row, of barren variables: those with no observed descendant.
+
+    `model` has the flags. Unless it `sees_all` the rows, they only show which columns have missing cells.
+    """
 
     def __init__(self, model: RowModel, rows: Rows, sees_all: bool) -> None:
-        self._whole, self._order = model, self._prunable(model, rows)
+        self._unpruned, self._order = model, self._prunable(model, rows)
         self._kept = self._before_blank_ends(rows)
         flags = self._flags(rows)
         tabled = {factor.scope[-1] for part in model.slices for factor in part.factors if factor.is_table}
@@ -68,7 +71,7 @@ class Barren:
     def _flags(self, rows: Rows) -> dict[int, Bools]:
         flags: dict[int, Bools] = {}
         for variable in self._order:
-            column = self._whole.column_of[variable]
+            column = self._unpruned.column_of[variable]
             flag = rows.codes[column] < 0 if column >= 0 else np.ones(rows.size, bool)
             for child in self._children.get(variable, ()):
                 flag &= flags[child]
@@ -79,14 +82,14 @@ class Barren:
 
     def _before_blank_ends(self, rows: Rows) -> np.ndarray | None:
         """The steps up to each series' last observation, if any come after: there a hidden chain is barren too."""
-        parts = self._whole.slices
+        parts = self._unpruned.slices
         links = [factor.is_table for part in parts for factor in part.factors]
         links += [emission.is_table or bool(emission.columns) for part in parts for emission in part.emissions]
-        if self._whole.later is None or not all(links):
+        if self._unpruned.later is None or not all(links):
             return None
         children = [factor.scope[-1] for part in parts for factor in part.factors]
         children += [emission.parents[-1] for part in parts for emission in part.emissions if emission.is_table]
-        codes = [column for column in set(self._whole.column_of[children].tolist()) if column >= 0]
+        codes = [column for column in set(self._unpruned.column_of[children].tolist()) if column >= 0]
         reals = list({column for part in parts for emission in part.emissions for column in emission.columns})
 
         def is_observed(some: Rows) -> Bools:
@@ -100,7 +103,7 @@ class Barren:
         return np.flatnonzero(np.arange(rows.size) <= last[series]) if len(observed) else None
 
     def _with_flags(self, first_column: int) -> RowModel:
-        model, count = self._whole, len(self._flagged)
+        model, count = self._unpruned, len(self._flagged)
         flag_of, offsets = dict(zip(self._flagged, range(len(model.cards), len(model.cards) + count), strict=True)), {}
         sources, end = [NO_INTS], model.cells
 
@@ -129,7 +132,7 @@ class Barren:
             return rows
         flags = self._flags(rows)
         codes = np.concatenate([rows.codes, np.array([flags[v] for v in self._flagged], rows.codes.dtype)])
-        settled = self._whole.column_of[self._settled]
+        settled = self._unpruned.column_of[self._settled]
         codes[settled] = np.maximum(codes[settled], 0)
         return rows._replace(codes=codes)
 
@@ -141,7 +144,7 @@ class Barren:
         return potentials._replace(cells=cells, logs=logs)
 
     def narrowed(self, statistics: SufficientStats) -> SufficientStats:
-        cells, counts = self._whole.cells, statistics.counts
+        cells, counts = self._unpruned.cells, statistics.counts
         statistics.counts = counts[:cells] + np.bincount(self._sources, counts[cells:], cells + 2)[:cells]
         if self._kept is not None:
             statistics.impossible = self._kept[statistics.impossible].tolist()

@@ -13,10 +13,10 @@ _ROWS_A_CELL = 8  # fewer would not repay making the product
 
 
 class Bundles:
-    """The products' cells follow the model's own `cells`."""
+    """Small factors multiplied together before a pass. The products' cells follow the model's own `cells`."""
 
     def __init__(self, time_slice: TimeSlice, cards: Ints, is_hidden: Bools, rows: int, cells: int) -> None:
-        self.own_cells, most = cells, min(_MOST_CELLS, rows // _ROWS_A_CELL)
+        self.model_cells, most = cells, min(_MOST_CELLS, rows // _ROWS_A_CELL)
         groups: list[tuple[list[int], list[Factor]]] = []
         latest: dict[tuple[int, ...], int] = {}
         for factor in time_slice.factors:
@@ -37,17 +37,17 @@ class Bundles:
             factors.append(Factor(tuple(scope), cells, is_table=False))
             for member in members:
                 sources.append(member.offset + offsets_over(scope, strides_of(member.scope, cards), cards))
-                targets.append(cells - self.own_cells + np.arange(len(sources[-1])))
+                targets.append(cells - self.model_cells + np.arange(len(sources[-1])))
             cells += len(sources[-1])
         self.time_slice = TimeSlice(tuple(factors), time_slice.emissions)
         self.sources, self.targets, self.cells = np.concatenate(sources), np.concatenate(targets), cells
 
     def widened(self, potentials: Potentials) -> Potentials:
-        logs = np.bincount(self.targets, potentials.logs[self.sources], self.cells - self.own_cells)
+        logs = np.bincount(self.targets, potentials.logs[self.sources], self.cells - self.model_cells)
         return potentials._replace(
             cells=np.concatenate([potentials.cells, np.exp(logs)]), logs=np.concatenate([potentials.logs, logs])
         )
 
     def narrowed(self, counts: Floats) -> Floats:
-        shares = np.bincount(self.sources, counts[self.own_cells + self.targets], self.own_cells)
-        return np.array(counts[: self.own_cells] + shares)
+        from_products = np.bincount(self.sources, counts[self.model_cells + self.targets], self.model_cells)
+        return np.array(counts[: self.model_cells] + from_products)

@@ -45,7 +45,9 @@ class TooWide(Exception):
 
 
 class RowEngine:
-    """`require` raises if a cost is past the budget. Mean field stands in for an exact pass that `is_too_dear`.
+    """Inference on every row of some data: the likelihood, expected statistics and each row's posterior.
+
+    `require` raises if a cost is past the budget. Mean field stands in for an exact pass that `is_too_dear`.
 
     With `parts`, it runs over those, and `rows` need only show where cells are missing and the total weight.
     If it `prunes`, a variable is left out of each row in which it has no observed descendant.
@@ -67,19 +69,19 @@ class RowEngine:
         self.own_rows, self.whole_model = rows, model
         self._barren = Barren(model, rows, sees_all=parts is None) if prunes else None
         model, rows = (self._barren.model, self._barren.flagged(rows)) if self._barren else (model, rows)
-        has_holes = np.append(rows.codes.min(axis=1, initial=0) < 0, True)  # a variable with no column reads -1
-        self.is_hidden: Bools = has_holes[model.column_of]
+        has_missing = np.append(rows.codes.min(axis=1, initial=0) < 0, True)  # a variable with no column reads -1
+        self.is_hidden: Bools = has_missing[model.column_of]
         self.is_hidden[[requested.variable] if requested.variable >= 0 else []] = True
         for new, old in model.previous.items():
             self.is_hidden[old] = self.is_hidden[new]
         model, self.rows = _with_lags(model, rows, self.is_hidden)
 
-        # A factor that every row shows whole is counted once, and takes no part in any pass.
-        self._whole: list[tuple[Factor, bool]] = []
-        first = self._without_whole(model.first, is_first=True)
-        later = model.later and self._without_whole(model.later, is_first=False)
+        # A factor that is fully observed in every row is counted once, and takes no part in any pass.
+        self._complete_factors: list[tuple[Factor, bool]] = []
+        first = self._without_complete(model.first, is_first=True)
+        later = model.later and self._without_complete(model.later, is_first=False)
         slices = [first] if later is None else [first, later]
-        self._whole_counts: Floats | None = None
+        self._complete_counts: Floats | None = None
         self.model = model = model._replace(first=first, later=later)
         emissions = [emission for time_slice in slices for emission in time_slice.emissions]
         has_factors = any(time_slice.factors for time_slice in slices)
@@ -138,10 +140,10 @@ class RowEngine:
         return self.parts.map(work, *common) if self.parts else iter([work(self.own_rows, *common)])
 
     def on(self, rows: Rows) -> RowEngine:
-        """Outside time: the same program, for rows with holes in no other columns."""
+        """Outside time: the same program, for rows with missing cells in no other columns."""
         twin = copy(self)
         twin.rows = self._barren.flagged(rows) if self._barren else rows
-        twin.own_rows, twin.size, twin.parts, twin._whole_counts = rows, rows.size, None, None
+        twin.own_rows, twin.size, twin.parts, twin._complete_counts = rows, rows.size, None, None
         vars(twin).pop("_shared", None)
         return twin
 
@@ -162,14 +164,16 @@ class RowEngine:
             total.add(statistics)
         return total
 
-    def _without_whole(self, time_slice: TimeSlice, is_first: bool) -> TimeSlice:
+    def _without_complete(self, time_slice: TimeSlice, is_first: bool) -> TimeSlice:
         is_open = [bool(self.is_hidden[list(factor.scope)].any()) for factor in time_slice.factors]
-        self._whole += [(factor, is_first) for factor, own in zip(time_slice.factors, is_open, strict=True) if not own]
+        self._complete_factors += [
+            (factor, is_first) for factor, has_hidden in zip(time_slice.factors, is_open, strict=True) if not has_hidden
+        ]
         return time_slice._replace(factors=tuple(compress(time_slice.factors, is_open)))
 
     def replace_codes(self, columns: Ints, codes: Ints) -> None:
-        """Put other states in columns that have no holes, keeping the compiled program."""
-        self.rows.codes[columns], self._whole_counts = codes, None
+        """Put other states in columns that have no missing cells, keeping the compiled program."""
+        self.rows.codes[columns], self._complete_counts = codes, None
 
     def _places(self, factor: Factor, rows: Rows) -> Ints:
         places = np.zeros(rows.size, np.int64)
@@ -178,27 +182,27 @@ class RowEngine:
             places += rows.codes[self.model.column_of[variable]]
         return places
 
-    def _count_whole(self, cells: int) -> Floats:
+    def _count_complete(self, cells: int) -> Floats:
         counts = np.zeros(cells)
-        for start in range(0, self.rows.size if self._whole else 0, _COUNTED_AT_ONCE):
+        for start in range(0, self.rows.size if self._complete_factors else 0, _COUNTED_AT_ONCE):
             chunk = self.rows.take(slice(start, start + _COUNTED_AT_ONCE))
-            own = (
+            by_slice = (
                 {True: chunk.take(chunk.is_first), False: chunk.take(~chunk.is_first)}
                 if self.scanner
                 else {True: chunk}
             )
-            for factor, is_first in self._whole:
-                found = np.bincount(self._places(factor, own[is_first]), own[is_first].weights)
-                counts[factor.offset :][: len(found)] += found
+            for factor, is_first in self._complete_factors:
+                factor_counts = np.bincount(self._places(factor, by_slice[is_first]), by_slice[is_first].weights)
+                counts[factor.offset :][: len(factor_counts)] += factor_counts
         return counts
 
     def _ruled_out(self, potentials: Potentials) -> Bools:
         """The rows of each series that a wholly observed factor makes impossible."""
-        found = np.zeros(self.rows.size, bool)
-        for factor, is_first in self._whole:
+        is_ruled_out = np.zeros(self.rows.size, bool)
+        for factor, is_first in self._complete_factors:
             places = factor.offset + np.maximum(self._places(factor, self.rows), 0)
-            found |= (potentials.logs[places] == -np.inf) & (self.rows.is_first == is_first)
-        return found
+            is_ruled_out |= (potentials.logs[places] == -np.inf) & (self.rows.is_first == is_first)
+        return is_ruled_out
 
     def run(self, potentials: Potentials, counts: bool = True) -> tuple[SufficientStats, Floats]:
         """The statistics, with statistics if `counts`; and (m, n) answers to what was asked, NaN where impossible."""
@@ -214,7 +218,7 @@ class RowEngine:
         if self._is_idle:
             statistics = SufficientStats(potentials)
         elif not self.has_lanes:
-            if self.scanner and (self.requested.only_past or self._needs_own_cells_left_out()):
+            if self.scanner and (self.requested.only_past or self._needs_leave_one_out()):
                 raise TooWide
             statistics, answers = self._grounder(self._plain, True).run(
                 potentials, self.rows, counts, self.is_variational
@@ -223,24 +227,24 @@ class RowEngine:
             statistics, answers = self.scanner.run(potentials, counts)
         else:
             statistics, answers = self._run_lanes(potentials, counts)
-        found = np.concatenate(answers, axis=1) if answers else np.zeros((0, self.rows.size))
+        row_answers = np.concatenate(answers, axis=1) if answers else np.zeros((0, self.rows.size))
 
-        if self._whole:
-            if self._whole_counts is None:
-                self._whole_counts = self._count_whole(len(potentials.cells))
-            used = np.flatnonzero(self._whole_counts)
-            statistics.counts += self._whole_counts
+        if self._complete_factors:
+            if self._complete_counts is None:
+                self._complete_counts = self._count_complete(len(potentials.cells))
+            used = np.flatnonzero(self._complete_counts)
+            statistics.counts += self._complete_counts
             if (potentials.logs[used] == -np.inf).any():
                 ruled_out, series = self._ruled_out(potentials), self.rows.series_of()
                 statistics.impossible += np.flatnonzero(ruled_out)[:10].tolist()
-                found[:, np.isin(series, series[ruled_out])] = np.nan
+                row_answers[:, np.isin(series, series[ruled_out])] = np.nan
             else:
-                statistics.loglik += float((self._whole_counts[used] * potentials.logs[used]).sum())
+                statistics.loglik += float((self._complete_counts[used] * potentials.logs[used]).sum())
         if statistics.impossible:
             statistics.loglik = -np.inf
-        return statistics, found
+        return statistics, row_answers
 
-    def _needs_own_cells_left_out(self) -> bool:
+    def _needs_leave_one_out(self) -> bool:
         """Whether the data has cells of what is asked, each of which must be left out of its own answer."""
         column = self.model.column_of[self.requested.variable] if self.requested.variable >= 0 else -1
         return (
@@ -256,16 +260,16 @@ class RowEngine:
 
         def finish(start: int) -> tuple[SufficientStats, Floats | None]:
             rows, statistics = self.rows.take(slice(start, start + length)), SufficientStats(potentials)
-            logs, found = self._bundled.over(potentials, rows).finish(statistics if counts else None)
+            logs, chunk_answers = self._bundled.over(potentials, rows).finish(statistics if counts else None)
             statistics.loglik = float((logs * rows.weights).sum())
             if not statistics.loglik > -np.inf:
                 statistics.impossible = (start + np.flatnonzero(~(logs > -np.inf))[:10]).tolist()
-            return statistics, found
+            return statistics, chunk_answers
 
         total, answers = SufficientStats(potentials), []
-        for statistics, found in share(finish, range(0, self.rows.size, length), self.threads, each=16):
+        for statistics, chunk_answers in share(finish, range(0, self.rows.size, length), self.threads, each=16):
             total.add(statistics)
-            answers += [] if found is None else [found]
+            answers += [] if chunk_answers is None else [chunk_answers]
         total.counts = self._bundles.narrowed(total.counts)
         return total, answers
 
@@ -284,14 +288,14 @@ class RowEngine:
         return np.array(self._grounder(self._plain, True).best(potentials, self.rows, [variable], None)[0])
 
     def drawn(self, potentials: Potentials, variables: list[int], count: int, random: np.random.Generator) -> Ints:
-        """(variables, count, n): each row's own states, with its holes drawn from their posterior."""
+        """(variables, count, n): each row's observed states, with the missing ones drawn from their posterior."""
         return self._grounder(self._plain, True).drawn(potentials, self.rows, variables, count, random)
 
     def completed(self, potentials: Potentials) -> Rows:
-        """The rows with their discrete holes at the most probable joint states; still holes if impossible.
+        """The rows with their missing discrete cells at the most probable joint states; still missing if impossible.
 
         In a series, a hidden state that data has columns for follows its most probable path. Each step's other
-        holes are then filled given the whole series.
+        missing cells are then filled given the whole series.
         """
         model, scanner, rows = self.model, self.scanner, self.rows._replace(codes=self.rows.codes.copy())
         behind = set(model.previous.values())
@@ -311,9 +315,9 @@ class RowEngine:
             states = grounder.best(potentials, rows.take(at), holed, None if messages is None else messages[at])
             places = np.ix_(model.column_of[holed], at)
             rows.codes[places] = np.where(rows.codes[places] < 0, states, rows.codes[places])
-        own, series = self.own_rows.codes, rows.series_of()
-        is_filled = (own < 0) & ~np.isin(series, series[is_impossible])
-        return rows._replace(codes=np.where(is_filled, rows.codes[: len(own)], own))
+        given_codes, series = self.own_rows.codes, rows.series_of()
+        is_filled = (given_codes < 0) & ~np.isin(series, series[is_impossible])
+        return rows._replace(codes=np.where(is_filled, rows.codes[: len(given_codes)], given_codes))
 
 
 def _statistics_of(rows: Rows, engine: RowEngine, potentials: Potentials, counts: bool) -> SufficientStats:
@@ -324,10 +328,10 @@ def _statistics_of(rows: Rows, engine: RowEngine, potentials: Potentials, counts
 
 def _with_lags(model: RowModel, rows: Rows, is_hidden: Bools) -> tuple[RowModel, Rows]:
     """With a column for the previous value of each variable that is never missing."""
-    shown = {new: old for new, old in model.previous.items() if not is_hidden[new]}
-    if not shown:
+    observed = {new: old for new, old in model.previous.items() if not is_hidden[new]}
+    if not observed:
         return model, rows
     column_of = model.column_of.copy()
-    column_of[list(shown.values())] = len(rows.codes) + np.arange(len(shown))
-    lagged = np.roll(rows.codes[column_of[list(shown)]], 1, axis=1)
+    column_of[list(observed.values())] = len(rows.codes) + np.arange(len(observed))
+    lagged = np.roll(rows.codes[column_of[list(observed)]], 1, axis=1)
     return model._replace(column_of=column_of), rows._replace(codes=np.concatenate([rows.codes, lagged]))

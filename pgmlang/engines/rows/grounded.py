@@ -42,7 +42,10 @@ class _Written(NamedTuple):
 
 
 class Grounder:
-    """`stages` are for first and later rows. If `is_linked`, a row's previous variables are the row before's."""
+    """Writes rows out as a factor graph.
+
+    `stages` are for first and later rows. If `is_linked`, a row's previous variables are the row before's.
+    """
 
     def __init__(
         self, model: RowModel, stages: Sequence[Stage], is_linked: bool, threads: int, require: Callable[[Cost], None]
@@ -140,7 +143,7 @@ class Grounder:
             return None
 
     def cost(self, rows: Rows) -> Cost:
-        """Of an exact pass, judged by the row with the most holes, or by some steps from the start of its series."""
+        """Of an exact pass, judged by the row with the most missing cells, or by the first steps of its series."""
         worst = int((rows.codes < 0).sum(axis=0).argmax())
         first = int(np.flatnonzero(rows.is_first[: worst + 1])[-1])
         some = rows.take(slice(first, first + (_JUDGED_STEPS if self.model.later else 1)))
@@ -186,15 +189,15 @@ class Grounder:
                 for stage, steps, batches in parts:
                     for factor, belief in zip(stage.time_slice.factors, each, strict=False):
                         statistics.counts[factor.offset :][: len(belief)] += belief.sum(axis=1)
-                    shares = [next(each) for _ in stage.time_slice.emissions]
+                    responsibilities = [next(each) for _ in stage.time_slice.emissions]
                     if not len(steps):
                         continue
-                    pairs = zip(shares, stage.time_slice.emissions, strict=True)
+                    pairs = zip(responsibilities, stage.time_slice.emissions, strict=True)
                     wanted = [share for share, e in pairs if e.columns and e.columns == requested.columns]
                     beliefs = wanted[0] if wanted else None
-                    found = digest(stage, batches, some.take(steps), shares, beliefs, statistics)
-                    if found is not None:
-                        answers[:, at[steps]] = found
+                    stage_answers = digest(stage, batches, some.take(steps), responsibilities, beliefs, statistics)
+                    if stage_answers is not None:
+                        answers[:, at[steps]] = stage_answers
             return True
 
         statistics.impossible = self._solved(rows, attempt)[:10]
@@ -224,7 +227,7 @@ class Grounder:
             if outcome := self._exactly(self._written(potentials, rows.take(at)), Goal(draws=True), is_last_try):
                 ids = self._ids(np.arange(len(at)), variables)
                 states[:, :, at] = np.concatenate(
-                    [own[ids] for own in outcome.draws(count, NO_INTS, random)], axis=2
+                    [draw[ids] for draw in outcome.draws(count, NO_INTS, random)], axis=2
                 ).transpose(1, 2, 0)
             return outcome is not None
 

@@ -29,7 +29,10 @@ KIND, AT, SIZE, SOURCE, LIST, KEYS, HOLES, IS_WANTED = range(8)
 
 
 class LaneProgram(NamedTuple):
-    """`root` lists the workspace rows of the result, and `asked` is a leaf whose adjoint is wanted, or -1."""
+    """A plan of variable elimination that runs on many rows at once, one in each SIMD lane.
+
+    `root` lists the workspace rows of the result, and `asked` is a leaf whose adjoint is wanted, or -1.
+    """
 
     leaves: Ints
     steps: Ints
@@ -40,6 +43,8 @@ class LaneProgram(NamedTuple):
 
 
 class Inputs(NamedTuple):
+    """The potentials and the rows that a lane program reads."""
+
     cells: Floats
     logs: Floats
     codes: NDArray[np.int32]  # (columns, n)
@@ -51,12 +56,12 @@ class Inputs(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    """Each is skipped if it is empty."""
+    """The arrays that a lane program fills. Each is skipped if it is empty."""
 
     scales: Floats  # (n,): the log of a row's total or, with `roots`, of what those leave out
     roots: Floats  # (n, root cells)
     counts: Floats  # like `cells`: expected counts are added
-    shares: Floats  # like `soft`: weighted beliefs
+    responsibilities: Floats  # like `soft`: weighted beliefs
     adjoints: Floats  # (cells of the asked leaf, n), up to scale
 
 
@@ -65,7 +70,7 @@ def run(program: LaneProgram, inputs: Inputs, outputs: Outputs) -> None:
     work, adjoint = np.empty((program.cells, LANES)), np.empty((program.cells, LANES))
     places, shift, total = np.zeros((len(program.leaves), LANES), np.int64), np.empty(LANES), np.empty(LANES)
     root, messages = program.root, inputs.messages
-    is_backward = len(outputs.counts) > 0 or len(outputs.shares) > 0 or len(outputs.adjoints) > 0
+    is_backward = len(outputs.counts) > 0 or len(outputs.responsibilities) > 0 or len(outputs.adjoints) > 0
     for first in range(0, len(inputs.weights), LANES):
         n, in_logs = min(LANES, len(inputs.weights) - first), inputs.in_logs
         while True:
@@ -95,8 +100,8 @@ def run(program: LaneProgram, inputs: Inputs, outputs: Outputs) -> None:
                 taken = total[lane] if in_logs and total[lane] > -np.inf else 0.0
                 outputs.scales[first + lane] = shift[lane] + taken
                 for cell in range(len(root)):
-                    found = work[root[cell], lane] - taken
-                    outputs.roots[first + lane, cell] = math.exp(found) if in_logs and not inputs.in_logs else found
+                    entry = work[root[cell], lane] - taken
+                    outputs.roots[first + lane, cell] = math.exp(entry) if in_logs and not inputs.in_logs else entry
         elif len(outputs.scales):
             for lane in range(n):
                 outputs.scales[first + lane] = shift[lane] + (total[lane] if in_logs else math.log(total[lane]))
@@ -138,7 +143,7 @@ def _load(
     source, one, zero = (inputs.logs, 0.0, -np.inf) if in_logs else (inputs.cells, 1.0, 0.0)
     shift[:] = 0.0
     for leaf in range(len(leaves)):
-        kind, at, size, origin, listed, keys, holes, _ = leaves[leaf]
+        kind, at, size, origin, listed, keys, summed_states, _ = leaves[leaf]
         if kind == ONES or n < LANES:
             work[at : at + size] = one
         if kind == INDICATOR:
@@ -167,19 +172,19 @@ def _load(
                     place[lane] += max(column[lane], 0) * stride
             low, high = _extremes(place, n)
             for cell in range(size):
-                own, offset = work[at + cell], offsets[listed + cell]
+                loaded, offset = work[at + cell], offsets[listed + cell]
                 if high - low <= 1:  # one bit decides, so a select does in place of a gather
                     if_low, if_high = source[low + offset], source[high + offset]
                     for lane in range(LANES):
-                        own[lane] = if_high if place[lane] == high else if_low
+                        loaded[lane] = if_high if place[lane] == high else if_low
                 else:
                     for lane in range(LANES):
-                        own[lane] = source[np.uint64(place[lane] + offset)]
-            for lane in range(n if holes else 0):
+                        loaded[lane] = source[np.uint64(place[lane] + offset)]
+            for lane in range(n if summed_states else 0):
                 if codes[offsets[listed + size + 2 * keys - 2], first + lane] < 0:
                     for cell in range(size):
                         row_sum = 0.0
-                        for state in range(holes):
+                        for state in range(summed_states):
                             row_sum += inputs.cells[place[lane] + offsets[listed + cell] + state]
                         work[at + cell, lane] = _log(row_sum) if in_logs else row_sum
                     place[lane] = -1 - place[lane]
@@ -256,26 +261,26 @@ def _unload(
             for cell in range(at, at + size if in_logs else at):
                 top = max(top, adjoint[cell, lane])
             for cell in range(size):
-                found = adjoint[at + cell, lane]
-                outputs.adjoints[cell, first + lane] = math.exp(found - top) if in_logs else found
+                derivative = adjoint[at + cell, lane]
+                outputs.adjoints[cell, first + lane] = math.exp(derivative - top) if in_logs else derivative
 
     for leaf in range(len(leaves)):
-        kind, at, size, origin, listed, keys, holes, is_wanted = leaves[leaf]
-        if not is_wanted or not len(counts if kind == TABLE else outputs.shares.ravel()):
+        kind, at, size, origin, listed, keys, summed_states, is_wanted = leaves[leaf]
+        if not is_wanted or not len(counts if kind == TABLE else outputs.responsibilities.ravel()):
             continue
         place = places[leaf]
         low, high = _extremes(place, n)
         for cell in range(size):
-            belief, own = adjoint[at + cell], work[at + cell]
+            belief, loaded = adjoint[at + cell], work[at + cell]
             if in_logs:
                 for lane in range(LANES):
-                    belief[lane] = math.exp(belief[lane] + own[lane])
+                    belief[lane] = math.exp(belief[lane] + loaded[lane])
             else:
                 for lane in range(LANES):
-                    belief[lane] *= own[lane]
+                    belief[lane] *= loaded[lane]
             if kind == SOFT:
                 for lane in range(n):
-                    outputs.shares[origin + cell, first + lane] = belief[lane]
+                    outputs.responsibilities[origin + cell, first + lane] = belief[lane]
             elif keys == 0 or (high - low <= 1 and low >= 0):
                 at_high = at_low = 0.0
                 for lane in range(LANES):
@@ -294,5 +299,5 @@ def _unload(
                     share = adjoint[at + cell, lane] / (
                         math.exp(work[at + cell, lane]) if in_logs else work[at + cell, lane]
                     )
-                    for state in range(row, row + holes):
+                    for state in range(row, row + summed_states):
                         counts[state] += share * inputs.cells[state]

@@ -23,14 +23,14 @@ class Factor(NamedTuple):
 
 
 class EmissionBatch(Protocol):
-    """An emission under n rows. `shares` are (h, n): each row's weight on each setting of the hidden parents."""
+    """An emission under n rows. `responsibilities` (h, n) are each row's weight on each hidden parent setting."""
 
     def log_weights(self) -> Floats:
         """(h, n)."""
 
-    def accumulate(self, shares: Floats, statistics: SufficientStats) -> None: ...
+    def accumulate(self, responsibilities: Floats, statistics: SufficientStats) -> None: ...
 
-    def filled(self, shares: Floats) -> Floats:
+    def filled(self, responsibilities: Floats) -> Floats:
         """(d, n): each cell of the numeric child or, where that is missing, its mean."""
 
     def moments(self) -> tuple[Floats, Floats]:
@@ -60,6 +60,8 @@ class Emission(Protocol):
 
 
 class TimeSlice(NamedTuple):
+    """The factors and emissions of one row, or of one step of a series."""
+
     factors: tuple[Factor, ...]
     emissions: tuple[Emission, ...]
 
@@ -68,7 +70,10 @@ class TimeSlice(NamedTuple):
 
 
 class RowModel(NamedTuple):
-    """`later` is None outside time. There, `previous` maps each variable of a step to its id a step before."""
+    """The structure of a model for one row of data, without its numbers.
+
+    `later` is None outside time. There, `previous` maps each variable of a step to its id a step before.
+    """
 
     cards: Ints
     column_of: Ints  # each variable's column of codes, or -1

@@ -1,6 +1,6 @@
 """Gaussians over a chunk of rows: their densities, and their statistics, with any components missing.
 
-Rows are taken in groups that share their observed parents' states and their pattern of holes. With the
+Rows are taken in groups that share their observed parents' states and their missing columns. With the
 observed components first, the Cholesky factor L of the covariance gives all that a group needs:
 z = L_oo^-1 (x_o - m_o), log density = -|z|^2 / 2 - log det L_oo - o log(2 pi) / 2,
 E[x_m | x_o] = m_m + L_mo z, and Cov[x_m | x_o] = L_mm L_mm'.
@@ -42,7 +42,10 @@ class NormalEmission(NamedTuple):
 
 
 class NormalBatch:
-    """Row i may come from the settings `bases[i] + hidden`. `keys` are the observed parents' columns and strides."""
+    """A Gaussian emission under some rows.
+
+    Row i may come from the settings `bases[i] + hidden`. `keys` are the observed parents' columns and strides.
+    """
 
     def __init__(
         self, emission: NormalEmission, keys: list[tuple[int, int]], hidden: Ints, potentials: Potentials, rows: Rows
@@ -66,16 +69,16 @@ class NormalBatch:
         logs[:, self.blanks] = 0
         return logs
 
-    def accumulate(self, shares: Floats, statistics: SufficientStats) -> None:
+    def accumulate(self, responsibilities: Floats, statistics: SufficientStats) -> None:
         """A row that shows no component says nothing of the Gaussian."""
         if len(self.blanks):
-            shares = shares.copy()
-            shares[:, self.blanks] = 0
-        self._sweep(shares, _STATISTICS, statistics.sums[self.table])
+            responsibilities = responsibilities.copy()
+            responsibilities[:, self.blanks] = 0
+        self._sweep(responsibilities, _STATISTICS, statistics.sums[self.table])
 
-    def filled(self, shares: Floats) -> Floats:
+    def filled(self, responsibilities: Floats) -> Floats:
         means = np.zeros(self.values.shape)
-        self._sweep(shares, _MEANS, NormalSums(np.zeros(0), means, np.zeros((0, 0, 0))))
+        self._sweep(responsibilities, _MEANS, NormalSums(np.zeros(0), means, np.zeros((0, 0, 0))))
         return np.where(np.isnan(self.values), means, self.values)
 
     def moments(self) -> tuple[Floats, Floats]:
@@ -167,23 +170,23 @@ def _cholesky(cov: Floats, axes: Ints, root: Floats) -> None:
 def _whiten(root: Floats, centred: Floats, z: Floats, seen: int, n: int) -> None:
     """Forward substitution, all rows side by side."""
     for i in range(seen):
-        own, inverse = z[i], 1 / root[i, i]
+        zi, inverse = z[i], 1 / root[i, i]
         for row in range(n):
-            own[row] = centred[i, row] * inverse
+            zi[row] = centred[i, row] * inverse
         for j in range(0, i - 1, 2):
             a, b, za, zb = root[i, j] * inverse, root[i, j + 1] * inverse, z[j], z[j + 1]
             for row in range(n):
-                own[row] -= a * za[row] + b * zb[row]
+                zi[row] -= a * za[row] + b * zb[row]
         if i % 2:
             a, za = root[i, i - 1] * inverse, z[i - 1]
             for row in range(n):
-                own[row] -= a * za[row]
+                zi[row] -= a * za[row]
 
 
 @helper
 def _add_statistics(
     centred: Floats,
-    shares: Floats,
+    responsibilities: Floats,
     scratch: Floats,
     root: Floats,
     axes: Ints,
@@ -194,12 +197,12 @@ def _add_statistics(
 ) -> None:
     weight = 0.0
     for row in range(n):
-        weight += shares[row]
+        weight += responsibilities[row]
     sums.weight[setting] += weight
     for i in range(len(axes)):
         total = 0.0
         for row in range(n):
-            scratch[row] = shares[row] * centred[i, row]
+            scratch[row] = responsibilities[row] * centred[i, row]
             total += scratch[row]
         sums.first[setting, axes[i]] += total
         for j in range(i + 1):

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class RowChunk(NamedTuple):
-    """`places` are the rows' own in their piece of the data."""
+    """Some of the rows of partitioned data. `places` are the rows' own in their piece of the data."""
 
     rows: Rows
     places: Ints
@@ -34,7 +34,9 @@ def _taken(rows: Rows, at: Ints) -> Rows:
 
 
 class Partitions(NamedTuple):
-    """Chunk i has the rows from `starts[i]`, of total weight `weights[i]`; and its piece the data's from `firsts[i]`.
+    """Rows in chunks that an executor holds.
+
+    Chunk i has the rows from `starts[i]`, of total weight `weights[i]`; and its piece the data's from `firsts[i]`.
 
     `holes` is the weight of the rows that lack each variable.
     """

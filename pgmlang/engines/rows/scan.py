@@ -20,7 +20,10 @@ _unsigned = np.uint64  # which spares each access the test for a negative index
 
 
 class MarkovChain(NamedTuple):
-    """All weights are logs if `in_logs`. `zeros_are_true` says that no product can underflow to zero."""
+    """The initial and transition weights of a series' hidden state.
+
+    All weights are logs if `in_logs`. `zeros_are_true` says that no product can underflow to zero.
+    """
 
     transition: Floats  # (I, S)
     transposed: Floats  # (S, I)
@@ -30,7 +33,7 @@ class MarkovChain(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """Step t's own cells have the weights `emitted[which[t]]`."""
+    """A run of consecutive steps. Step t's own cells have the weights `emitted[which[t]]`."""
 
     emitted: Floats
     which: Ints
@@ -104,7 +107,7 @@ def forward(chain: MarkovChain, chunk: Chunk, passed: Floats, keeps: bool) -> tu
     history, before = np.empty((n if keeps else 1, len(passed))), np.empty((n if keeps else 1, len(opening)))
     joint, loglik, failed = np.empty(len(opening)), 0.0, -1
     for t in range(n):
-        at, own = _unsigned(t if keeps else 0), _unsigned(which[t])
+        at, pattern = _unsigned(t if keeps else 0), _unsigned(which[t])
         for i in range(width if keeps else _unsigned(0)):
             history[at, i] = passed[i]
         if is_first[t]:
@@ -116,7 +119,7 @@ def forward(chain: MarkovChain, chunk: Chunk, passed: Floats, keeps: bool) -> tu
             _times(passed, transition, before, at)
         if in_logs:
             for s in range(states):
-                joint[s] = before[at, s] + emitted[own, s]
+                joint[s] = before[at, s] + emitted[pattern, s]
             step = _log_normalise(joint)
             loglik += weights[t] * step if step > -np.inf else 0.0
             failed = t if step == -np.inf and failed < 0 else failed
@@ -128,7 +131,7 @@ def forward(chain: MarkovChain, chunk: Chunk, passed: Floats, keeps: bool) -> tu
             weight = before[at, s]
             if weight < _TRUSTED and (weight > 0 or not zeros_are_true) and not is_first[t]:
                 return history, before, loglik, t
-            weight *= emitted[own, s]
+            weight *= emitted[pattern, s]
             total += weight
             if s < width:
                 passed[s] = weight
@@ -154,19 +157,19 @@ def backward(chain: MarkovChain, chunk: Chunk, after: Floats, keeps: bool) -> Fl
     for i in range(width):
         future[-1, i] = after[i]
     for t in range(n - 1, -1, -1):
-        at, following, own = _unsigned(t if keeps else 0), _unsigned(t + 1 if keeps else 0), _unsigned(which[t])
+        at, following, pattern = _unsigned(t if keeps else 0), _unsigned(t + 1 if keeps else 0), _unsigned(which[t])
         if is_first[t]:
             for i in range(width):
                 future[at, i] = 0.0 if in_logs else 1.0
         elif in_logs:
             for s in range(states):
-                onward[s] = emitted[own, s] + future[following, s % width]
+                onward[s] = emitted[pattern, s] + future[following, s % width]
             _log_normalise(onward)
             _log_times(transition, onward, future, at)
         else:
             total = 0.0
             for s in range(states):
-                onward[s] = weight = emitted[own, s] * future[following, s if s < width else s % width]
+                onward[s] = weight = emitted[pattern, s] * future[following, s if s < width else s % width]
                 total += weight
             if total > 0 and not _SMALL < total < 1 / _SMALL:
                 for s in range(states):
@@ -192,27 +195,27 @@ def combine(
         np.empty(before.shape[1]),
     )
     for t in range(_unsigned(len(which))):
-        own, lane = _unsigned(which[t]), t % _unsigned(_BLOCK)
+        pattern, lane = _unsigned(which[t]), t % _unsigned(_BLOCK)
         if in_logs:
             for s in range(states):
-                messages[own, s] = before[t, s] + future[t, s % width]
-                joint[s] = messages[own, s] + emitted[own, s]
+                messages[pattern, s] = before[t, s] + future[t, s % width]
+                joint[s] = messages[pattern, s] + emitted[pattern, s]
             total = _log_normalise(joint)
             for i in range(width if total > -np.inf and not is_first[t] else _unsigned(0)):
                 for s in range(states):
-                    ahead = emitted[own, s] + future[t, s % width]
+                    ahead = emitted[pattern, s] + future[t, s % width]
                     pairs[i, s] += weights[t] * math.exp(history[t, i] + transition[i, s] + ahead - total)
             continue
         total = 0.0
         for s in range(states):
             after = future[t, s if s < width else s % width]
-            onward[s, lane], joint[s] = emitted[own, s] * after, before[t, s] * after
-            total += joint[s] * emitted[own, s]
+            onward[s, lane], joint[s] = emitted[pattern, s] * after, before[t, s] * after
+            total += joint[s] * emitted[pattern, s]
         if not total > _TRUSTED**2:
             return False
         share = weights[t] / total
         for s in range(states):
-            messages[own, s] += joint[s] * share
+            messages[pattern, s] += joint[s] * share
         for i in range(width):
             passed[i, lane] = 0.0 if is_first[t] else history[t, i] * share
         if lane == _BLOCK - 1 or t == len(which) - 1:

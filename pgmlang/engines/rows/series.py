@@ -32,6 +32,8 @@ class _Unsound(Exception):
 
 
 class Scanner:
+    """The forward-backward algorithm over series, in chunks of steps."""
+
     def __init__(self, model: RowModel, is_hidden: Bools, rows: Rows, requested: Requested, threads: int) -> None:
         assert model.later is not None
         self.model, self.rows, self.requested, self.threads = model, rows, requested, threads
@@ -45,30 +47,30 @@ class Scanner:
         extra |= {v for scope in rest.scopes() for v in scope if v in self.behind}
         self.state = [*sorted(extra - set(passed)), *passed]
         self.memory = _FIRST_MEMORY
-        own = [v for v in range(len(model.cards)) if v not in before]
+        current = [v for v in range(len(model.cards)) if v not in before]
         self.stages = [
-            Stage(model, time_slice, is_hidden, self.state, requested, own) for time_slice in (model.first, rest)
+            Stage(model, time_slice, is_hidden, self.state, requested, current) for time_slice in (model.first, rest)
         ]
         self.width, self.size = (prod(model.cards[variables].tolist()) for variables in (passed, self.state))
 
     @cached_property
     def link_cells(self) -> list[Ints]:
         """For each link, its (I, S) cells."""
-        cards, found = self.model.cards, []
+        cards, cells = self.model.cards, []
         for scope, offset, _ in self.links:
             strides = strides_of(scope, cards)
             in_state = {v: stride for v, stride in strides.items() if v not in self.behind}
-            found.append(
+            cells.append(
                 offset + offsets_over(self.behind, strides, cards)[:, None] + offsets_over(self.state, in_state, cards)
             )
-        return found
+        return cells
 
     def chain(self, potentials: Potentials, in_logs: bool) -> scan.MarkovChain:
         logs = sum((potentials.logs[cells] for cells in self.link_cells), np.zeros((self.width, self.size)))
         opening, cards = np.zeros(self.size), self.model.cards
         for copied in set(self.state) & set(self.behind):  # the state repeats this variable of the step before
-            own, theirs = (offsets_over(axes, {copied: 1}, cards) for axes in (self.state, self.behind))
-            logs[own != theirs[:, None]] = -np.inf
+            in_state, in_previous = (offsets_over(axes, {copied: 1}, cards) for axes in (self.state, self.behind))
+            logs[in_state != in_previous[:, None]] = -np.inf
         opens = {v for scope in self.model.first.scopes() for v in scope}
         for absent in set(self.state) - opens:
             opening[offsets_over(self.state, {absent: 1}, cards) > 0] = -np.inf
@@ -117,8 +119,8 @@ class Scanner:
             weights += np.bincount(keys, rows.weights, span)
             places[keys] = np.arange(at.start, at.stop)
         is_used = places >= 0
-        found = self.rows.take(places[is_used])._replace(weights=weights[is_used]), np.cumsum(is_used) - 1
-        return found if 4 * is_used.sum() <= self.spans[0].stop else None
+        distinct = self.rows.take(places[is_used])._replace(weights=weights[is_used]), np.cumsum(is_used) - 1
+        return distinct if 4 * is_used.sum() <= self.spans[0].stop else None
 
     def emit(self, potentials: Potentials, rows: Rows, in_logs: bool) -> Emitted:
         """The stages under their steps, each step's (n, S) weights, and the logs of their scales.
@@ -164,7 +166,7 @@ class Scanner:
 
 
 class _Pass:
-    """Once the state at every chunk's edges is known, chunks are independent.
+    """One forward-backward pass. Once the state at every chunk's edges is known, chunks are independent.
 
     It can be carried there, forwards and backwards at once. But most chains forget, so it can also be guessed from
     the few steps next to each edge; and if each chunk then ends at its neighbour's guess, all are right.
@@ -186,20 +188,20 @@ class _Pass:
         scanner, total = self.scanner, SufficientStats(self.potentials)
         if not memory and not all(scanner.rows.is_first[span.start] for span in scanner.spans):
             list(share(self._carry, [True, False] if self.looks_ahead else [True], scanner.threads))
-        found: list[Floats] = []
-        for statistics, own in share(
+        outputs: list[Floats] = []
+        for statistics, output in share(
             partial(self._finish, memory), range(len(scanner.spans)), scanner.threads, each=32
         ):
             total.add(statistics)
-            if own is not None:
-                found.append(found.pop() + own if self.shared and found else own)
+            if output is not None:
+                outputs.append(outputs.pop() + output if self.shared and outputs else output)
         if memory:
             self._verify_guesses()
         if not self.shared or not self.distinct:
-            return total, found
+            return total, outputs
         total.loglik += float((self.shared[2] * self.distinct[0].weights).sum())
         if self.counts:
-            self._digest(self.shared[0], found[0], total)
+            self._digest(self.shared[0], outputs[0], total)
         return total, []
 
     def _guess(self, at: int, memory: int) -> None:
@@ -217,8 +219,8 @@ class _Pass:
             (self.entering[inside], self.passed_on[inside - 1]),
             (self.leaving[inside - 1], self.passed_back[inside]),
         ]
-        for guessed, found in pairs[: 1 + self.looks_ahead]:
-            crossed = guessed * found.sum(axis=1, keepdims=True), found * guessed.sum(axis=1, keepdims=True)
+        for guessed, computed in pairs[: 1 + self.looks_ahead]:
+            crossed = guessed * computed.sum(axis=1, keepdims=True), computed * guessed.sum(axis=1, keepdims=True)
             if not np.allclose(*crossed, rtol=1e-13, atol=0):
                 raise _Unsound
 
@@ -229,10 +231,10 @@ class _Pass:
         return scan.Chunk(emission[1], which, rows.is_first, rows.weights), emission
 
     def _forward(self, chunk: scan.Chunk, passed: Floats, keeps: bool) -> tuple[Floats, Floats, float, int]:
-        found = scan.forward.compiled(self.chain, chunk, passed, keeps)
-        if found[3] >= 0 and not self.chain.in_logs:
+        result = scan.forward.compiled(self.chain, chunk, passed, keeps)
+        if result[3] >= 0 and not self.chain.in_logs:
             raise _Unsound
-        return found
+        return result
 
     def _carry(self, is_forward: bool) -> None:
         spans = self.scanner.spans
@@ -281,8 +283,8 @@ class _Pass:
     ) -> Floats | None:
         answers = None
         for batch, steps in batches:
-            found = batch.finish(statistics if self.counts else None, messages[steps])[1]
-            if found is not None:
-                answers = np.empty((len(found), len(messages))) if answers is None else answers
-                answers[:, steps] = found
+            batch_answers = batch.finish(statistics if self.counts else None, messages[steps])[1]
+            if batch_answers is not None:
+                answers = np.empty((len(batch_answers), len(messages))) if answers is None else answers
+                answers[:, steps] = batch_answers
         return answers

@@ -44,9 +44,9 @@ class Stage:
         is_hidden: Bools,
         keep: Sequence[int],
         requested: Requested,
-        own: Sequence[int],
+        observable: Sequence[int],
     ) -> None:
-        """`own` are the variables whose cells in data count as this stage's evidence."""
+        """`observable` are the variables whose cells in data count as this stage's evidence."""
         self.model, self.time_slice, self.is_hidden, self.keep, self.requested = (
             model,
             time_slice,
@@ -56,7 +56,7 @@ class Stage:
         )
         scopes = time_slice.scopes()
         uses = Counter(variable for scope in [*scopes, keep, [requested.variable]] for variable in scope)
-        self.evidence = [v for v in own if v in uses and is_hidden[v] and model.column_of[v] >= 0]
+        self.evidence = [v for v in observable if v in uses and is_hidden[v] and model.column_of[v] >= 0]
         # A child that nothing depends on needs no axis: where it is missing, its row is summed.
         children = {factor.scope[-1] for factor in time_slice.factors if factor.is_table}
         self.loose = {v for v in self.evidence if uses[v] == 1 and v in children}
@@ -77,8 +77,8 @@ class Stage:
             starts_of(np.array([len(scope) for scope in axes], np.int64)),
             np.array([v for s in axes for v in s], np.int64),
         )
-        found = order.search(cards, stages, scopes, 1)
-        return plan.build(cards, stages, scopes, found, NO_INTS, NO_INTS, False) if found.cells < 1e9 else None
+        ordering = order.search(cards, stages, scopes, 1)
+        return plan.build(cards, stages, scopes, ordering, NO_INTS, NO_INTS, False) if ordering.cells < 1e9 else None
 
     @property
     def cells(self) -> float:
@@ -122,9 +122,11 @@ class Stage:
             scope, offset, _ = factors[number]
             strides = strides_of(scope, cards)
             keys = [(column_of[v], strides[v]) for v in scope if v not in self.axes[number]]
-            holes = int(cards[scope[-1]]) if scope and scope[-1] in self.loose else 0
+            summed_states = int(cards[scope[-1]]) if scope and scope[-1] in self.loose else 0
             cells = offsets_over(self.axes[number], strides, cards)
-            return (lanes.TABLE, offset, listed, len(keys), holes, 1), np.append(cells, np.array(keys, np.int64))
+            return (lanes.TABLE, offset, listed, len(keys), summed_states, 1), np.append(
+                cells, np.array(keys, np.int64)
+            )
         if (number := number - len(factors)) < len(emissions):
             return (lanes.SOFT, self.soft_starts[number], 0, 0, 0, 1), NO_INTS
         if (number := number - len(emissions)) < len(self.indicated):
@@ -139,15 +141,17 @@ class Stage:
         leaves: list[tuple[int, ...]] = [()] * (len(self.axes) + 1)  # the plan's scalar 1 is number -1
         places: list[int] = []
         steps, lists, listed, at = [], [], 0, 0
-        for row, own in zip(rows, axes, strict=True):
+        for row, kept_axes in zip(rows, axes, strict=True):
             a, b, size = row[plan.LEFT], row[plan.RIGHT], row[plan.SIZE]
             if row[plan.OP] == plan.LOAD:
                 (kind, *rest), offsets = self._leaf(a % len(leaves), listed)
                 leaves[a] = (kind, at, size, *rest)
             else:
-                summed = [v for v in dict.fromkeys(axes[a] + axes[b]) if v not in own]
+                summed = [v for v in dict.fromkeys(axes[a] + axes[b]) if v not in kept_axes]
                 parts = [
-                    offsets_over(over, strides_of(axes[t], cards), cards) for over in (own, summed) for t in (a, b)
+                    offsets_over(over, strides_of(axes[t], cards), cards)
+                    for over in (kept_axes, summed)
+                    for t in (a, b)
                 ]
                 steps.append((places[a], at, size, places[b], listed, len(parts[2])))
                 offsets = np.concatenate(parts)
@@ -204,8 +208,8 @@ class Batch:
         if self.stage.sums_nothing and messages is None:
             logs = self._soft.sum(axis=0)
             is_possible = (logs > -np.inf)[None]
-            shares = [self.rows.weights * is_possible] * len(self.emitted)
-            return logs, digest(self.stage, self.emitted, self.rows, shares, is_possible * 1.0, statistics)
+            responsibilities = [self.rows.weights * is_possible] * len(self.emitted)
+            return logs, digest(self.stage, self.emitted, self.rows, responsibilities, is_possible * 1.0, statistics)
         program, requested, n = self.stage.program, self.stage.requested, self.rows.size
         is_asked = requested.variable >= 0 or bool(requested.columns)
         outputs = lanes.Outputs(
@@ -218,8 +222,12 @@ class Batch:
         lanes.run.compiled(
             program, self.inputs if messages is None else self.inputs._replace(messages=messages), outputs
         )
-        shares = np.split(outputs.shares, self.stage.soft_starts[1:-1]) if len(outputs.shares) else []
-        return outputs.scales, digest(self.stage, self.emitted, self.rows, shares, outputs.adjoints, statistics)
+        responsibilities = (
+            np.split(outputs.responsibilities, self.stage.soft_starts[1:-1]) if len(outputs.responsibilities) else []
+        )
+        return outputs.scales, digest(
+            self.stage, self.emitted, self.rows, responsibilities, outputs.adjoints, statistics
+        )
 
 
 def _is_requested(columns: tuple[int, ...], requested: Requested) -> bool:
@@ -230,21 +238,21 @@ def digest(
     stage: Stage,
     batches: list[EmissionBatch],
     rows: Rows,
-    shares: list[Floats],
+    responsibilities: list[Floats],
     adjoints: Floats | None,
     statistics: SufficientStats | None,
 ) -> Floats | None:
     """Add the emissions' statistics, and give the (m, n) answers to what was requested: NaN in an impossible row."""
     requested, emissions = stage.requested, stage.time_slice.emissions
     if statistics:
-        for batch, share in zip(batches, shares, strict=True):
-            batch.accumulate(share, statistics)
+        for batch, responsibility in zip(batches, responsibilities, strict=True):
+            batch.accumulate(responsibility, statistics)
     with np.errstate(invalid="ignore"):
         if requested.fills:
             filled = rows.reals.copy()
-            for emission, batch, share in zip(emissions, batches, shares, strict=True):
+            for emission, batch, responsibility in zip(emissions, batches, responsibilities, strict=True):
                 if emission.columns:
-                    filled[list(emission.columns)] = batch.filled(share / share.sum(axis=0))
+                    filled[list(emission.columns)] = batch.filled(responsibility / responsibility.sum(axis=0))
             return filled
         if adjoints is None or (requested.variable < 0 and not requested.columns):
             return None

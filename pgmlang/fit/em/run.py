@@ -25,7 +25,7 @@ _WINDOW = 6  # iterations over which gains are judged: two rounds of acceleratio
 
 
 class EMOptions(NamedTuple):
-    """`tolerance` is the gain, for each row, that may be left when a run stops."""
+    """The settings of a run of EM. `tolerance` is the gain, for each row, that may be left when a run stops."""
 
     restarts: int | None = None
     iterations: int = 10_000
@@ -38,6 +38,8 @@ class EMOptions(NamedTuple):
 
 
 class EMRun:
+    """One run of EM from one start."""
+
     def __init__(self, m_step: MStep, engine: RowEngine, start: Estimate, options: EMOptions) -> None:
         self.m_step, self.engine, self.options = m_step, engine, options
         self.tolerance = options.tolerance * float(engine.own_rows.weights.sum())
@@ -61,7 +63,7 @@ class EMRun:
         return not self.estimate.has_collapsed, self.objective
 
     def state(self) -> dict[str, Any]:
-        return {name: copy(own) for name, own in vars(self).items() if name not in ("m_step", "engine", "options")}
+        return {name: copy(value) for name, value in vars(self).items() if name not in ("m_step", "engine", "options")}
 
     def advance(self, iterations: int) -> EMRun:
         slot = self.options.checkpoint.slot(*_STATE_TYPES) if iterations else CheckpointEntry()
@@ -140,8 +142,8 @@ class EMRun:
                 centre, sd = self._scale(table.columns)
                 values, vectors = np.linalg.eigh(cov / outer(sd))
                 root = (vectors * np.sqrt(np.maximum(values, 0))[:, None]) @ vectors.swapaxes(1, 2)
-                own = np.column_stack([np.ones(len(mean)), (mean - centre) / sd, root.reshape(len(mean), -1)])
-                parts.append((np.sqrt(weight)[:, None] * own).ravel())
+                block = np.column_stack([np.ones(len(mean)), (mean - centre) / sd, root.reshape(len(mean), -1)])
+                parts.append((np.sqrt(weight)[:, None] * block).ravel())
         if (scoring := self.m_step.scoring) and (root := self.statistics.rows.root) is not None:
             whitened = along(
                 scoring.coordinates.pull_back_root(self.estimate.theta, root),
@@ -165,10 +167,10 @@ class EMRun:
         for table, latest in zip(self.m_step.layout.gaussians, self.statistics.moments, strict=True):
             if table.role is not Role.FIXED:
                 (centre, sd), d = self._scale(table.columns), len(table.columns)
-                own = point[end : (end := end + table.rows * (1 + table.width))].reshape(table.rows, -1)
-                unit = own[:, 1:] / np.where(np.abs(own[:, :1]) > 1e-100, own[:, :1], np.inf)
+                block = point[end : (end := end + table.rows * (1 + table.width))].reshape(table.rows, -1)
+                unit = block[:, 1:] / np.where(np.abs(block[:, :1]) > 1e-100, block[:, :1], np.inf)
                 root = unit[:, d:].reshape(-1, d, d)
-                latest = Moments(own[:, 0] ** 2, centre + sd * unit[:, :d], root @ root * outer(sd))
+                latest = Moments(block[:, 0] ** 2, centre + sd * unit[:, :d], root @ root * outer(sd))
             moments.append(latest)
         return Statistics(counts, tuple(moments), rows)
 

@@ -10,14 +10,14 @@ _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
 def trial_rows(engine: RowEngine, count: int, random: np.random.Generator) -> tuple[Rows, bool]:
-    """And whether they are only a sample, as they are if there are over twice as many."""
+    """The rows on which to try starts. Also whether they are only a sample, as when there are over twice `count`."""
     rows, parts = engine.own_rows, engine.parts
     if not parts and rows.size <= 2 * count:
         return rows, False
     if engine.scanner is None and not len(rows.reals):
         kept = rows.take(slice(0))
-        for own in engine.each(_lowest, 2 * count + 1):
-            kept = _lowest(Rows.joined([kept, own]).merged()[0], 2 * count + 1)
+        for lowest in engine.each(_lowest, 2 * count + 1):
+            kept = _lowest(Rows.joined([kept, lowest]).merged()[0], 2 * count + 1)
         return (kept, False) if kept.size <= 2 * count else (_lowest(kept, count), True)
     if parts and parts.size <= 2 * count:
         return parts.take(np.arange(parts.size)), False

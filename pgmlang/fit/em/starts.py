@@ -24,7 +24,10 @@ _MOST_PRUNED = 4  # latent variables
 
 
 class Race(NamedTuple):
-    """Of the runs `started`, some were `finished`, and of those some `agreed` with the best."""
+    """A summary of EM's restarts.
+
+    Of the runs `started`, some were `finished`, and of those some `agreed` with the best.
+    """
 
     best: EMRun
     started: int = 1
@@ -105,11 +108,13 @@ def _pruned(run: EMRun) -> EMRun:
     for factor in factors:
         if factor.offset in tables and model.column_of[factor.scope[-1]] < 0:
             latents.setdefault(factor.scope[-1], []).append(tables[factor.offset])
-    for own in list(latents.values())[:_MOST_PRUNED]:
-        while ((uses := np.concatenate([t.of(run.statistics.counts) for t in own]).sum(axis=0)) > 0.5).sum() > 1:
+    for latent_tables in list(latents.values())[:_MOST_PRUNED]:
+        while (
+            (uses := np.concatenate([t.of(run.statistics.counts) for t in latent_tables]).sum(axis=0)) > 0.5
+        ).sum() > 1:
             potentials, state = run.estimate.potentials, int(np.where(uses > 0.5, uses, np.inf).argmin())
             cells, logs = potentials.cells.copy(), potentials.logs.copy()
-            for table in own:
+            for table in latent_tables:
                 table.of(cells)[:, state], table.of(logs)[:, state] = 0, -np.inf
             start = run.estimate._replace(potentials=potentials._replace(cells=cells, logs=logs))
             trial = EMRun(run.m_step, run.engine, start, run.options).advance(50)
@@ -119,9 +124,9 @@ def _pruned(run: EMRun) -> EMRun:
     return run
 
 
-def _blended(sampled: Statistics, whole: Statistics) -> Statistics:
+def _blended(sampled: Statistics, overall: Statistics) -> Statistics:
     """So that what the sample happened to lack is not impossible in the whole."""
-    return sampled._replace(counts=sampled.counts + 1e-4 * whole.counts)
+    return sampled._replace(counts=sampled.counts + 1e-4 * overall.counts)
 
 
 def _random_start(
@@ -140,7 +145,9 @@ def _random_start(
         ):
             table.of(counts)[np.diag_indices(table.rows)] *= 3 * table.rows
     pairs = zip(layout.gaussians, moments, strict=True)
-    moments = tuple(_scattered(own, rows.reals[list(table.columns)], m_step, table, random) for table, own in pairs)
+    moments = tuple(
+        _scattered(moment, rows.reals[list(table.columns)], m_step, table, random) for table, moment in pairs
+    )
     statistics, scoring, theta = Statistics(counts, moments, derivatives), m_step.scoring, flat.estimate.theta.copy()
     if scoring and layout.has_row_params:
         start, statistics = (
