@@ -63,9 +63,8 @@ def posterior(call: Invocation, subject: tuple[Param | None, list[int]]) -> Answ
             posteriors[variables.name(table.scope[-1])] = nested(leaves, keys[:-1] if d else keys)
     if not posteriors:
         raise Error(f"{node.span.brief} has no posterior", node.span, BAYES_HINT)
-    return Answer(posteriors if len(posteriors) > 1 else next(iter(posteriors.values())), is_inferred=False).built_on(
-        inputs
-    )
+    value = posteriors if len(posteriors) > 1 else next(iter(posteriors.values()))
+    return Answer(value, is_inferred=False).built_on(inputs)
 
 
 @built_in(

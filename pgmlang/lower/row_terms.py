@@ -220,14 +220,12 @@ class RowBatch:
                 statistics.roots += self._roots("spread", 2 * _FLOOR_STIFFNESS * (gaps < 0), responsibilities)
 
     def _roots(self, coordinate: str, weights: Floats, responsibilities: Floats) -> list[Floats]:
-        """Of the sum over rows and settings of share * weight * du du', where u is the coordinate."""
+        """Of the sum over rows and settings of responsibility * weight * du du', where u is the coordinate."""
         lanes, rows = self.run[coordinate].shape
-        if self.term.is_table and len(responsibilities) > max(
-            lanes, len(weights)
-        ):  # its own states are hidden, and share it
-            responsibilities = responsibilities.reshape(-1, self.term.plate.shape[-1], responsibilities.shape[1]).sum(
-                axis=1
-            )
+        # Where the child is hidden, its states share the coordinate.
+        if self.term.is_table and len(responsibilities) > max(lanes, len(weights)):
+            by_state = responsibilities.reshape(-1, self.term.plate.shape[-1], responsibilities.shape[1])
+            responsibilities = by_state.sum(axis=1)
         with np.errstate(invalid="ignore"):
             weights = responsibilities * weights
         weights = weights if np.isfinite(weights.sum()) else np.nan_to_num(weights, posinf=0)
