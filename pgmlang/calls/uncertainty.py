@@ -41,6 +41,8 @@ def _one_number(call: Invocation) -> Answer:
 
 def _plain_numbers(call: Invocation) -> Answer:
     answer: Answer = call["number"]
+    if isinstance(answer.value, dict) and {"loglik", "converged"} <= answer.value.keys():
+        raise Error("this is the report of a fit", call.nodes["number"].span, "for its numbers, write summary()")
     if not values.is_plain(answer.value):
         span = call.nodes["number"].span
         hint = f"ask about it, as in std_error(expect({span.brief}))"
@@ -110,7 +112,7 @@ def std_error(call: Invocation, answer: Answer) -> Answer:
 
 
 @built_in(
-    "summary(expression)",
+    "summary(expression, level = 0.95)",
     "Each fitted number, or each number of an expression, with its standard error and interval",
     {"number": Takes.ANSWER},
     lambda call: _plain_numbers(call) if "number" in call.nodes else None,

@@ -142,19 +142,21 @@ class DeltaMethod:
         self.varying, self.estimates, errors = varying, estimates_of(varying.declared), errors_of(varying.declared)
         joint = {key: one for key, one in errors.items() if one.counts is None and key in self.estimates}
         self.moves, flat = (_columns({key: one[part] for key, one in joint.items()}) for part in (0, 1))
+        unknown = list[Move]()  # changes in numbers that the fit says nothing of
         for key in (key for key in self.estimates if key not in joint):
             slopes = self.estimates[key].slopes()
             probe = {key: slopes * np.random.default_rng(0).uniform(0, 1, len(slopes))}
             if key not in errors:
-                flat.append(probe)
+                unknown.append(probe)
             elif (counts := errors[key].counts) is not None and self._slope(probe).any():
                 self.moves += multinomial_moves(self.estimates[key], counts)
         for key, (*_, spread) in joint.items():
             for at in self._that_matter(key, np.arange(len(spread))) if spread is not None else ():
                 move = {key: (np.arange(len(spread)) == at) * np.nan_to_num(spread, posinf=1)}
-                (self.moves if spread[at] < np.inf else flat).append(move)
+                (self.moves if spread[at] < np.inf else unknown).append(move)
         self.slopes = self._slopes(self.moves)
         self.sd = determined(np.linalg.norm(self.slopes, axis=1), self._slopes(flat))
+        self.sd[self._slopes(unknown).any(axis=1)] = np.nan
 
     def _that_matter(self, key: Key, entries: Ints) -> Iterator[int]:
         """Those of the entries that the expression depends on, found by halving."""

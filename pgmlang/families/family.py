@@ -15,7 +15,7 @@ from pgmlang.ir.arrays import Bools, Floats
 Array = Any  # of NumPy, or a node of a tape: the same code serves both
 Information = Sequence[tuple[Array, Array]]
 
-_NEGLIGIBLE_LOG = -745  # of a probability that is 0 as a float
+_NEGLIGIBLE_LOGS = (-25_000, -750)  # how far a count's tails are listed: past 1e-10000, or at least past all floats
 _MOST_COUNTS = 2_000_000
 
 
@@ -49,7 +49,10 @@ class Family:
         raise NotImplementedError
 
     def information(self, x: Array, *arguments: Array) -> Information:
-        """Pairs (u, w) for which the sum of w du du' is the Fisher information, or near it. It only guides steps."""
+        """Pairs (u, w) for which the sum of w du du' is the Fisher information, or near it. It only guides steps.
+
+        For a Poisson, u = log(mean) has the information w = mean.
+        """
         raise NotImplementedError
 
     def distribution(self, *arguments: Array, **_: Any) -> Any:
@@ -96,7 +99,10 @@ class Family:
     def sample(self, cells: Floats, at: Any, random: np.random.Generator) -> Floats:
         """(..., d): a draw for each of `cells[at]`."""
         chosen = cells[at]
-        return np.array(self._frozen(chosen).rvs(chosen.shape[:-1], random_state=random), float)[..., None]
+        try:
+            return np.array(self._frozen(chosen).rvs(chosen.shape[:-1], random_state=random), float)[..., None]
+        except ValueError:
+            raise Error(f"this {self.name} is too large to draw from", None, "a count is at most 9e18") from None
 
     def describe(self, row: Floats, is_vector: bool) -> dict[str, Any]:
         """One setting's arguments, by the names that a program gives them."""
@@ -113,7 +119,7 @@ class Family:
                 Discretised(np.zeros((len(cells), 1)), mean[:, None], np.zeros(1)) if np.isfinite(mean).all() else None
             )
         if self.support == "count" and degree:
-            return self._every_count(cells)
+            return self._every_count(cells, cuts)
         if self.support == "count":
             cuts = np.unique(np.r_[np.floor(cuts) + 0.5, np.ceil(cuts) - 0.5])
         witnesses = np.r_[cuts[:1] - 0.5, cuts + 0.5] if self.support == "count" else between(cuts)
@@ -136,13 +142,18 @@ class Family:
                 tail[row, at] = np.logaddexp.reduce(self.log_density(counts[counts >= 0, None], cells[row]))
         return below, above
 
-    def _every_count(self, cells: Floats) -> Discretised:
+    def _every_count(self, cells: Floats, cuts: Floats) -> Discretised:
+        """All from where the probability is negligible on one side to where it is on the other; and past each cut."""
         mean, variance = (moment.ravel() for moment in self.moments(cells))
-        reach = np.sqrt(variance)[:, None] * 1.5 ** np.arange(60) + 1.5 ** np.arange(60)
+        reach = (np.sqrt(variance)[:, None] + 1) * 1.2 ** np.arange(200)
         ends = [np.maximum(np.round(mean[:, None] + sign * reach), 0) for sign in (-1, 1)]
-        is_past = [~(self.log_density(end[..., None], cells[:, None]) > _NEGLIGIBLE_LOG) | (end == 0) for end in ends]
-        low, high = (end[np.arange(len(end)), past.argmax(axis=1)] for end, past in zip(ends, is_past, strict=True))
-        if (high.max() - low.min()) * len(cells) > _MOST_COUNTS:
+        at_cuts = self.log_density(np.maximum(np.round(cuts), 0)[:, None], cells[:, None])
+        for negligible in np.minimum(_NEGLIGIBLE_LOGS, at_cuts[np.isfinite(at_cuts)].min(initial=0) - 50):
+            is_past = [~(self.log_density(end[..., None], cells[:, None]) > negligible) | (end == 0) for end in ends]
+            low, high = (end[np.arange(len(end)), at.argmax(axis=1)] for end, at in zip(ends, is_past, strict=True))
+            if (high.max() - low.min()) * len(cells) <= _MOST_COUNTS:
+                break
+        else:
             raise Error("this count takes too many values to list", None, "compare it with a number, or use `sample`")
         counts = np.arange(low.min(), high.max() + 1)
         logs = self.log_density(counts[:, None], cells[:, None])

@@ -6,6 +6,7 @@ import numpy as np
 
 from pgmlang.families.constraints import NON_NEGATIVE
 from pgmlang.families.family import Array, Family, Information, scipy_stats
+from pgmlang.ir.arrays import Floats
 from pgmlang.ir.operations import operation, special
 
 
@@ -21,3 +22,10 @@ class Poisson(Family):
 
     def distribution(self, mean: Array) -> Any:
         return scipy_stats().poisson(mean)
+
+    def log_density(self, x: Floats, cells: Floats) -> Floats:
+        """For a huge count the terms cancel, so Stirling's series takes the factorial's place."""
+        count, mean = x[..., 0], cells[..., 0]
+        with np.errstate(all="ignore"):
+            stirling = count - mean - count * np.log1p((count - mean) / mean) - np.log(2 * np.pi * count) / 2
+            return np.where(count > 1e6, stirling - 1 / (12 * count), self.log_prob(count, mean))

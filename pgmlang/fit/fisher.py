@@ -93,7 +93,7 @@ class FisherScoring:
     def _by_lbfgs(
         self, objective: _Objective, optimum: Optimum, steps: int, precision: float, on_step: Callable[[float], None]
     ) -> Optimum:
-        """The information changes most in the first steps, so it is taken again after some, and after ten times more."""
+        """The information changes most in the first steps, so it is taken again after each leg, ten times as long."""
         (value, gradient, root), tell = objective.quadratic(optimum.z), partial(_second, on_step)
         first_root, tolerance, leg = root, max(1e-9, precision / 1e4), _FIRST_LEG
         centred = None if self.is_dense else centring(self.layout, self.coordinates, objective.theta)

@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 from oracle import session_with
 from scipy import stats
+from scipy.special import logsumexp, softmax
 
 MIXTURE = "var z : bit; var k : count; P(z) = [0.3, 0.7]; P(k | z) = poisson([0.5, 6][z + 1])\n"
 WEIGHTS, PARTS = np.array([0.3, 0.7]), stats.poisson([0.5, 6])
@@ -69,3 +70,22 @@ def test_a_mean_of_zero_is_a_certain_zero(value):
 def test_a_picture_gives_the_mean(folder):
     session_with(MIXTURE).run('draw(marginals(all), "m.dot")')
     assert "4.35" in (folder / "m.dot").read_text()
+
+
+@pytest.mark.parametrize(
+    ("mean", "query", "expected"),
+    [
+        (8, "logP(k + 1 > 1001)", logsumexp(stats.poisson(8).logpmf(range(1001, 1100)))),
+        (2000, "expect(k | k < 2)", 2000 / 2001),
+        (8, "expect(k | k > 9000)", softmax(stats.poisson(8).logpmf(range(9001, 9100))) @ np.arange(9001, 9100)),
+        (1e15, "logZ(k = 1e15 + 3e7)", stats.norm(0, 1e15**0.5).logpdf(3e7)),
+        (3, "P(k in {1, 2} or k > 4)", stats.poisson(3).pmf([1, 2]).sum() + stats.poisson(3).sf(4)),
+    ],
+)
+def test_far_tails_and_sets(value, mean, query, expected):
+    assert_allclose(value(f"var k : count; P(k) = poisson({mean}); {query}"), expected)
+
+
+def test_what_overflows_is_refused(refusal):
+    assert "too large" in refusal("var k : count; P(k) = poisson(500); expect(2 ^ k)")
+    assert "too large" in refusal("var k : count; P(k) = poisson(1e20); sample(2)")
