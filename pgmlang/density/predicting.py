@@ -23,6 +23,7 @@ from pgmlang.ir.model import Plate
 from pgmlang.lower.context import ModelContext
 from pgmlang.lower.encoding import EncodedData, encode
 from pgmlang.lower.labels import Target, targets_in
+from pgmlang.lower.time_slices import step_ids
 from pgmlang.methods import Method, MethodPlan
 
 _EXACT_FILLING_COST = 4e8  # of a pass: a joint maximum in each row costs many times that
@@ -155,7 +156,7 @@ def shares_of_settings(context: ModelContext, data: EncodedData, child: int) -> 
     members = [m for m in (*layout.tabled, *layout.termed) if m.plate.family and layout.steps.now[m.child] == child]
     member, model = max(members, key=lambda member: member.is_later), layout.row_model
     probe, ones = (
-        Factor(layout.own_ids(member.plate.scopes[0, :-1]), model.cells, is_table=False),
+        Factor(step_ids(layout.steps, member.plate.scopes[0, :-1]), model.cells, is_table=False),
         np.ones(prod(member.plate.shape[:-1])),
     )
     first, *later = (

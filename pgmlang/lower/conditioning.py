@@ -189,7 +189,7 @@ class Posterior:
             if missed.any():
                 origins = [whole.origin(factor) for factor in factors[missed][:50].tolist()]
                 if lacking := [v for plate, at in origins for v in plate.scopes[at, list(plate.numeric)].tolist()]:
-                    raise _not_given(self.network.variables, lacking)
+                    raise _not_given(self.network.variables, self._nearest(whole, factors, lacking))
                 plate, member = origins[0]
                 raise no_values(self.network.variables, plate, member)
             whole.usable[factors[is_free[factors]]] = False
@@ -197,6 +197,15 @@ class Posterior:
             joined = joined_to(graph, factors, blocked, self.targets, graph.has_zero | is_waiting)
             whole.usable[factors[~joined]] = False
         return whole
+
+    def _nearest(self, whole: Slice, factors: Ints, lacking: list[int]) -> list[int]:
+        """Less the inputs that matter only while another is not given."""
+        graph, wanted = whole.graph, np.append(self.targets, self.numeric)
+        walls = (whole.seen >= 0) | _padded(self.network.variables.is_input, len(graph.cards), False)
+        walls[self.given] = True
+        joined = factors[joined_to(graph, factors, walls, wanted, np.zeros(len(graph.child), bool))]
+        reached = {*wanted.tolist(), *(variable for at in joined.tolist() for variable in graph.scope(at).tolist())}
+        return lacking if self.is_absolute else [variable for variable in lacking if variable in reached] or lacking
 
     def job(self, whole: Slice, goal: Goal, wanted: Ints, planner: Planner, budget: Budget) -> Job | None:
         """The job over the factors that the `wanted` variables need; None if their product is plainly 0.

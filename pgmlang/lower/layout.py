@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from math import prod
 
@@ -18,7 +18,7 @@ from pgmlang.families.constraints import PARAM_KINDS, Constraint, Interval
 from pgmlang.families.normal_wishart import for_components
 from pgmlang.ir import expr as ex
 from pgmlang.ir.arrays import Floats, Ints
-from pgmlang.ir.model import BEFORE, Formula, Kind, Param, Plate, Site
+from pgmlang.ir.model import Formula, Kind, Param, Plate, Site
 from pgmlang.lower import row_checks
 from pgmlang.lower.conditioning import no_values
 from pgmlang.lower.context import FitOptions, ModelContext
@@ -26,7 +26,7 @@ from pgmlang.lower.encoding import EncodedData
 from pgmlang.lower.members import Member
 from pgmlang.lower.parameters import FitError, Parameter, ParameterLayout, Role, Table, cells_of
 from pgmlang.lower.row_terms import RowTerm
-from pgmlang.lower.time_slices import carriers_of, row_model_of
+from pgmlang.lower.time_slices import carriers_of, row_model_of, step_ids
 from pgmlang.passes import linear, tabulate
 from pgmlang.passes.complete import learned_params, theta_of
 from pgmlang.passes.unroll import Steps
@@ -84,6 +84,7 @@ class Layout:
         self.is_conditional = bool(self.in_factors.any() and data.is_given.any())  # then each row has its own Z
         for member in self.termed:
             self._require_computable(member)
+        self._carriers = carriers_of(self.steps, [*self.tabled, *self.termed], self.in_factors)
         self.parameters = self._lay_out()
 
     def _require_computable(self, member: Member) -> None:
@@ -95,7 +96,7 @@ class Layout:
         if member.is_needed:
             row_checks.require_numeric_parents(self.steps, self.data, plate, self._bears_on_z(member))
 
-    def require_valid(self, data: EncodedData, rows: Sequence[int] | Ints, theta: Floats) -> None:
+    def require_valid(self, data: EncodedData, rows: Sequence[int] | Ints, theta: Floats | None = None) -> None:
         """The error, if one of these rows puts a formula out of range: to the engine, that row is just impossible."""
         for member in self.termed if len(rows) else ():
             if member.is_needed and not member.is_free:
@@ -147,7 +148,7 @@ class Layout:
         for member in self.tabled:
             tables.append(self._table(member, offset))
             offset = tables[-1].cells.stop
-        cells = np.concatenate([np.zeros(0), *map(self._cells, self.tabled, tables), *carriers_of(self)[1]], axis=None)
+        cells = np.concatenate([np.zeros(0), *map(self._cells, self.tabled, tables), *self._carriers[1]], axis=None)
         pairs = [
             (member.plate, table)
             for member, table in zip(self.tabled, tables, strict=True)
@@ -223,7 +224,7 @@ class Layout:
         elif isinstance(plate.values, np.ndarray):
             plate = plate._replace(values=Formula(ex.Const(plate.values.ravel()), plate.values.size))
         now = self.steps.now[scope]
-        ids = self.own_ids(scope)
+        ids = step_ids(self.steps, scope)
         return RowTerm(plate, ids, np.where(self.data.is_real[now], self.data.column_of[list(ids)], -1))
 
     def _freed(self, member: Member) -> Formula:
@@ -270,21 +271,22 @@ class Layout:
         extremes = [np.nan_to_num(sign * some, nan=-np.inf).argmax(axis=1) for sign in (-1, 1)]
         return some[:, np.concatenate([np.linspace(0, some.shape[1] - 1, _PROBED_ROWS).astype(int), *extremes])]
 
-    def own_ids(self, scope: Ints) -> tuple[int, ...]:
-        """A variable at the first step has its id of every step."""
-        return tuple(np.where(self.steps.copy[scope] == BEFORE, scope, self.steps.now[scope]).tolist())
-
     def _bears_on_z(self, member: Member) -> bool:
         return not member.plate.kind.has_child or self.steps.now[member.child] in self._above_factors
 
     @cached_property
     def row_model(self) -> RowModel:
-        return row_model_of(self, lambda member: member.is_needed)
+        return self._row_model(lambda member: member.is_needed)
 
     @cached_property
     def z_model(self) -> RowModel:
         """Without the tables below the factors, which sum to 1."""
-        return row_model_of(self, lambda member: member.is_needed and self._bears_on_z(member))
+        return self._row_model(lambda member: member.is_needed and self._bears_on_z(member))
+
+    def _row_model(self, includes: Callable[[Member], bool]) -> RowModel:
+        tables = list(zip(self.tabled, self.parameters.tables, strict=True))
+        terms = list(zip(self.termed, self.parameters.terms, strict=True))
+        return row_model_of(self.steps, self.data, tables, terms, self._carriers, includes)
 
     def explained(self, fault: FitError) -> Error:
         """The fault, with the name and the place of what it is about."""
@@ -295,6 +297,8 @@ class Layout:
             (variable,) = np.flatnonzero(data.is_real & (data.column_of == where))[:1].tolist()
             name = data.column_name(variable) if data.source[variable] >= 0 else variables.name(variable)
             return Error(f"{name} {fault.message}", None, fault.hint)
+        if isinstance(where, RowTerm) and not data.parts:  # a row may be at fault, and not the params
+            self.require_valid(data, np.arange(data.size))
         pairs = zip(self.tabled, self.parameters.tables, strict=True)
         plate = (
             where.plate if isinstance(where, RowTerm) else next(m.plate for m, t in pairs if t.offset == where.offset)

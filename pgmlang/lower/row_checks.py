@@ -7,6 +7,7 @@ from math import prod
 import numpy as np
 
 from pgmlang.errors import Error, listing
+from pgmlang.families.registry import FAMILIES
 from pgmlang.ir import expr as ex
 from pgmlang.ir.arrays import Floats, Ints, equal_rows
 from pgmlang.ir.model import Formula, Plate, Variables
@@ -38,14 +39,18 @@ def cannot_sum(variables: Variables, number: int) -> Error:
     return Error(message, None, "declare it with `input`")
 
 
-def require_valid(steps: Steps, data: EncodedData, member: Member, theta: Floats, rows: Ints) -> None:
-    """In each of these rows, its formula must be a distribution or a weight for every state that the row hides."""
+def require_valid(steps: Steps, data: EncodedData, member: Member, theta: Floats | None, rows: Ints) -> None:
+    """In each of these rows, its formula must be a distribution or a weight for every state that the row hides.
+
+    With no `theta`, only what holds at any params is judged.
+    """
     plate, scope = member.plate, member.plate.scopes[0]
-    if isinstance(plate.values, Formula):
-        plate = plate._replace(values=Formula(ex.bind(plate.values.expr, theta), plate.values.width))
+    if isinstance(plate.values, Formula) and plate.has_params:
+        if (expr := _without_params(plate) if theta is None else ex.bind(plate.values.expr, theta)) is None:
+            return
+        plate = plate._replace(values=Formula(expr, plate.values.width))
     if data.parts:
-        taken = data._replace(rows=data.parts.take(rows))
-        cells = taken.cells(steps, scope)
+        cells = data._replace(rows=data.parts.take(rows)).cells(steps, scope)
     else:
         is_static = (steps.copy[scope] == STATIC).all()
         rows = rows[np.where(data.rows.is_first[rows], member.is_first, member.is_later) | is_static]
@@ -66,6 +71,15 @@ def require_valid(steps: Steps, data: EncodedData, member: Member, theta: Floats
             if plate.family == "binomial":
                 trials = values[:, 0].reshape(-1, size).max(axis=1)
                 _require_trials(steps.variables, data, plate, rows[some], cells[-1, some], trials)
+
+
+def _without_params(plate: Plate) -> ex.Expr | None:
+    """A family's arguments, with 1 for each that has params; None unless 1 suits them all."""
+    assert isinstance(plate.values, Formula)
+    if not plate.family or not FAMILIES[plate.family].is_valid(np.ones((1, plate.shape[-1]))).all():
+        return None
+    lanes = (ex.take(plate.values.expr, at) for at in np.arange(plate.values.width)[:, None])
+    return ex.merge([ex.constant(1, 1) if ex.has_params(lane) else lane for lane in lanes])
 
 
 def _require_trials(

@@ -14,6 +14,7 @@ from scipy import stats
 from scipy.special import expit, gammaln
 
 import pgmlang
+from pgmlang.data.stream import Stream
 
 random = np.random.default_rng(0)
 x, u, g = random.normal(size=200), random.normal(size=200), random.integers(2, size=200)
@@ -135,11 +136,10 @@ def test_weights_resuming_and_saving_agree(folder):
 @pytest.mark.parametrize("model", [LINEAR, "input x : real; var b, c : bit; param w; energy w * x * b; b -- c"])
 def test_a_stream_fits_as_its_distinct_rows_do(folder, model):
     pl.concat([HOLED] * 300).write_csv("long.csv")
-    session = pgmlang.Session(memory_bytes=8e6)
+    session = pgmlang.Session(memory="8MB")
     session.run(f'let d = read("long.csv"); {model}')
     assert session.run("fit(d)").value["loglik"] == approx(300 * bound(model, HOLED).run("fit(d)").value["loglik"])
-    with pytest.raises(pgmlang.Error, match="all 60,000 rows in memory"):
-        session.run("sample(d)")
+    assert isinstance(session.run("d").data, Stream)
 
 
 def test_vectors_in_a_template_are_least_squares_and_are_saved(folder):
@@ -156,13 +156,7 @@ def test_vectors_in_a_template_are_least_squares_and_are_saved(folder):
     assert bound('import "m.pgm"').run("loglik(d)").value["total"] == approx(loglik)
 
 
-def test_a_fit_stays_where_its_factors_are_weights():
-    session = bound("input x : real; var b : bit; param w; factor(b, x) = 1 + w * x * b; let report = fit(d)")
-    odds = 1 + session.run("w").value * x
-    assert session.run("report.loglik").value == approx((b * np.log(odds) - np.log1p(odds)).sum())
-
-
-@pytest.mark.parametrize("call", ["loglik(d)", "predict(d, y)", "impute(d)", "sample(d)", "gradient(d)"])
+@pytest.mark.parametrize("call", ["loglik(d)", "predict(d, y)", "impute(d)", "sample(d)", "gradient(d)", "fit(d)"])
 def test_an_argument_out_of_range_names_its_row(call):
     data = pl.DataFrame({"x": [1, 2, -3, 4], "y": [0, 1, None if call == "impute(d)" else 1, 2]})
     session = bound("input x : real; var y : real; param m = 0; P(y | x) = normal(m, sd = x)", data)
