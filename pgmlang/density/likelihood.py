@@ -73,15 +73,20 @@ def _answer(topic: str, scoring: Scoring) -> Answer:
 
 
 def loglik(
-    context: ModelContext, data: EncodedData, method: str | None, settings: Mapping[str, Any], resources: Resources
+    context: ModelContext,
+    data: EncodedData,
+    method: str | None,
+    settings: Mapping[str, Any],
+    resources: Resources,
+    checks: bool = True,
 ) -> Answer:
-    """The total, marked where it rests on placeholders."""
+    """The total; and if it `checks`, marked where it rests on placeholders."""
 
     def under(context: ModelContext) -> Answer:
         present = _lowered(context, data, method, keeps_params=False)
         return _answer("loglik", Scoring(present, present.present_logs(), method, settings, resources))
 
-    answer, other = under(context), perturbed(context)
+    answer, other = under(context), perturbed(context) if checks else None
     if other and (not answer.is_exact or differ(answer.value, under(other).value)):
         note = resting(f"the likelihood {'rests' if answer.is_exact else 'may rest'}")
         return answer._replace(quality="approximate", notes=(*answer.notes, note))

@@ -95,7 +95,7 @@ def checked_at(variables: Variables, data: EncodedData, plate: Plate, parents: F
     """(n, last axis): the cells of a plate's one member, where these n rows give its (parents, n) states and values."""
     scope, is_numeric = plate.scopes[0], np.isin(np.arange(len(parents)), plate.numeric)
     try:
-        return checked(plate.kind, at_rows(plate, parents)[None], plate.scopes, plate.family)[0]
+        return np.asarray(checked(plate.kind, at_rows(plate, parents)[None], plate.scopes, plate.family)[0])
     except BadCell as bad:
         at, *last = bad.states
         discrete, setting = np.flatnonzero(~is_numeric), parents[:, at]

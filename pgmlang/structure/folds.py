@@ -58,7 +58,7 @@ def _fold(held: Ints, validation: CrossValidation) -> Fold:
         context = context._replace(model=replace(context.model, arcs=(*context.model.arcs, edges)))
     (fitted, learned), data = fit(context, rest, options, diagnoses=False), encode(context.model, population.part(held))
     context, weights = context._replace(learned=learned, max_exact_cost=context.budget.operations), data.rows.weights
-    total = loglik(context, data, None, {}, context.resources(options.random()))
+    total = loglik(context, data, None, {}, context.resources(options.random()), checks=False)
     judged, right = 0.0, 0.0
     is_resting, is_approximate = rests_on_placeholders(context, data), total.method == "mean_field"
     if target is not None:
