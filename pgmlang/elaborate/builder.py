@@ -189,8 +189,18 @@ class ModelBuilder:
     def add_plate(self, plate: Plate) -> None:
         if plate.kind.has_child:
             self._claim_children(plate)
+        elif plate.numeric:
+            self._require_given(plate)
         self.plates.append(plate)
         self.plate_turns.append(self.turn)
+
+    def _require_given(self, plate: Plate) -> None:
+        """Z would have to sum over a number in a factor, unless it is an input or is defined from others."""
+        for number in sorted(set(plate.scopes[:, list(plate.numeric)].ravel().tolist()) - self.inputs):
+            block = next(block for block in self.blocks.values() if number in block.ids)
+            if not any(self.plates[self.table_of[v]].is_function for v in block.ids if v in self.table_of):
+                message = f"{block.name} is numeric, so it cannot be in this {plate.kind.value}"
+                raise Error(message, plate.span, "if it is always given, declare it with `input`")
 
     def _claim_children(self, plate: Plate) -> None:
         self.refuse_inputs(plate.scopes[:, -1], plate.span)

@@ -107,3 +107,9 @@ def test_defined_numbers_and_cuts(value):
 
 def test_an_input_takes_no_prior(refusal):
     assert "is an input" in refusal("input g : bit; prior g ~ dirichlet(1)")
+
+
+def test_a_number_in_a_factor_is_an_input_or_follows_from_one(value, refusal):
+    assert "declare it with `input`" in refusal("var w : real; energy w ^ 2")
+    model = "time t; input x[t] : real; var q[t] : real; var b[t] : bit; q[t] := x[t] ^ 2; energy -q[t-1] * b[t]\n"
+    assert value(model + "P(b[2] = 1 | x = [2, 0])") == approx(expit(4))
