@@ -68,6 +68,11 @@ class Regression(NamedTuple):
     def needs_y(self):
         return any(name == "y" for term in self.terms for name, _ in term.slopes)
 
+    @property
+    def lags_both(self):
+        """Whether the state that a step passes on has both bits."""
+        return {name for term in self.terms for name, lag in term.slopes if lag} >= set(BITS)
+
     def completions(self, steps):
         """Each way to fill the bits that are None, with its log weight. A number that is None is left out."""
         holes = [(t, name) for t, step in enumerate(steps) for name in BITS if step[name] is None]

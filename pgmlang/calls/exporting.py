@@ -26,10 +26,9 @@ def flat(model: Model, learned: Learned, extension: str) -> Flat:
     if not variables.blocks:
         raise Error("there are no variables to save", None, "declare some")
     for block in variables.blocks:
-        if block.is_series or block.is_input or block.domain.dims:
-            what = (
-                f"the {'series' if block.is_series else 'input' if block.is_input else 'numeric variable'} {block.name}"
-            )
+        if block.is_series or block.domain.dims or block.is_input:
+            kind = "series" if block.is_series else "numeric variable" if block.domain.dims else "input"
+            what = f"the {kind} {block.name}"
             raise Error(f"a {extension} file cannot hold {what}", None, "save as .pgm").note(
                 "it is declared here", block.span
             )

@@ -78,7 +78,8 @@ class Findings:
                 parts.update(part for size in range(len(scope)) for part in combinations(scope, size + 1))
             else:
                 total += table.rows * (d * (d + 3) // 2 if (d := len(table.columns)) else table.width - 1)
-        return total + sum(prod((cards[list(part)] - 1).tolist()) for part in parts)
+        is_input = self.layout.model.variables.is_input  # Z takes out a function of inputs alone
+        return total + sum(prod((cards[list(part)] - 1).tolist()) for part in parts if not is_input[list(part)].all())
 
     @cached_property
     def _unseen(self) -> dict[int, Bools]:

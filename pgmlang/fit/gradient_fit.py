@@ -67,7 +67,9 @@ class GradientFit:
             sizes[at] = (0.2 if parameterization.is_curved else 0.02) * (is_used if param.constraint is REAL else 1)
         noise = random.normal(size=len(sizes)) * sizes * np.where(is_given, 0.01, 1)
         z = parameterization.start + (noise * parameterization.step_sizes if self.has_symmetries else 0)
-        z = z if self.density().is_valid(parameterization.logs(z)[0]) else parameterization.start
+        density, has_terms = self.density(), bool(parameterization.layout.terms)  # which only the rows can judge
+        is_valid = density.value(z) > -np.inf if has_terms else density.is_valid(parameterization.logs(z)[0])
+        z = z if is_valid else parameterization.start
         if self.untied and isinstance(self.marginalizer, BoltzmannMarginalizer):
             return centred.first_point(self.untied, self.marginalizer, z, is_given, random)
         return z

@@ -162,6 +162,7 @@ class FitProblem:
 
     def require_possible(self, rows: Sequence[int]) -> None:
         """`rows` are those that a pass found impossible."""
+        self.layout.require_valid(self.data, rows)
         for row in rows[:1]:
             hint = "a written table, function or factor rules it out; mend the row, or relearn with free = all"
             raise Error(f"the model makes {self.data.place(row)} impossible", None, hint)

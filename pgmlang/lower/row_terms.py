@@ -21,7 +21,7 @@ from pgmlang.families.family import Information
 from pgmlang.families.normal import by_components
 from pgmlang.families.registry import FAMILIES
 from pgmlang.ir import expr as ex
-from pgmlang.ir.arrays import Bools, Floats, Ints
+from pgmlang.ir.arrays import Bools, Floats, Ints, equal_rows
 from pgmlang.ir.model import Formula, Kind, Plate
 from pgmlang.ir.rows import Rows
 from pgmlang.passes.tabulate import ROW_TOLERANCE, leaves_per_cell
@@ -241,13 +241,18 @@ class RowBatch:
 
     def moments(self) -> tuple[Floats, Floats]:
         assert self.term.family is not None
-        mean, variance = self.term.family.moments(self.arguments)
-        return np.broadcast_to(mean[..., 0], self.shape)[:, None], np.broadcast_to(variance[..., 0, 0], self.shape)[
-            :, None
-        ]
+        (mean, cov), shape = self.term.family.moments(self.arguments), (*self.shape, len(self.values))
+        means, variances = (np.broadcast_to(part, shape) for part in (mean, np.diagonal(cov, axis1=-2, axis2=-1)))
+        return means.swapaxes(1, 2), variances.swapaxes(1, 2)
 
     def filled(self, responsibilities: Floats) -> Floats:
-        return np.where(self.is_blank, (responsibilities[:, None] * self.moments()[0]).sum(axis=0), self.values)
+        family, filled, is_missing = self.term.family, self.values.copy(), np.isnan(self.values)
+        assert family is not None
+        cells = np.broadcast_to(self.arguments, (*self.shape, self.arguments.shape[-1]))
+        for at in (at for at in equal_rows(is_missing.T) if is_missing[:, at[0]].any()):
+            means = family.moments(family.conditioned(cells[:, at], self.values[:, at].T))[0]
+            filled[:, at] = np.einsum("hn,hnd->dn", responsibilities[:, at], means)
+        return np.where(is_missing, filled, self.values)
 
 
 def _root(pieces: list[tuple[Ints, Floats]], potentials: Potentials) -> Floats:

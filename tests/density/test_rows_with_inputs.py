@@ -55,7 +55,7 @@ def test_loglik_predict_and_impute_match_enumeration(model, seed):
     predicted = session.run(f"predict(d, a{', own = true' * model.in_time})").to_polars()["P(a=1)"]
     assert predicted.to_list() == approx([model.probability(s, t, "a") for s in series for t in range(len(s))])
     imputed = iter(session.run("impute(d)").to_polars().iter_rows(named=True))
-    for steps in () if model.in_time else series:
+    for steps in () if model.in_time and not model.lags_both else series:
         filled = [step | {name: int(row[name]) for name in BITS} for step, row in zip(steps, imputed, strict=False)]
         assert model.log_total(filled) == approx(max(weight for _, weight in model.completions(steps)))
 
@@ -156,6 +156,34 @@ def test_vectors_in_a_template_are_least_squares_and_are_saved(folder):
     assert bound('import "m.pgm"').run("loglik(d)").value["total"] == approx(loglik)
 
 
+def test_a_linear_vector_is_predicted_and_imputed():
+    model = "input x : real; var o : vector(2) columns y, k; P(o | x) = normal([x, 2 * x], cov = [[1, 1], [1, 4]])"
+    session = bound(model, pl.DataFrame({"x": [1, 1, 2], "y": [None, 3, None], "k": [6, None, None]}))
+    assert session.run("impute(d)").to_polars()["y", "k"].to_numpy() == approx(np.array([[2, 6], [3, 4], [2, 4]]))
+    assert session.run("predict(d, o)").to_polars().row(2)[3:] == approx((2, 1, 4, 2))
+
+
+def test_a_binomial_takes_its_n_from_the_row():
+    session = bound("input k : count; var b : count; param p : unit = 0.5; P(b | k) = binomial(k, p)")
+    assert (session.run("sample(d)").to_polars()["b"] <= DATA["k"]).all()
+    with pytest.raises(pgmlang.Error, match="b is 1, but its binomial's n is 0"):
+        session.run("fit(d)")
+
+
+def test_a_discrete_input_has_no_parameters_influence_or_table(folder):
+    assert bound("input g : bit; var b : bit; g -- b").run("fit(d)").value["parameters"] == 2
+    session = bound("input g : bit; var b, c : bit; g -> b -> c; let report = fit(d)")
+    assert list(session.run("influence(b = 1 | g = 1, c = 1)").value) == ["c = 1"]
+    with pytest.raises(pgmlang.Error, match="cannot hold the input g"):
+        session.run('save("m.bif")')
+
+
+def test_a_fit_stays_where_its_factors_are_weights():
+    session = bound("input x : real; var b : bit; param w; factor(b, x) = 1 + w * x * b; let report = fit(d)")
+    odds = 1 + session.run("w").value * x
+    assert session.run("report.loglik").value == approx((b * np.log(odds) - np.log1p(odds)).sum())
+
+
 @pytest.mark.parametrize("call", ["loglik(d)", "predict(d, y)", "impute(d)", "sample(d)", "gradient(d)", "fit(d)"])
 def test_an_argument_out_of_range_names_its_row(call):
     data = pl.DataFrame({"x": [1, 2, -3, 4], "y": [0, 1, None if call == "impute(d)" else 1, 2]})
@@ -195,6 +223,7 @@ def test_a_prediction_never_reads_its_target_through_a_defined_number():
 
 def test_an_unseen_setting_of_a_linear_table_is_a_placeholder():
     session = bound("input x : real; input g : 0..2; var y : real; x, g -> y; let report = fit(d)")
+    assert session.run("report.unseen").value == ["P(y | g = 2)"]
     slope, intercept = np.polyfit(x[g == 1], y[g == 1], 1)
     assert session.run("expect(y | x = 2, g = 1)").value == approx(intercept + 2 * slope)
     with pytest.raises(pgmlang.Error, match="no data"):

@@ -305,8 +305,9 @@ class RowEngine:
         if scanner and self.has_lanes and holed:
             stages, path = scanner.stages, scanner.path(potentials)
             is_impossible |= (path < 0).any(axis=0)
-            if set(scanner.state) <= set(holed):
-                rows.codes[model.column_of[scanner.state]] = path
+            state, is_now = np.array(scanner.state, np.int64), ~np.isin(scanner.state, list(behind))
+            if np.isin(state[is_now], holed).all():
+                rows.codes[model.column_of[state[is_now]]] = path[is_now]
             messages = Scanner(model, self.is_hidden, rows, self.requested, self.threads).messages(potentials)
         if stages is not self._plain or not scanner:
             at = np.flatnonzero((rows.codes[model.column_of[holed]] < 0).any(axis=0))

@@ -92,7 +92,8 @@ def _climb(
         steps = min(iterations - len(trace), 200 if is_curved else iterations)
         optimum = lbfgs(density.value_and_grad, z, density.preconditioner(z), total, steps, tolerance, record, slot)
         drift, z = optimum.drift if drift is None or optimum.value - before > 1e-6 * total else drift, optimum.z
-        if not is_curved or len(trace) >= iterations or optimum.value - before < 1e-9 * total:
+        is_stuck = not optimum.trace or optimum.value - before < 1e-9 * total
+        if not is_curved or len(trace) >= iterations or is_stuck:
             return optimum._replace(trace=objectives, drift=drift), name, trace
 
 
