@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pgmlang.data.columns import weights_of
 from pgmlang.density.simulating import simulate
 from pgmlang.elaborate import values
 from pgmlang.engines.exact.planner import Cost, Weights
@@ -116,7 +117,7 @@ def _refuse_ranges(call: Invocation, evidence: ev.Evidence, wanted: Ints) -> Non
     """A real variable that the evidence confines is no longer Gaussian."""
     variables = call.network.variables
     for finding in evidence:
-        heads = variables.heads(finding.variables) if isinstance(finding, ev.Constraint) else NO_INTS
+        heads = variables.heads(finding.variables) if isinstance(finding, ev.Predicate) else NO_INTS
         for real in np.intersect1d(heads[variables.dims[heads] > 0], wanted)[:1].tolist() if len(heads) else ():
             hint = f"ask about the others, or expect({variables.name(real)} | ...)"
             raise Error(f"{call.node.name.text} cannot give {variables.name(real)} within a range", finding.span, hint)
@@ -155,11 +156,15 @@ def expect(call: Invocation) -> Query:
         call.network, evidence, (), (ex.rename(array.expr, call.network.dense), node.span)
     )
     assert expr is not None
+    has_counts = any(network.variables.domain(v).support == "count" for v in ex.variables_in(expr)[:1000].tolist())
 
     def finish(means: Floats) -> Any:
         if np.isnan(means).any():
             hint = "look for a division by zero, the log of a negative number, or infinities that cancel"
             raise Error(f"{node.span.brief} is undefined in a state that can occur", node.span, hint)
+        if has_counts and np.isinf(means).any():
+            hint = "take its log, or bound the count, as in expect(... | k < 100)"
+            raise Error(f"{node.span.brief} is too large for a number at some count", node.span, hint)
         return means.reshape(array.shape).tolist()
 
     return questions.expectation(network, evidence, expr, node.span, finish)
@@ -202,7 +207,7 @@ def sample(call: Invocation) -> Query | Job:
         if call.evidence() or call.method[0] or "steps" in call.nodes:
             hint = "put the inputs in the data, and `forget` what has been observed"
             raise Error("sample(data) takes no evidence, `steps` or `using`", call.node.span, hint)
-        return partial(_simulated, call, call["rows"].whole)
+        return partial(_simulated, call, _individuals(call, call["rows"].whole))
     rows = int(call.number(call.nodes["rows"], whole("the number of rows", 0)))
     if steps := call.get("steps"):
         if steps > call.steps:
@@ -232,6 +237,18 @@ def _only_inputs(variables: Variables, evidence: ev.Evidence) -> Floats | None:
             return None
         known[finding.variables] = finding.states
     return known if np.array_equal(~np.isnan(known), variables.is_input) else None
+
+
+def _individuals(call: Invocation, data: Data) -> Data:
+    """A weight counts identical rows, and each of those gets a draw of its own."""
+    if data.weight is None or ((weights := weights_of(data)) == 1).all():
+        return data
+    if (weights % 1).any() or call.declared.model.variables.has_time:
+        call.remark("each row is drawn once, and keeps its weight")
+        return data
+    call.budget.require(Cost(0, 32.0 * weights.sum() * len(data.columns)), "a row for each individual")
+    data = data.take(np.repeat(np.arange(data.rows), weights.astype(np.int64)))
+    return data.with_columns([Column.of_numbers(str(data.weight), np.ones(data.rows))])
 
 
 def _simulated(call: Invocation, data: Data) -> Answer:

@@ -82,6 +82,8 @@ def _lets_needed(declared: Declared, entry: Entry) -> set[str]:
     if isinstance(statement, tree.FromData | tree.ConstDecl | tree.Import):
         return set()
     names = tree.names_in(statement)
+    if isinstance(statement, tree.Variable) and declared.builder.blocks[statement.name.text].is_from_data:
+        names -= tree.names_in(statement.domain)  # its states are written out
     for template in (d.value for d in declared.builder.names.values() if isinstance(d.value, tree.Template)):
         names |= tree.names_in(template) if "use" in statement.span.text[:3] else set()
     return {
@@ -165,17 +167,21 @@ def _declaration(declared: Declared, entry: Entry) -> Iterator[str]:
                 f" columns {', '.join(column.span.text for column in statement.columns)}" if statement.columns else ""
             )
             keyword = "latent" if statement.latent else "input" if statement.is_input else "var"
-            yield f"{keyword} {head} : {statement.domain.span.text}{columns}"
+            domain = _domain(block) if (block := builder.blocks[name]).is_from_data else statement.domain.span.text
+            yield f"{keyword} {head} : {domain}{columns}"
     else:
         yield statement.span.text
+
+
+def _domain(block: Block) -> str:
+    return block.domain.support or "{" + ", ".join(map(spell, block.domain.states)) + "}"
 
 
 def _variable(block: Block, time: str | None) -> str:
     if block.is_series and time is None:
         raise Error(f"the time axis of {block.name} has no name outside its template", None, "add: time t")
-    states = block.domain.support or "{" + ", ".join(map(spell, block.domain.states)) + "}"
     step = f"[{spelt_name(time)}]" if block.is_series and time else ""
-    return f"{'input' if block.is_input else 'var'} {spelt_name(block.name)}{step} : {states}"
+    return f"{'input' if block.is_input else 'var'} {spelt_name(block.name)}{step} : {_domain(block)}"
 
 
 def _imported(declared: Declared, model: Model) -> Iterator[str]:

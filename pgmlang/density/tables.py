@@ -265,7 +265,7 @@ class TableMarginalizer(Marginalizer):
         self._flat[0].tally(np.ascontiguousarray(states, np.int32), np.ascontiguousarray(weights), sums)
         return self._by_cell(sums.sum(axis=1))
 
-    def _of_whole_rows(self, logs: Floats, at: slice = slice(None)) -> Term:
+    def _of_complete_rows(self, logs: Floats, at: slice = slice(None)) -> Term:
         field, weights = self.field(logs), self.data.rows.weights[at]
         total, gradient = conditionals.compiled(field, np.ascontiguousarray(self.codes[:, at]), weights.copy())
         return total, self._by_cell(gradient)
@@ -273,7 +273,7 @@ class TableMarginalizer(Marginalizer):
     def pseudolikelihood(self) -> tuple[Callable[[Floats], Term], float]:
         rows = self.data.rows
         if self.is_complete and not self.layout.row_model.first.emissions:
-            return self._of_whole_rows, 20.0 * len(self._flat[0].members) * rows.size
+            return self._of_complete_rows, 20.0 * len(self._flat[0].members) * rows.size
         self._flat  # noqa: B018  (refuses a model in time)
         if len(rows.codes) > _MOST_BLANKED:
             return self.data_term, np.inf
@@ -304,7 +304,7 @@ class TableMarginalizer(Marginalizer):
                 np.median(self.field(logs).log_weights(random))
             )
         some = slice(None, None, -(-self.codes.shape[1] // 300))
-        return "pseudolikelihood", self._of_whole_rows(logs, some)[0] / float(self.data.rows.weights[some].sum())
+        return "pseudolikelihood", self._of_complete_rows(logs, some)[0] / float(self.data.rows.weights[some].sum())
 
     def annealed(self, logs: Floats, resources: Resources, with_states: bool, **options: int) -> Trial:
         watched = np.arange(len(self._variables)) if with_states else NO_INTS

@@ -12,7 +12,8 @@ from pgmlang.elaborate.arguments import refuse_query_parts, split_options
 from pgmlang.elaborate.evaluator import Evaluator
 from pgmlang.elaborate.names import Beside
 from pgmlang.elaborate.values import Array, elementwise
-from pgmlang.errors import Error, Span, count, listing
+from pgmlang.errors import Error, Span, count, did_you_mean, listing
+from pgmlang.families.constraints import SUPPORTS
 from pgmlang.families.family import Family
 from pgmlang.families.registry import FAMILIES, families_for
 from pgmlang.ir import expr as ex
@@ -54,7 +55,13 @@ def family_in(node: tree.Expr, name: str, domain: Domain) -> Family:
         if family is None:
             what = "a count" if domain.support == "count" else domain.support
             message = f"{name} is {what}, so this must be a {' or '.join(allowed)}"
-            raise Error(message, leaf.span, f"write {next(iter(allowed.values())).usage}")
+            word, hint = (
+                leaf.name.text if isinstance(leaf, tree.Call) else "",
+                f"write {next(iter(allowed.values())).usage}",
+            )
+            if word in FAMILIES and FAMILIES[word].support in SUPPORTS and not domain.is_vector:
+                hint = f"for a {word}, declare the variable as `{FAMILIES[word].support}`"
+            raise Error(message, leaf.span, did_you_mean(word, allowed, hint) if word not in FAMILIES else hint)
         if chosen and chosen is not family:
             message = f"one table has one family, and this has {listing([chosen.name, family.name])}"
             raise Error(message, leaf.span, "for a mixture of families, give each its own variable")

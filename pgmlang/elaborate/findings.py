@@ -19,7 +19,7 @@ from pgmlang.families.constraints import SUPPORTS
 from pgmlang.ir import expr as ex
 from pgmlang.ir.arrays import NO_INTS, Ints
 from pgmlang.ir.domain import state_named
-from pgmlang.ir.evidence import Assignment, Constraint, Evidence, Finding, Fixing, Likelihood, Measurement
+from pgmlang.ir.evidence import Assignment, Evidence, Finding, Fixing, Likelihood, Measurement, Predicate
 from pgmlang.ir.model import HorizonTooShort
 from pgmlang.syntax import tree
 
@@ -78,8 +78,8 @@ def _is_variables(value: Value) -> bool:
     return isinstance(value, Array) and value.is_variables
 
 
-def _constraint(condition: Array, span: Span) -> Constraint:
-    return Constraint(ex.variables_in(condition.expr), condition.expr, span)
+def _constraint(condition: Array, span: Span) -> Predicate:
+    return Predicate(ex.variables_in(condition.expr), condition.expr, span)
 
 
 def _equation(evaluator: Evaluator, left: tree.Expr, right: tree.Expr, span: Span, is_fixed: bool) -> list[Finding]:

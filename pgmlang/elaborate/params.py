@@ -92,7 +92,10 @@ def param_axes(param: Param) -> list[Beside]:
 
 def _constants(array: Array, shape: tuple[int, ...], span: Span) -> Floats:
     if not array.is_constant:
-        raise Error(f"expected numbers, but this is {values.describe(array)}", span, "use numbers and consts")
+        hint = "use numbers and consts" + "; a prior or a start value cannot depend on a param" * ex.has_params(
+            array.expr
+        )
+        raise Error(f"expected numbers, but this is {values.describe(array)}", span, hint)
     return np.array(np.broadcast_to(values.uniform(array), shape))
 
 

@@ -48,9 +48,9 @@ def read_variable(evaluator: Evaluator, node: tree.Variable) -> Block:
         message = f"{node.name.text} needs {count(0 if node.latent else prod(shape), 'column')}, not {len(columns)}"
         raise Error(message, node.columns[0].span.to(node.columns[-1].span), "list one for each, or write first..last")
     name = evaluator.scope.prefix + node.name.text
-    return Block(
-        name, shape, domain, 0, node.name.span, node.latent, is_series, columns, is_span, is_input=node.is_input
-    )
+    block = Block(name, shape, domain, 0, node.name.span, node.latent, is_series, columns, is_span)
+    is_from_data = isinstance(node.domain, tree.Call) and node.domain.name.text == "states"
+    return block._replace(is_from_data=is_from_data, is_input=node.is_input)
 
 
 def _column_name(evaluator: Evaluator, node: tree.Expr) -> str:

@@ -38,6 +38,8 @@ def table(evaluator: Evaluator, node: tree.TableDecl) -> list[Plate]:
             raise Error(f"{child.name} is numeric, so it has no states", node.state.span, hint)
         family = family_in(node.value, child.name, child.domain).name
         child = argument_axis(child.name, child.domain.dims, family)
+    elif isinstance(node.value, tree.Call) and node.value.name.text == "ordinal":
+        _require_order(evaluator, int(children[0, 0]), child, node.value.span)
     copies = np.repeat(np.arange(evaluator.scope.lanes), children.shape[1])
     scopes = _distinct(evaluator, np.column_stack([parents[copies], children.ravel()]), node.head.span)
     shape = tuple(len(axis.domain) for axis in (*axes, child))
@@ -58,6 +60,14 @@ def table(evaluator: Evaluator, node: tree.TableDecl) -> list[Plate]:
             formula_over(scopes[:, :-1], expr, cells.size)
         formula = formula_over(scopes, expr, cells.size)
         return [with_cells(Plate(kind, scopes, shape, formula, node.span, family=family, numeric=numeric))]
+
+
+def _require_order(evaluator: Evaluator, variable: int, child: Beside, span: Span) -> None:
+    if evaluator.context.builder.has_states_from_data(variable) and np.isnan(child.domain.numbers).any():
+        hint = f"declare them from lowest to highest, as in var {child.name} : {{low, middle, high}}"
+        raise Error(
+            f"the states of {child.name} came from data, so they are in no order but the alphabet's", span, hint
+        )
 
 
 def _numeric(axes: Sequence[Beside]) -> tuple[int, ...]:

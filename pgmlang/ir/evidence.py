@@ -42,7 +42,7 @@ class Likelihood:
 
 
 @dataclass(frozen=True, eq=False)
-class Constraint:
+class Predicate:
     """Evidence that a condition holds. Every lane of `expr`, which mentions just `variables`, is true."""
 
     variables: Ints
@@ -51,7 +51,7 @@ class Constraint:
 
 
 Fixing = Assignment | Measurement
-Finding = Fixing | Likelihood | Constraint
+Finding = Fixing | Likelihood | Predicate
 Evidence = tuple[Finding, ...]
 
 
@@ -72,7 +72,7 @@ def is_imposed(finding: Finding) -> bool:
 
 
 def _is_observation(finding: Finding) -> bool:
-    return not isinstance(finding, Constraint) and not is_imposed(finding)
+    return not isinstance(finding, Predicate) and not is_imposed(finding)
 
 
 def without(evidence: Evidence, variables: Ints) -> Evidence:
@@ -93,7 +93,7 @@ def updated(standing: Evidence, new: Evidence) -> Evidence:
     """Both together. A new observation replaces its variable's old one, and a new `do` its old `do`."""
     if not standing or not new:
         return standing + new
-    kept: Evidence = tuple(finding for finding in standing if isinstance(finding, Constraint))
+    kept: Evidence = tuple(finding for finding in standing if isinstance(finding, Predicate))
     for is_kind in (is_imposed, _is_observation):
         kept += without(tuple(filter(is_kind, standing)), _joined(filter(is_kind, new)))
     return kept + new
@@ -101,4 +101,4 @@ def updated(standing: Evidence, new: Evidence) -> Evidence:
 
 def renamed(evidence: Evidence, new_ids: Callable[[Ints], Ints]) -> Evidence:
     moved = (replace(finding, variables=new_ids(finding.variables)) for finding in evidence)
-    return tuple(replace(f, expr=rename(f.expr, new_ids)) if isinstance(f, Constraint) else f for f in moved)
+    return tuple(replace(f, expr=rename(f.expr, new_ids)) if isinstance(f, Predicate) else f for f in moved)

@@ -99,7 +99,7 @@ class Slice(NamedTuple):
             if isinstance(finding, ev.Likelihood):
                 weights = finding.weights
                 plates.append(Plate(Kind.FACTOR, finding.variables[None], weights.shape, weights[None], finding.span))
-            elif isinstance(finding, ev.Constraint):
+            elif isinstance(finding, ev.Predicate):
                 plates += _indicators(finding, Decomposer(all_cards, finding.span, network.most_cells), network)
         return sliced.plus(plates, all_cards)
 
@@ -113,7 +113,7 @@ class Slice(NamedTuple):
         return ancestry(self.graph, self.usable, np.concatenate([targets, np.flatnonzero(self.seen >= 0)]))
 
 
-def _indicators(finding: ev.Constraint, wiring: Decomposer, network: Network) -> list[Plate]:
+def _indicators(finding: ev.Predicate, wiring: Decomposer, network: Network) -> list[Plate]:
     """A factor for each part of a conjunction; or one for the whole, where a part guards another."""
     with suppress(tabulate.BadCell):
         return [plate for part in conjuncts(finding.expr) for plate in wiring.plates(Kind.FACTOR, part)]

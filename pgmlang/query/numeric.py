@@ -125,15 +125,15 @@ def discretised(
     standins = _StandIns(measured)
     evidence = tuple(finding for finding in evidence if not isinstance(finding, ev.Measurement))
     for finding in (*evidence, *event):
-        if isinstance(finding, ev.Constraint):
+        if isinstance(finding, ev.Predicate):
             standins.survey(finding.expr, finding.span, may_average=False)
     if averaged:
         standins.survey(*averaged, may_average=True)
 
     def rewritten(findings: ev.Evidence) -> ev.Evidence:
-        exprs = [standins.rewrite(f.expr) if isinstance(f, ev.Constraint) else None for f in findings]
+        exprs = [standins.rewrite(f.expr) if isinstance(f, ev.Predicate) else None for f in findings]
         return tuple(
-            ev.Constraint(ex.variables_in(e), e, f.span) if e and f.span else f
+            ev.Predicate(ex.variables_in(e), e, f.span) if e and f.span else f
             for f, e in zip(findings, exprs, strict=True)
         )
 
@@ -147,12 +147,12 @@ def discretised(
     return network, rewritten(evidence), rewritten(event), averaged and standins.rewrite(averaged[0]), measured
 
 
-def _as_condition(event: ev.Measurement, variables: Variables) -> ev.Constraint:
+def _as_condition(event: ev.Measurement, variables: Variables) -> ev.Predicate:
     if any(variables.domain(variable).support != "count" for variable in event.variables.tolist()):
         hint = "ask about a range, as in P(x > 1); logZ(x = 1) is the log of the density"
         raise Error("a real variable has no probability of one value", event.span, hint)
     assert event.span is not None
-    return ev.Constraint(event.variables, ex.apply("==", ex.Var(event.variables), ex.Const(event.states)), event.span)
+    return ev.Predicate(event.variables, ex.apply("==", ex.Var(event.variables), ex.Const(event.states)), event.span)
 
 
 class _StandIns:
@@ -244,7 +244,7 @@ class _StandIns:
                 "compare it, or one component, with a number, as in x > 1, or `expect` a polynomial that has a mean; "
                 "`sample` can do the rest"
             )
-            message = f"{self.variables.name(head)} is real, and this use of it is not supported"
+            message = f"{self.variables.name(head)} is numeric, and this use of it is not supported"
             raise Error(message, self._spans.get(head), hint)
         self._compared |= {head + i: ex.lookup(states.witnesses, ex.Var(np.array([head]))) for i in cut}
         return states.logs, states.points

@@ -142,7 +142,12 @@ class _PlaceholderCheck:
             return f"the fit had no data for {name}; the chance of passing through it{others} is {prob}"
         beside = f", and the event's own is only {_percent(asked[worst])}" if passing[worst] <= _MOST_PROB else ""
         message = f"this needs {name}, for which the fit had no data: the chance of passing through it{others}"
-        raise Error(f"{message} is {prob}{beside}", None, PLACEHOLDER_HINT)
+        plate = self.scopes[self.table[int(probs.argmax())]][0]
+        takes_prior = plate.family in ("", "normal") and not plate.numeric
+        hint = (
+            PLACEHOLDER_HINT if takes_prior else "fit more data; or write this table with params, and give them priors"
+        )
+        raise Error(f"{message} is {prob}{beside}", None, hint)
 
     def _name(self, entry: int) -> str:
         return self.posterior.network.variables.row_name(self.scopes[self.table[entry]][1].tolist(), self.row[entry])

@@ -83,7 +83,7 @@ def ratio_of(posterior: Posterior, event: ev.Evidence, targets: Ints, finish: Ca
 
 
 def _holds(event: ev.Evidence) -> ex.Expr:
-    parts = [f.expr for f in event if isinstance(f, ev.Constraint)]
+    parts = [f.expr for f in event if isinstance(f, ev.Predicate)]
     assignments = (f for f in event if isinstance(f, ev.Assignment))
     parts += [ex.apply("==", ex.Var(f.variables), ex.Const(f.states.astype(float))) for f in assignments]
     return ex.reduce("and", lanes := ex.merge(parts), ex.lane_count(lanes))

@@ -282,7 +282,10 @@ def _reordered(history: list[Entry], new: Entry, old: object) -> list[Entry]:
     """The new declaration goes just before the one that it replaces, with the later ones that it needs."""
     at = next(i for i, entry in enumerate(history) if entry.step.statement is old)
     rest: list[Entry] = []
-    moved, needed = [new], tree.names_in(new.step.statement) - {_defined_by(new.step.statement)}
+    statement, moved = new.step.statement, [new]
+    needed = tree.names_in(statement.data if isinstance(statement, tree.FromData) else statement) - {
+        _defined_by(statement)
+    }
     for entry in reversed(history[at:]):
         if _defined_by(entry.step.statement) in needed:
             moved.insert(0, entry)
@@ -303,6 +306,8 @@ def _reread(
         is_table = isinstance(inner, tree.TableDecl | tree.Function) and entry is not new
         try:
             _declare(builder, entry, consts, remark if entry is new else silent)
+        except Replacing as replacing:  # `from` declares several, and each must be read before what it replaces
+            raise Error(f"{replacing.key} is already defined", statement.span, "declare it again on its own") from None
         except Error as error:
             if entry is new:
                 raise

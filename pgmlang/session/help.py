@@ -4,11 +4,13 @@ from collections.abc import Mapping
 
 from pgmlang.elaborate.functions import FUNCTIONS
 from pgmlang.elaborate.library import from_library, library_names
+from pgmlang.families.registry import FAMILIES
 from pgmlang.runtime.signatures import SIGNATURES, ArgumentType, described
 from pgmlang.session import commands  # noqa: F401  (it fills the registry)
 
 USAGES = {name: SIGNATURES[name].usage for name in sorted(SIGNATURES, key=str.lower)}
 USAGES |= {name: function.usage for name, function in FUNCTIONS.items()}
+USAGES |= {name: family.usage for name, family in FAMILIES.items() if family.support and name not in USAGES}
 _HEAD = """# Built-ins
 
 This page is generated from the registry. In the REPL, `:help NAME` adds each method's options. The
@@ -37,6 +39,9 @@ def options_of(name: str, method: str | None = None) -> dict[str, str]:
 def help_on(name: str) -> str:
     """A built-in's usage, summary and options, and its methods with theirs."""
     lines = [USAGES[name], *([f"  {SIGNATURES[name].summary}"] if name in SIGNATURES else [])]
+    lines += (
+        [f"  A distribution for the domain {FAMILIES[name].support}: {FAMILIES[name].rule}"] if name in FAMILIES else []
+    )
     lines += [f"  {key} = {takes}" for key, takes in options_of(name).items()]
     for method, summary in methods_of(name).items():
         lines.append(f"  using {method}: {summary}")

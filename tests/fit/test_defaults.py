@@ -28,9 +28,23 @@ def test_a_setting_whose_child_is_always_blank_is_unseen():
         session.run("P(B | A = 1)")
 
 
-def test_beta_cannot_guess_which_state_of_a_column_is_first():
-    with pytest.raises(pgmlang.Error, match="beta cannot tell"):
-        session_with("var A from d; prior A ~ beta(9, 1)", d={"A": ["yes", "no"]})
+@pytest.mark.parametrize("declaration", ["var A from d", "var A : states(d.A)"])
+def test_states_from_a_column_are_in_no_order(declaration, folder):
+    for statement, words in (("prior A ~ beta(9, 1)", "beta cannot tell"), ("P(A) = ordinal(0, [1])", "in no order")):
+        with pytest.raises(pgmlang.Error, match=words):
+            session_with(f"{declaration}; {statement}", d={"A": ["yes", "no"]})
+    session = session_with("var A : bit", d={"A": ["yes", "no", "no", "no"]})
+    session.run(f'{declaration}; fit(d); save("m.pgm")')
+    assert pgmlang.load("m.pgm").run("P(A = yes)").value == 0.25
+
+
+def test_each_individual_of_a_weighted_row_gets_its_own_draw():
+    session = session_with(
+        "input A : bit; var B : bit; P(B = 1 | A) = 0.2 + 0.5 * A", d={"A": [0, 1], "n": [3000, 2000]}
+    )
+    assert session.run("sample(d)").to_polars().group_by("A").mean().sort("A")["B"].to_list() == pytest.approx(
+        [0.2, 0.7], abs=0.04
+    )
 
 
 def test_a_gaussians_prior_counts_beside_a_factor():
