@@ -14,18 +14,17 @@ _AGREEMENT = 1e-4
 
 
 class Curvature(NamedTuple):
-    """If the objective `is_nearly_quadratic`, one side of z will do."""
+    """Where the objective is nearly quadratic, one side of z will do, and the gradient `at_z` is given."""
 
     gradient: Callable[[Floats], Floats]
     z: Floats
-    is_nearly_quadratic: bool
+    at_z: Floats | None = None
 
     def times(self, basis: Floats) -> Floats:
         """H B, for (p, k) directions B."""
         ups, downs = self.z + STEP * basis.T, self.z - STEP * basis.T
-        if self.is_nearly_quadratic and np.abs(self.z).max() < 1e3:
-            here = self.gradient(self.z)
-            falls = [here - self.gradient(self.z + STEP / 10 * direction) for direction in basis.T]
+        if self.at_z is not None and np.abs(self.z).max() < 1e3:
+            falls = [self.at_z - self.gradient(self.z + STEP / 10 * direction) for direction in basis.T]
             return np.reshape(falls, ups.shape).T / (STEP / 10)
         falls = [self.gradient(down) - self.gradient(up) for up, down in zip(ups, downs, strict=True)]
         return np.reshape(falls, ups.shape).T / (2 * STEP)

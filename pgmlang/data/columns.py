@@ -128,6 +128,8 @@ def _number_of(state: State) -> float:
 
 def numbers_in(data: Data, column: Column) -> Floats:
     """Each cell as a number, or NaN if it is missing."""
+    if column.codes is None and np.einsum("i,i->", column.numbers, column.numbers) < 1e300:
+        return column.numbers
     if column.codes is None:
         numbers, wrong = column.numbers, (column.numbers > 1e150) | (column.numbers < -1e150)
     else:

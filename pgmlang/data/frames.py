@@ -33,7 +33,9 @@ def read_columns(
     texts = {f"c{at}": series for at, series in enumerate(table.values()) if series.dtype == pl.String}
     encoded, elsewhere = iter(_factorised(pl.DataFrame(texts)) if texts else ()), survey.elsewhere if survey else {}
     parsers = [
-        _ColumnParser(name, series, next(encoded) if series.dtype == pl.String else None, missing, elsewhere)
+        _ColumnParser(
+            name, series, next(encoded) if series.dtype == pl.String else _counted(series), missing, elsewhere
+        )
         for name, series in table.items()
     ]
     has_commas, columns = any(parser.prefers == "," for parser in parsers), []
@@ -43,6 +45,14 @@ def read_columns(
         if survey and parser.floats is None and len(parser.levels):
             survey.formats[parser.name] = parser.format(mark, columns[-1])
     return tuple(columns)
+
+
+def _counted(series: pl.Series) -> tuple[pl.Series, NDArray[Any]] | None:
+    """The distinct cells of a column of small whole numbers, and each row's place among them. None for fractions."""
+    if not series.dtype.is_integer():
+        return None
+    is_used = np.bincount(cells := series.to_numpy().astype(np.intp, copy=False)) > 0
+    return pl.Series(np.flatnonzero(is_used)).cast(pl.String), (np.cumsum(is_used, dtype=np.int32) - 1)[cells]
 
 
 def _factorised(texts: pl.DataFrame) -> list[tuple[pl.Series, NDArray[Any]]]:

@@ -89,7 +89,8 @@ class Findings:
             return {}
         statistics, potentials = self.solution.statistics, self.solution.estimate.potentials
         entries = Coordinates([param for param in self.parameters.params if param.child is not None]).entries
-        if statistics is None or len(entries):
+        has_root = statistics and statistics.rows.root is not None and np.array_equal(entries, potentials.entries)
+        if statistics is None or (len(entries) and not (has_root and _sizes(statistics).all())):
             potentials = potentials._replace(entries=entries)
             rows = marginalizer.data.rows
             engine = marginalizer.engine if marginalizer.prunes else marginalizer.engine_for(rows, prunes=True)
@@ -99,9 +100,8 @@ class Findings:
             member.child: moments[table.offset].weight if table.columns else table.of(statistics.counts).sum(axis=1)
             for member, table in tables
         }
-        sizes, root = np.zeros(len(potentials.theta)), statistics.rows.root
-        if len(entries) and root is not None:
-            sizes[entries] = root if root.ndim == 1 else np.abs(root).sum(axis=0)
+        sizes = np.zeros(len(potentials.theta))
+        sizes[entries] = _sizes(statistics) if len(entries) else 0
         weights |= {member.child: self._of_term(member, sizes).sum(axis=-1).ravel() for member in self.free_terms}
         return {child: is_unseen for child, weight in weights.items() if (is_unseen := weight < _NO_WEIGHT).any()}
 
@@ -157,3 +157,9 @@ class Findings:
         return Learned(
             tables, params, jointly, covariance, {scope: np.exp(own - own.max()) for scope, own in logs.items()}
         )
+
+
+def _sizes(statistics: Statistics) -> Floats:
+    """Of the information in each entry that the row terms were asked about."""
+    root = statistics.rows.root
+    return np.zeros(1) if root is None else root if root.ndim == 1 else np.abs(root).sum(axis=0)

@@ -102,6 +102,13 @@ class ObservedInformation:
             raise Error("the likelihood is not smooth at the fit, so it gives no standard errors", None, hint)
         return gradient
 
+    def _gradient_at_fit(self) -> Floats:
+        """From the pass that gave the information, if that has all of it."""
+        point, statistics = self.density.parameterization, self._statistics
+        if point.blocks or self.target == BAYES or not np.array_equal(statistics.rows.theta, point.theta):
+            return self._gradient(point.start)
+        return FisherScoring(self.layout, self.layout.params, self.target != MLE).gradient(point.theta, statistics)
+
     def _objective(self, z: Floats) -> tuple[float, Floats]:
         return self.density.value_and_grad(z, jacobian=self.target == BAYES)
 
@@ -109,10 +116,9 @@ class ObservedInformation:
         """The root of the numbers' covariance, the directions in which the density is flat, and each number's further
         independent error."""
         z, is_held, total = self.density.parameterization.start, self._at_floor(), self.marginalizer.total
-        curvature, spread = (
-            Curvature(self._gradient, z, self._is_complete and total > 1e5 and self._root.ndim == 2),
-            np.zeros(len(z)),
-        )
+        curvature, spread = Curvature(self._gradient, z), np.zeros(len(z))
+        if self._is_complete and total > 1e5 and self._root.ndim == 2:
+            curvature = curvature._replace(at_z=self._gradient_at_fit())
         is_effect, variances = self._group_effects(curvature)
         limits.require(len(z) - is_effect.sum(), limits.JOINT_ERRORS, "numbers with joint errors", None, _RESAMPLE)
         basis, null = self._bases(is_held | is_effect)

@@ -62,7 +62,8 @@ def tournament(
     count = options.restarts or (48 if trial.size * trial.operations_a_row < _TRIAL_OPERATIONS / 8 else 16)
 
     if m_step.scoring and m_step.layout.has_row_params:  # their starts are scattered about one fit to all the rows
-        theta, _ = m_step.scoring.maximise(neutral.theta, m_step.over_rows(trial, neutral.cells), 20, precision=1e-3)
+        rough = engine_for(sample) if trial is engine and sample.size < engine.size else trial
+        theta, _ = m_step.scoring.maximise(neutral.theta, m_step.over_rows(rough, neutral.cells), 20, precision=1e-3)
         settled = EMRun(m_step, trial, m_step.plain(neutral.cells, theta), options)
     else:
         settled = flat

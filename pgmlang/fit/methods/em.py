@@ -12,7 +12,7 @@ from pgmlang.fit.em import starts
 from pgmlang.fit.em.labelling import relabelled
 from pgmlang.fit.em.run import EMOptions, EMRun
 from pgmlang.fit.identify import is_multimodal
-from pgmlang.fit.m_step import BAYES
+from pgmlang.fit.m_step import BAYES, MLE
 from pgmlang.fit.methods import complete
 from pgmlang.fit.problem import FitProblem, Solution, diverging
 from pgmlang.fit.start import may_diverge
@@ -93,7 +93,9 @@ def _require_maximum(problem: FitProblem, run: EMRun) -> None:
         z = scoring.coordinates.unconstrain(theta)
         drift = scoring.coordinates.unconstrain(scoring.stepped(theta, run.statistics)) - z
         value = scoring.objective(theta, problem.m_step.over_rows(run.engine, cells)).value
-        diverging(scoring.coordinates, value, Optimum(z, value(z), True, [], drift))
+        peak = run.objective if problem.m_step.target == MLE and not problem.layout.in_factors.any() else value(z)
+        is_moving = peak - value(z - 1000 * drift) > 0.1  # at a true peak the step is next to nothing
+        diverging(scoring.coordinates, value, Optimum(z, peak, True, [], drift if is_moving else None))
 
 
 Method("fit", "vb", "Variational Bayes, for conjugate priors.", _OPTIONS, partial(_plan, "vb"), _run, rank=3)
