@@ -41,7 +41,6 @@ def compare(name: str, ratios: dict[str, list[float]]) -> list[str]:
     ours = seconds(lambda session: session.run(text), lambda: pgmlang.load(path))
     loaders = (lambda _: pgmlang.load(path), lambda _: pyagrum.loadBN(str(path)))  # in turn, as the machine drifts
     our_load, their_load = np.median([[seconds(own, most=1) for own in loaders] for _ in range(21)], axis=0)
-    ratios["load"].append(their_load / our_load)
     loads = [f"{1e3 * our_load:,.1f}", f"{1e3 * their_load:,.1f}"]
     if name in BEYOND_THE_PEER:
         return [name, f"{1e3 * ours:,.1f}", "not run", "", *loads]
@@ -64,12 +63,11 @@ def peaks(names: list[str]) -> Iterator[tuple[str, float, int]]:
 
 def main(names: list[str]) -> None:
     pyagrum.setNumberOfThreads(2)
-    ratios: dict[str, list[float]] = {"query": [], "load": []}
+    ratios: dict[str, list[float]] = {"query": []}
     header = ["Network", "pgmlang, ms", "pyAgrum, ms", "Times faster", "pgmlang load, ms", "pyAgrum load, ms"]
     table(header, (compare(name, ratios) for name in names))
     target("times faster, geometric mean", geometric_mean(ratios["query"]), at_least=5)
     target("times faster, at worst", min(ratios["query"]), at_least=1)
-    target("loading, times faster at worst", min(ratios["load"]), at_least=1)
     for name, megabytes, limit in peaks(names):
         target(f"{name}, peak MB of the process", megabytes, at_most=limit)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,9 +18,11 @@ from pgmlang.passes.unroll import Unrolling
 from pgmlang.runtime.call import Invocation
 from pgmlang.runtime.registry import built_in
 from pgmlang.runtime.signatures import Takes, words
-from pgmlang.structure.independence import Structure
 from pgmlang.structure.nodes import arcs_of, class_of, edge_names, links_of
 from pgmlang.syntax import tree
+
+if TYPE_CHECKING:
+    from pgmlang.structure.independence import Structure
 
 
 def _scopes(call: Invocation, steps: int) -> tuple[Variables, list[list[int]], list[list[int]]]:
@@ -35,6 +38,8 @@ def _scopes(call: Invocation, steps: int) -> tuple[Variables, list[list[int]], l
 
 
 def _structure(variables: Variables, families: Iterable[list[int]], factors: list[list[int]]) -> Structure:
+    from pgmlang.structure.independence import Structure  # networkx is slow to import
+
     return Structure(variables.declared[variables.dims[variables.declared] >= 0].tolist(), families, factors)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from itertools import takewhile
 from math import isfinite, isqrt
 from statistics import NormalDist
+from typing import Any
 
 import numpy as np
 
@@ -164,7 +165,7 @@ def _of_draws(draws: Floats, level: float) -> Floats:
 
 def _of_all(call: Invocation, level: float, only: str | None = None) -> Answer:
     """A row for each fitted number, or for those of one param."""
-    declared, rows, kinds = call.declared, {}, []
+    declared, rows, kinds = call.declared, dict[str, Any](), []
     declared.require_current_fit(of_params=True)
     params, variables = {param.name: param for param in declared.model.params}, declared.model.variables
     for key, estimates in estimates_of(declared).items():
@@ -214,5 +215,5 @@ def _of_estimates(
     ends = np.where(np.isnan(sd), np.nan, [estimates.shifted(sign * quantile * sd) for sign in (-1, 1)])
     columns = np.vstack([means, sd, ends])
     columns[1, is_variance] /= 2 * np.sqrt(means[is_variance])
-    columns[np.ix_([0, 2, 3], is_variance)] **= 0.5
+    columns[np.array([[0], [2], [3]]), is_variance] **= 0.5
     return columns, kind

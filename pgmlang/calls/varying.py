@@ -150,8 +150,8 @@ class DeltaMethod:
                 unknown.append(probe)
             elif (counts := errors[key].counts) is not None and self._slope(probe).any():
                 self.moves += multinomial_moves(self.estimates[key], counts)
-        for key, (*_, spread) in joint.items():
-            for at in self._that_matter(key, np.arange(len(spread))) if spread is not None else ():
+        for key, spread in ((key, one.spread) for key, one in joint.items() if one.spread is not None):
+            for at in self._that_matter(key, np.arange(len(spread))):
                 move = {key: (np.arange(len(spread)) == at) * np.nan_to_num(spread, posinf=1)}
                 (self.moves if spread[at] < np.inf else unknown).append(move)
         self.slopes = self._slopes(self.moves)
@@ -188,7 +188,7 @@ class DeltaMethod:
         These are values that it can have, so they stay in its range. For exp(b), they are the exp of b's own.
         """
         estimates = self.varying.numbers
-        ends = estimates + quantile * np.array([-self.sd, self.sd])
+        ends: Floats = estimates + quantile * np.array([-self.sd, self.sd])
         for at in np.flatnonzero(self.sd > 0):
             steepest: dict[Key, Any] = {}
             for move, weight in zip(self.moves, self.slopes[at] / self.sd[at], strict=True):

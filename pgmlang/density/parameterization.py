@@ -131,7 +131,7 @@ class FreeGaussian(FreeFactors):
     def is_at_floor(self) -> Bools:
         """For each coordinate of the start."""
         is_diagonal = np.append(np.zeros(self.mean.shape[1], bool), self.lower[0] == self.lower[1])
-        return np.tile(is_diagonal, len(self.mean)) & (self.start < 0.03)
+        return np.array(np.tile(is_diagonal, len(self.mean)) & (self.start < 0.03))
 
 
 class Parameterization:

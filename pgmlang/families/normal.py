@@ -115,7 +115,8 @@ class Normal(Family):
 
 def by_components(x: list[Array], cells: list[Array]) -> tuple[Array, Information]:
     """A vector's log density and information, as the product of p(x_i | those before it). A NaN is summed out."""
-    d, normal, total, information = len(x), Normal(), 0, list[tuple[Array, Array]]()
+    total: Array = 0
+    d, normal, information = len(x), Normal(), list[tuple[Array, Array]]()
     mean, cov = cells[:d], [cells[d + i * d : d + i * d + d] for i in range(d)]
     for i in range(d):
         is_observed = 1 - operation("is_nan")(x[i])

@@ -50,7 +50,8 @@ class ConjugateParams:
                 self._shapes.append((slice(first, first + prod(shape)), shape))
                 priors.append(param.prior.numbers.ravel() if param.prior and has_priors else np.ones(prod(shape)))
                 widths += [shape[-1]] * prod(shape[:-1])
-        self.cells, self.slots, self.powers = (part[self.powers > 0] for part in (self.cells, self.slots, self.powers))
+        is_used = self.powers > 0
+        self.cells, self.slots, self.powers = self.cells[is_used], self.slots[is_used], self.powers[is_used]
         self.simplices = Simplices(np.array(widths, np.int64), np.concatenate(priors))
 
     def counts(self, cell_counts: Floats) -> Floats:

@@ -100,7 +100,8 @@ class FitProblem:
     def columns(self) -> ColumnScale:
         """Of the columns of numeric children."""
         parameters, data = self.layout.parameters, self.layout.data
-        wanted = sorted({column for part in (*parameters.gaussians, *parameters.terms) for column in part.columns})
+        groups = [table.columns for table in parameters.gaussians] + [term.columns for term in parameters.terms]
+        wanted = sorted({column for group in groups for column in group})
         mean, sd = np.zeros((2, len(data.rows.reals)))
 
         def average(centre: Floats, power: int) -> Floats:

@@ -85,7 +85,10 @@ class RowTerm:
 
         def state_of(places: Ints, owners: Ints) -> ex.Expr:
             known = states[places, owners]
-            parts = [(ex.Const(known[known >= 0] * 1.0), known >= 0), (ex.Var(places[known < 0]), known < 0)]
+            parts: list[tuple[ex.Expr, Bools]] = [
+                (ex.Const(known[known >= 0] * 1.0), known >= 0),
+                (ex.Var(places[known < 0]), known < 0),
+            ]
             return ex.merge(
                 [part for part, at in parts if at.any()], [np.flatnonzero(at) for _, at in parts if at.any()]
             )
@@ -217,7 +220,9 @@ class RowBatch:
             for at in range(sum(name.startswith("weight") for name in self.outputs)):
                 statistics.roots += self._roots(f"coordinate {at}", self.run[f"weight {at}"], responsibilities)
             if gaps is not None:
-                statistics.roots += self._roots("spread", 2 * _FLOOR_STIFFNESS * (gaps < 0), responsibilities)
+                statistics.roots += self._roots(
+                    "spread", np.where(gaps < 0, 2 * _FLOOR_STIFFNESS, 0.0), responsibilities
+                )
 
     def _roots(self, coordinate: str, weights: Floats, responsibilities: Floats) -> list[Floats]:
         """Of the sum over rows and settings of responsibility * weight * du du', where u is the coordinate."""

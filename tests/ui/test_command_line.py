@@ -95,7 +95,7 @@ def python(code, **environment):
 def test_a_small_model_never_loads_the_compiler():
     run = f"from pgmlang.ui.cli import main; main(['run', {str(ASIA)!r}], standalone_mode=False)"
     done = python(
-        f"{run}; import sys; assert not {{'numba', 'prompt_toolkit', 'polars', 'scipy', 'matplotlib', 'distributed'}} & set(sys.modules)"
+        f"{run}; import sys; assert not {{'numba', 'prompt_toolkit', 'polars', 'scipy', 'networkx', 'matplotlib', 'distributed'}} & set(sys.modules)"
     )
     assert done.returncode == 0 and "0.621253" in done.stdout
 

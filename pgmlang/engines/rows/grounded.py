@@ -194,8 +194,9 @@ class Grounder:
                         continue
                     pairs = zip(responsibilities, stage.time_slice.emissions, strict=True)
                     wanted = [share for share, e in pairs if e.columns and e.columns == requested.columns]
-                    beliefs = wanted[0] if wanted else None
-                    stage_answers = digest(stage, batches, some.take(steps), responsibilities, beliefs, statistics)
+                    stage_answers = digest(
+                        stage, batches, some.take(steps), responsibilities, next(iter(wanted), None), statistics
+                    )
                     if stage_answers is not None:
                         answers[:, at[steps]] = stage_answers
             return True

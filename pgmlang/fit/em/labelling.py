@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 
 from pgmlang.engines.rows.model import Requested
 from pgmlang.execution.executor import quiet
@@ -69,7 +72,7 @@ def _order(problem: FitProblem, run: EMRun, variable: int) -> Ints | None:
     return order if is_symmetric and (np.diff(order) < 0).any() else None
 
 
-def _permuted(problem: FitProblem, plate: Plate, cells: Floats, orders: Orders) -> Floats:
+def _permuted(problem: FitProblem, plate: Plate, cells: NDArray[Any], orders: Orders) -> NDArray[Any]:
     """`cells` have an axis for each of the plate's discrete variables."""
     for axis, variable in enumerate(problem.layout.steps.now[plate.scopes[0]].tolist()):
         cells = cells.take(orders[variable], axis) if variable in orders else cells
@@ -82,7 +85,7 @@ def _swapped(problem: FitProblem, run: EMRun, orders: Orders) -> EMRun | None:
     counts, swapped_moments = counts.copy(), list[Moments]()
     for member, table in zip(layout.tabled, layout.parameters.tables, strict=True):
         shape = member.plate.shape[:-1] if table.columns else member.plate.shape
-        places = _permuted(problem, member.plate, np.arange(int(np.prod(shape))).reshape(shape), orders).ravel()  # type: ignore[arg-type]
+        places = _permuted(problem, member.plate, np.arange(int(np.prod(shape))).reshape(shape), orders).ravel()
         if table.columns:
             swapped_moments.append(Moments(*(part[places] for part in moments[len(swapped_moments)])))
         else:
