@@ -51,7 +51,7 @@ def _counted(series: pl.Series) -> tuple[pl.Series, NDArray[Any]] | None:
     """The distinct cells of a column of small whole numbers, and each row's place among them. None for fractions."""
     if not series.dtype.is_integer():
         return None
-    is_used = np.bincount(cells := series.to_numpy().astype(np.intp, copy=False)) > 0
+    is_used = np.bincount(cells := series.cast(pl.Int64).to_numpy()) > 0
     return pl.Series(np.flatnonzero(is_used)).cast(pl.String), (np.cumsum(is_used, dtype=np.int32) - 1)[cells]
 
 

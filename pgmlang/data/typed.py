@@ -58,13 +58,10 @@ def stacked(parts: Sequence[pl.Series], missing: Sequence[str], decimal: str | N
 
     A lone part of small counts or codes stays as it is, as spelling each cell would cost more than all the rest.
     """
-    if (
-        len(parts) == 1
-        and parts[0].dtype.is_integer()
-        and parts[0].is_between(0, 9999).all()
-        and not parts[0].has_nulls()
-    ):
-        return parts[0]
+    if len(parts) == 1 and parts[0].dtype.is_integer() and len(parts[0]) and not parts[0].has_nulls():
+        least, most = parts[0].min(), parts[0].max()
+        if isinstance(least, int) and isinstance(most, int) and 0 <= least <= most < 10_000:
+            return parts[0]
     plain = [_floats_or_text(part, missing) for part in parts]
     if any(part.dtype == pl.String for part in plain):
         plain = [part if part.dtype == pl.String else _spelt(part, decimal or ".") for part in plain]

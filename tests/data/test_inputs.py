@@ -261,3 +261,12 @@ in_child(lambda: small.run("d[40000].x").value)
 def test_a_local_cluster_asks_for_a_main_guard():
     done = python('import pgmlang\npgmlang.Session(cluster="local", threads=1)')
     assert done.returncode and '__name__ == "__main__"' in done.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("dtype", [pl.Int8, pl.UInt8, pl.UInt64, pl.Int128])
+def test_whole_numbers_of_any_width_read_as_their_text_does(dtype):
+    cells, columns = pl.Series("A", [7, 0, 99, 7, 3]), []
+    for kind in (dtype, pl.String):
+        (session := pgmlang.Session()).bind("d", cells.cast(kind).to_frame(), missing=["99"])
+        columns.append(session.run("var A from d; fit(d); [d.A, P(A)]").value)
+    assert columns[0] == columns[1] == [[7, 0, None, 7, 3], {"0": 0.25, "3": 0.25, "7": 0.5}]
