@@ -18,7 +18,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job sta
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--update-messages", action="store_true", help="store the present outputs in tests/elaborate/errors and the manual"
+        "--update-messages",
+        action="store_true",
+        help="store the present outputs in tests/elaborate/errors and the manual",
     )
 
 
