@@ -29,8 +29,8 @@ STATEMENT_CELLS = 100_000_000  # of all the tables that one statement computes
 
 def require(amount: float, limit: int, what: str, span: Span | None, hint: str | None = None) -> None:
     if amount > limit:
-        shown = f"{int(amount):,}" if amount < 1e18 else "over 10^18"
-        raise Error(f"this makes {shown} {what}, past the limit of {limit:,}", span, hint or "make it smaller")
+        amount_text = f"{int(amount):,}" if amount < 1e18 else "over 10^18"
+        raise Error(f"this makes {amount_text} {what}, past the limit of {limit:,}", span, hint or "make it smaller")
 
 
 JOINT_ERRORS = 2000  # fitted numbers whose standard errors depend on one another

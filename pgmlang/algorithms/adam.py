@@ -8,7 +8,7 @@ from pgmlang.ir.arrays import Floats
 
 
 class Adam:
-    """`gradient` gives None outside the objective's domain. A step moves each number by about rate * `scales`."""
+    """The Adam optimiser. `gradient` is None outside the domain. A step moves each number by about rate * `scales`."""
 
     KEPT = ("z", "before", "mean", "square", "steps")
 

@@ -14,7 +14,7 @@ _AGREEMENT = 1e-4
 
 
 class Curvature(NamedTuple):
-    """Where the objective is nearly quadratic, one side of z will do, and the gradient `at_z` is given."""
+    """Minus the Hessian at z. Where the objective is nearly quadratic, one side will do, given the gradient `at_z`."""
 
     gradient: Callable[[Floats], Floats]
     z: Floats

@@ -59,9 +59,9 @@ def lbfgs(
         return Optimum(start, value_and_grad(start)[0], True, [])
     options = {"maxiter": iterations, "maxfun": 3 * iterations + 50, "gtol": tolerance, "ftol": 1e-15, "maxcor": 20}
     origin = np.zeros(basis.shape[-1])
-    found = minimize(
+    final = minimize(
         remembered if slot else loss, origin, jac=True, method="L-BFGS-B", options=options, callback=record
     )
-    z = start + along(basis, found.x)
-    is_level = bool(np.abs(found.jac).max() <= max(tolerance, 1e-6 if found.status == 1 else 1e-3))  # or no step gains
-    return Optimum(z, -float(found.fun) * total, is_level, trace, z - marks[0])
+    z = start + along(basis, final.x)
+    is_level = bool(np.abs(final.jac).max() <= max(tolerance, 1e-6 if final.status == 1 else 1e-3))  # or no step gains
+    return Optimum(z, -float(final.fun) * total, is_level, trace, z - marks[0])

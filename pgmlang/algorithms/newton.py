@@ -30,6 +30,8 @@ class Quadratic(NamedTuple):
 
 
 class Objective(Protocol):
+    """A function to maximise, with its quadratic approximation."""
+
     def value(self, z: Floats) -> float:
         """Minus infinity where it is not defined."""
 

@@ -9,7 +9,7 @@ from pgmlang.ir.arrays import Floats
 
 
 class Optimum(NamedTuple):
-    """`trace` has the objective after each iteration. `drift` is the way that the point was still moving, if it was."""
+    """An optimiser's result. `trace` has each iteration's objective; `drift` is the way that z was still moving."""
 
     z: Floats
     value: float

@@ -98,7 +98,7 @@ class Node(NDArrayOperatorsMixin):
 
 
 class Graph:
-    """Makes nodes, and each of them once."""
+    """A computation graph, which makes each of its nodes once."""
 
     def __init__(self) -> None:
         self.nodes: dict[Any, Node] = {}

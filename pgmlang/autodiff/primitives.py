@@ -10,7 +10,7 @@ from pgmlang.ir.operations import ELEMENTWISE, special
 
 
 class Primitive(NamedTuple):
-    """`partials` has a function for each argument, or None where it has no derivative.
+    """An operation. `partials` has a function for each argument, or None where it has no derivative.
 
     Each takes the result and then all the arguments.
     """

@@ -15,6 +15,8 @@ from pgmlang.ir.operations import REDUCTIONS
 
 
 class Instruction(NamedTuple):
+    """One array operation on a tape."""
+
     op: str
     args: tuple[int, ...]
     lanes: int
@@ -24,7 +26,7 @@ class Instruction(NamedTuple):
 
 
 class Jacobian(NamedTuple):
-    """The derivative of lane `lanes[i]` by `theta[entries[i]]` includes `amounts[i]`. A pair may repeat."""
+    """A sparse Jacobian: d lane `lanes[i]` / d `theta[entries[i]]` includes `amounts[i]`. A pair may repeat."""
 
     lanes: Ints
     entries: Ints
@@ -53,7 +55,7 @@ def _product(a: Any, b: Any) -> Floats:
 
 
 class Tape:
-    """Computes the named `outputs`, each as (lanes, rows)."""
+    """A list of array operations that computes the named `outputs`, each as (lanes, rows)."""
 
     def __init__(self, outputs: Mapping[str, Node]) -> None:
         self.outputs = {name: node.number for name, node in outputs.items()}

@@ -13,7 +13,7 @@ from pgmlang.ir.arrays import Ints, equal_rows, starts_of
 
 
 class _View(NamedTuple):
-    """Lane i of an expression is lane `lanes[i]` of the node."""
+    """An expression as lanes of a node: its lane i is lane `lanes[i]` of the node."""
 
     node: Node
     lanes: Ints

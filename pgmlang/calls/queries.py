@@ -221,7 +221,7 @@ def sample(call: Invocation) -> Query | Job:
         call.budget.require(Cost(0, 32.0 * rows * call.steps * len(model.variables.cards)), "these samples")
         cells = [known[b.first : b.first + b.size, None].repeat(rows, axis=1) for b in call.network.variables.blocks]
         pairs = zip(model.variables.blocks, cells, strict=True)
-        blank = [own if block.domain.dims else np.nan_to_num(own, nan=-1).astype(np.int64) for block, own in pairs]
+        blank = [part if block.domain.dims else np.nan_to_num(part, nan=-1).astype(np.int64) for block, part in pairs]
         return partial(_simulated, call, _as_data(model.variables, blank, rows, call.steps))
     _refuse_ranges(call, evidence, call.network.variables.declared)
     network, evidence, _, _, measured = discretised(call.network, evidence)

@@ -130,7 +130,7 @@ class Varying:
 
 
 class DeltaMethod:
-    """sd^2 = g' C g, for the gradient g of an expression and the covariance C of the fitted numbers.
+    """The delta method: sd^2 = g' C g, for an expression's gradient g and the fitted numbers' covariance C.
 
     g is found by central differences, along each column of C's root. `sd` is NaN where it is not determined.
     """
@@ -209,18 +209,18 @@ def drawn_from(declared: Declared, random: np.random.Generator) -> Learned:
     # Those that a later statement has replaced come last: a `let` may still rest on them.
     for child, table in {**declared.learned_tables, **learned.tables}.items():
         if table.posterior is not None and table.family:
-            own = NormalWishart.of(
+            posterior = NormalWishart.of(
                 table.posterior.reshape(-1, table.posterior.shape[-1]), isqrt(table.values.shape[-1])
             )
-            table = table._replace(values=own.draw(random).reshape(table.values.shape))
+            table = table._replace(values=posterior.draw(random).reshape(table.values.shape))
         elif table.posterior is not None:
             table = table._replace(values=Dirichlet().sample(table.posterior, ..., random))
         drawn[child] = table
     params = dict(learned.params)
     for name, param in params.items():
         if param.posterior is not None:
-            chances = Dirichlet().sample(param.posterior, ..., random)
-            params[name] = param._replace(values=chances if chances.shape == param.values.shape else chances[..., 0])
+            probs = Dirichlet().sample(param.posterior, ..., random)
+            params[name] = param._replace(values=probs if probs.shape == param.values.shape else probs[..., 0])
     if learned.covariance is not None:
         noise = np.linalg.cholesky(learned.covariance) @ random.normal(size=len(learned.covariance))
         for name in learned.jointly_normal:

@@ -29,7 +29,7 @@ def folded(text: State) -> str:
 
 
 class _Spellings:
-    """Finds a name's place by its own spelling or, where no other shares that, by its folded one."""
+    """An index of names, each by its own spelling or, where no other shares that, by its folded one."""
 
     def __init__(self, names: Iterable[State]) -> None:
         self._exact = {normalised(name): at for at, name in enumerate(names)}

@@ -30,6 +30,8 @@ from pgmlang.ir.data import Data, Origin
 
 
 class Options(NamedTuple):
+    """The options of `read`."""
+
     weight: str | None = None
     by: str | None = None
     missing: Sequence[str] = ()

@@ -33,6 +33,8 @@ _SPARSE_UNITS, _LEAST_DENSITY = 300, 0.02
 
 
 class Lowered(NamedTuple):
+    """A model's layout, and the marginalizer chosen for its rows."""
+
     layout: Layout
     marginalizer: Marginalizer
 

@@ -11,7 +11,7 @@ from pgmlang.lower.parameters import Parameter
 
 
 class Coordinates:
-    """`entries` are the params' places in theta, and `places` has each param's in z."""
+    """Unconstrained coordinates z. `entries` are the params' places in theta, and `places` has each param's in z."""
 
     def __init__(self, params: Sequence[Parameter]) -> None:
         self.params = params

@@ -191,10 +191,10 @@ def _annealed_gradient(scoring: Scoring) -> Answer:
     weights = np.exp(log_weights - np.logaddexp.reduce(log_weights))
     places = [np.flatnonzero(np.arange(len(weights)) % LANES % _GROUPS == group) for group in range(_GROUPS)]
     sums = [marginalizer.statistics(states[:, at], weights[at]) for at in places]
-    mean, shown = np.sum(sums, axis=0), marginalizer.data_term(logs)[1]
+    mean, observed = np.sum(sums, axis=0), marginalizer.data_term(logs)[1]
     moved = (mean + _GROUPS * (part - weights[at].sum() * mean) for part, at in zip(sums, places, strict=True))
     return _from_groups(
-        scoring, [shown - marginalizer.total * part for part in moved], "ais", "estimate", trial.diagnostics
+        scoring, [observed - marginalizer.total * part for part in moved], "ais", "estimate", trial.diagnostics
     )
 
 

@@ -17,7 +17,7 @@ _MOST_MIXED = 2000  # coordinates, of which a full preconditioner takes the para
 
 
 class LogDensity:
-    """log likelihood + log prior. Another `likelihood`, such as a pseudolikelihood, may be given."""
+    """The log density: log likelihood + log prior. Another `likelihood`, such as a pseudolikelihood, may be given."""
 
     def __init__(
         self,

@@ -35,7 +35,7 @@ _MOST_BLANKED = 400  # columns of a pseudolikelihood with anything hidden
 
 
 class TableMarginalizer(Marginalizer):
-    """If it `prunes`, its counts leave out each variable where nothing that a row shows depends on it."""
+    """A marginalizer over tables. If it `prunes`, its counts leave out each row's barren variables."""
 
     sweep = "single-site sweeps, with blocks over tight factors"
 
@@ -154,8 +154,8 @@ class TableMarginalizer(Marginalizer):
         block, dims, column = variables.block_of(variable), int(variables.dims[variable]), int(data.column_of[variable])
         assert block is not None
         columns = tuple(range(column, column + dims))
-        is_shown = ~np.isnan(data.rows.reals[list(columns)]) if dims else data.rows.codes[column : column + 1] >= 0
-        has_cell = np.asarray(is_shown.any(axis=0))  # a column of -1 gives no cells
+        is_observed = ~np.isnan(data.rows.reals[list(columns)]) if dims else data.rows.codes[column : column + 1] >= 0
+        has_cell = np.asarray(is_observed.any(axis=0))  # a column of -1 gives no cells
         is_filled, series = has_cell & bool(hidden), data.rows.series_of()
         values, best = np.empty((2 * dims or len(block.domain), data.rows.size)), np.empty(data.rows.size, np.int64)
         for left_out, is_wanted in ((hidden, is_filled), (frozenset[int](), ~is_filled)):
@@ -277,12 +277,12 @@ class TableMarginalizer(Marginalizer):
         self._flat  # noqa: B018  (refuses a model in time)
         if len(rows.codes) > _MOST_BLANKED:
             return self.data_term, np.inf
-        columns, is_shown = np.arange(len(rows.codes))[:, None], rows.codes >= 0
-        counted = self.engine_for(rows._replace(weights=rows.weights * is_shown.sum(axis=0)))
+        columns, is_observed = np.arange(len(rows.codes))[:, None], rows.codes >= 0
+        counted = self.engine_for(rows._replace(weights=rows.weights * is_observed.sum(axis=0)))
         blanked = [
-            self.engine_for(rows._replace(codes=np.where(columns == at, -1, rows.codes)).take(own))
-            for at, own in enumerate(is_shown)
-            if own.any()
+            self.engine_for(rows._replace(codes=np.where(columns == at, -1, rows.codes)).take(has_cell))
+            for at, has_cell in enumerate(is_observed)
+            if has_cell.any()
         ]
 
         def objective(logs: Floats) -> Term:

@@ -54,6 +54,8 @@ def template_key(name: str) -> str:
 
 @dataclass(eq=False)
 class ModelBuilder:
+    """A model in the making, with the names declared so far."""
+
     names: dict[str, Definition] = field(default_factory=dict)
     blocks: dict[str, Block] = field(default_factory=dict)
     cards: list[int] = field(default_factory=list)

@@ -26,7 +26,7 @@ _USE_AS = "give this use a name of its own: use ...(...) as other"
 
 @dataclass
 class Declarer:
-    """`settings` override the values of consts."""
+    """The elaborator of declarations. `settings` override the values of consts."""
 
     context: Context
     settings: Mapping[str, Value]
@@ -55,8 +55,8 @@ class Declarer:
                     builder.params[param.name] = param
                     builder.define(param.name, param, param.span)
             case tree.PriorDecl():
-                for _, found in each_group(scope, lambda inner: params.read_priors(evaluator.within(inner), node)):
-                    for key, prior in found:
+                for _, priors in each_group(scope, lambda inner: params.read_priors(evaluator.within(inner), node)):
+                    for key, prior in priors:
                         params.add_prior(builder, key, prior)
             case tree.Time():
                 self._time(node, scope)

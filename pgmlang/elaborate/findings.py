@@ -146,8 +146,8 @@ def _match(
 
     value = evaluator.value(node, None if subject.labels.dims else beside)
     if isinstance(value, list) and subject.shape == (len(value),):  # a column of data, perhaps with missing values
-        shown = [at for at, item in enumerate(value) if item is not None]
-        value, subject, ids = [value[at] for at in shown], subject.pick(np.array([shown], np.int64)), ids[shown]
+        known = [at for at, item in enumerate(value) if item is not None]
+        value, subject, ids = [value[at] for at in known], subject.pick(np.array([known], np.int64)), ids[known]
     given = values.as_array(value, node.span)
     if given.shape not in ((), subject.shape):
         raise _misfit(name, subject.shape, given.shape, node.span)

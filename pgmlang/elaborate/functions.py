@@ -20,6 +20,8 @@ from pgmlang.syntax import tree
 
 
 class Given(NamedTuple):
+    """An argument's value, and where it is written."""
+
     value: Value
     span: Span
 

@@ -31,9 +31,9 @@ class Beside(NamedTuple):
     leaf: str = ""  # for a numeric variable: the distribution whose numbers are this axis
 
     def lacks(self, state: object, span: Span, when: str = "") -> Error:
-        shown = str(state).lower() if isinstance(state, bool) else spell(state) if isinstance(state, str) else state
+        spelled = str(state).lower() if isinstance(state, bool) else spell(state) if isinstance(state, str) else state
         hint = self.domain.suggest(state if isinstance(state, str) else 0)
-        return Error(f"{self.name} has no state {shown}{when}", span, hint)
+        return Error(f"{self.name} has no state {spelled}{when}", span, hint)
 
 
 class Reading(NamedTuple):

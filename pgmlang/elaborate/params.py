@@ -70,12 +70,12 @@ def read_param(evaluator: Evaluator, node: tree.ParamDecl) -> Param:
 
 def _axis(evaluator: Evaluator, node: tree.Expr) -> Domain | None:
     """The states that an axis is declared over: those of a variable, or of a series."""
-    found = evaluator.value(node)
+    value = evaluator.value(node)
     over = (
-        found.block.domain
-        if isinstance(found, Series)
-        else found.labels
-        if isinstance(found, Array) and found.is_variables
+        value.block.domain
+        if isinstance(value, Series)
+        else value.labels
+        if isinstance(value, Array) and value.is_variables
         else None
     )
     if over is not None and over.dims:
@@ -101,11 +101,11 @@ def _constants(array: Array, shape: tuple[int, ...], span: Span) -> Floats:
 
 def read_values(evaluator: Evaluator, param: Param, node: tree.Expr) -> Floats:
     """A number fills the array, and a shorter array fills its last axes."""
-    found = _constants(read_cells(evaluator, node, param_axes(param), is_whole=False), param.shape, node.span)
-    if not PARAM_KINDS[param.kind].holds(found).all():
+    numbers = _constants(read_cells(evaluator, node, param_axes(param), is_whole=False), param.shape, node.span)
+    if not PARAM_KINDS[param.kind].holds(numbers).all():
         hint = f"its values are {PARAM_KINDS[param.kind].words}"
         raise Error(f"this does not suit a {param.kind} param", node.span, hint)
-    return found / normalisers(found.sum(axis=-1))[..., None] if param.kind == "simplex" else found
+    return numbers / normalisers(numbers.sum(axis=-1))[..., None] if param.kind == "simplex" else numbers
 
 
 def check_start(builder: ModelBuilder, plate: Plate) -> None:
@@ -121,11 +121,11 @@ def check_start(builder: ModelBuilder, plate: Plate) -> None:
 
 def param_named(evaluator: Evaluator, node: tree.Argument) -> Param | None:
     """The param that the node is the whole of, if it is any part of one."""
-    found = evaluator.replacing(theta=None, steps=None).value(node)
-    if not isinstance(found, Array) or not ex.has_params(found.expr):
+    value = evaluator.replacing(theta=None, steps=None).value(node)
+    if not isinstance(value, Array) or not ex.has_params(value.expr):
         return None
     for name, param in evaluator.context.builder.params.items():
-        if evaluator.context.builder.value_of(name) is found:
+        if evaluator.context.builder.value_of(name) is value:
             return param
     raise Error("expected a whole param", node.span, "name it alone; an array of numbers gives each entry its own")
 
@@ -140,15 +140,15 @@ def read_priors(evaluator: Evaluator, node: tree.PriorDecl) -> list[tuple[int | 
             f"there is no prior {word}", call.span, did_you_mean(word, _PRIORS, f"there are {listing(_PRIORS)}")
         )
     refuse_query_parts(call)
-    found: list[tuple[int | str | None, Site | TablePrior]] = []
+    priors: list[tuple[int | str | None, Site | TablePrior]] = []
     for item in node.items:
         if isinstance(item, tree.All):
-            found.append(_on_all(evaluator, call))
+            priors.append(_on_all(evaluator, call))
         elif (param := param_named(evaluator, item)) is not None:
-            found.append((param.name, _on_param(evaluator, call, param)))
+            priors.append((param.name, _on_param(evaluator, call, param)))
         else:
-            found += [(child, _on_table(evaluator, call, child)) for child in tabled(evaluator, [item])[0].tolist()]
-    return found
+            priors += [(child, _on_table(evaluator, call, child)) for child in tabled(evaluator, [item])[0].tolist()]
+    return priors
 
 
 def _require_suits(call: tree.Call, suits: tuple[str, ...], what: str) -> None:
@@ -263,14 +263,14 @@ def _normal_wishart(evaluator: Evaluator, node: tree.Expr, axes: list[Beside]) -
 def read_posterior(evaluator: Evaluator, node: tree.Expr, axes: list[Beside]) -> Floats:
     """The whole of a saved posterior."""
     shape = tuple(len(axis.domain) for axis in axes)
-    found = (
+    posterior = (
         _normal_wishart(evaluator, node, axes)
         if axes[-1].leaf
         else _constants(read_cells(evaluator, node, axes), shape, node.span)
     )
-    if not (np.isfinite(found).all() and (axes[-1].leaf or (found > 0).all())):
+    if not (np.isfinite(posterior).all() and (axes[-1].leaf or (posterior > 0).all())):
         raise Error("this is no posterior", node.span, "every number is given, and counts are above 0")
-    return np.array(np.broadcast_to(found, shape))
+    return np.array(np.broadcast_to(posterior, shape))
 
 
 def add_prior(builder: ModelBuilder, key: int | str | None, prior: Site | TablePrior) -> None:

@@ -36,8 +36,8 @@ class Scope(NamedTuple):
 
     def when(self, lane: int) -> str:
         """` when i = 3, j = 4`, or nothing outside a loop."""
-        shown = [f"{i} = {to_python(self.names[i], lane)}" for i in self.indexes if is_plain(self.names[i])]
-        return f" when {', '.join(shown)}" if shown else ""
+        bindings = [f"{i} = {to_python(self.names[i], lane)}" for i in self.indexes if is_plain(self.names[i])]
+        return f" when {', '.join(bindings)}" if bindings else ""
 
 
 TOP = Scope(np.zeros((1, 0), np.int64), {})

@@ -25,7 +25,7 @@ from pgmlang.ir.model import STEP_SHIFT, Block
 
 
 class Split(Exception):
-    """Lanes with different `keys` cannot be evaluated together."""
+    """A signal that lanes with different `keys` cannot be evaluated together."""
 
     def __init__(self, keys: NDArray[Any]) -> None:
         self.keys = keys

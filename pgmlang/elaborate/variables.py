@@ -121,8 +121,8 @@ def tabled(evaluator: Evaluator, nodes: Sequence[tree.Expr], copies: Sequence[in
     """(lanes, count): variables as the owners of tables, where a bare series has one for x[t] and one for x[1]."""
     evaluator, arrays = evaluator.replacing(steps=None), []
     for node in nodes:
-        found = evaluator.value(node)
-        series = [item for item in (found if isinstance(found, list) else [found]) if isinstance(item, Series)]
+        value = evaluator.value(node)
+        series = [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, Series)]
         if isinstance(node, tree.List):
             arrays.append(tabled(evaluator, node.items, copies))
         elif series:

@@ -52,9 +52,9 @@ def table(evaluator: Evaluator, node: tree.TableDecl) -> list[Plate]:
             on = _named_state(evaluator, node.state, child)
             if isinstance(node.value, tree.Call) and node.value.name.text == "noisy_or" and not numeric:
                 return _noisy_or(evaluator, node.value, scopes, shape, copies, on, node.span)
-            chance = read_cells(evaluator, node.value, listed)
-            formula_over(parents, chance.broadcast(len(parents), chance.shape).expr, chance.size)
-            cells = _with_complement(chance, on, node.span)
+            prob = read_cells(evaluator, node.value, listed)
+            formula_over(parents, prob.broadcast(len(parents), prob.shape).expr, prob.size)
+            cells = _with_complement(prob, on, node.span)
         expr = _spread(cells, copies, node.span).expr
         if family:
             formula_over(scopes[:, :-1], expr, cells.size)
@@ -117,15 +117,15 @@ def _named_state(evaluator: Evaluator, node: tree.Expr, child: Beside) -> int:
     return int(values.uniform(state))
 
 
-def _with_complement(chance: Array, on: int, span: Span) -> Array:
+def _with_complement(prob: Array, on: int, span: Span) -> Array:
     """[p, 1 - p] along a new last axis, with p at `on`."""
-    match chance.expr:
+    match prob.expr:
         case ex.Apply("sigmoid" | "normal_cdf" as cdf, (score,)):  # 1 - sigmoid(40) would round to 0
-            rest = Array(ex.apply(cdf, ex.apply("negate", score)), chance.lanes, chance.shape)
+            rest = Array(ex.apply(cdf, ex.apply("negate", score)), prob.lanes, prob.shape)
         case _:
-            rest = values.elementwise("not", [chance], span)
-    pair = values.stack([rest, chance] if on else [chance, rest], span)
-    return pair.pick(np.moveaxis(pair.places(), 1, -1)) if chance.shape else pair
+            rest = values.elementwise("not", [prob], span)
+    pair = values.stack([rest, prob] if on else [prob, rest], span)
+    return pair.pick(np.moveaxis(pair.places(), 1, -1)) if prob.shape else pair
 
 
 def _noisy_or(
@@ -139,9 +139,9 @@ def _noisy_or(
 ) -> list[Plate]:
     strengths = _spread(functions.causes(functions.arguments_of(evaluator, call), call.span), lanes, span)
     formula_over(scopes[:, :-1], strengths.expr, strengths.size)
-    wiring = Decomposer(evaluator.context.builder.cards, span)
+    decomposer = Decomposer(evaluator.context.builder.cards, span)
     circuits = (
-        wiring.noisy_or(ex.take(strengths.expr, places), child, on)
+        decomposer.noisy_or(ex.take(strengths.expr, places), child, on)
         for places, child in zip(strengths.places(), scopes[:, -1].tolist(), strict=True)
     )
     wholes: list[Formula | None] = [None] * len(scopes)
@@ -188,7 +188,7 @@ def function(evaluator: Evaluator, node: tree.Function) -> list[Plate]:
             plates += _decomposer(evaluator, span).over(
                 Kind.TABLE,
                 Group(group.expr, scopes, (*group.shape, len(child.domain)), group.lanes),
-                lambda value, own: ex.apply("==", value, ex.Var(own)),
+                lambda value, child_ids: ex.apply("==", value, ex.Var(child_ids)),
             )
         except BadCell as bad:
             raise _not_a_state(evaluator, bad, result, children, child, node.value.span) from None
@@ -205,9 +205,9 @@ def _not_a_state(evaluator: Evaluator, bad: BadCell, result: Array, children: In
     when = f" when {listing(described)}" if described else ""
     lane = ex.take(result.expr, np.flatnonzero(children == bad.scope[-1])[:1])
     if set(ex.variables_in(lane).tolist()) <= setting.keys():
-        found = ex.evaluate(lane, lambda ids, _: np.array([setting[i] for i in ids.tolist()]))
-        if not np.isnan(found[0]):
-            wrong = values.to_python(Array(ex.Const(found), 1, (), result.labels, result.is_truth))
+        outcome = ex.evaluate(lane, lambda ids, _: np.array([setting[i] for i in ids.tolist()]))
+        if not np.isnan(outcome[0]):
+            wrong = values.to_python(Array(ex.Const(outcome), 1, (), result.labels, result.is_truth))
             error = child.lacks(wrong, span, f", which this gives{when}")
             if result.is_truth:
                 error.hint = f"name the states: if ... then {child.domain.keys[0]} else {child.domain.keys[-1]}"
@@ -251,10 +251,10 @@ def energy(evaluator: Evaluator, node: tree.Energy) -> list[Plate]:
     if total.shape:
         hint = f"add up its elements: sum({node.value.span.brief})"
         raise Error(f"an energy is one number, but this is {values.describe(total)}", node.value.span, hint)
-    wiring = _decomposer(evaluator, node.span)
+    decomposer = _decomposer(evaluator, node.span)
     with _reporting(evaluator, node, ()):
         terms = summands(total.broadcast(evaluator.scope.lanes, ()).expr)
-        return [plate for term, _ in terms for plate in wiring.plates(Kind.ENERGY, term)]
+        return [plate for term, _ in terms for plate in decomposer.plates(Kind.ENERGY, term)]
 
 
 @contextmanager

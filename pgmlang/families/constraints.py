@@ -76,7 +76,7 @@ class Positive(Constraint):
 
 
 class Unit(Constraint):
-    """value = sigmoid(z)."""
+    """The unit interval: value = sigmoid(z)."""
 
     words = "from 0 to 1"
 
@@ -129,7 +129,7 @@ class Interval(Unit):
 
 
 class Ordered(Constraint):
-    """values = the running sum of [z_1, exp(z_2), exp(z_3), ...]."""
+    """Increasing values: the running sum of [z_1, exp(z_2), exp(z_3), ...]."""
 
     words, joins_last_axis = "increasing along the last axis", True
 
@@ -158,7 +158,7 @@ class Ordered(Constraint):
 
 
 class Simplex(Constraint):
-    """values = softmax([z, 0])."""
+    """Probabilities that sum to 1: values = softmax([z, 0])."""
 
     words = "0 or more, each row summing to 1"
     joins_last_axis, lost_per_row = True, 1

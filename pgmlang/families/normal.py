@@ -53,22 +53,22 @@ class Normal(Family):
 
     def log_density(self, x: Floats, cells: Floats) -> Floats:
         """Of the components that are not NaN, which are the same in all of x. However far out, it is finite."""
-        (mean, cov), shown = self.moments(cells), _shown(x)
-        root = np.linalg.cholesky(cov[..., shown[:, None], shown])
-        z = np.linalg.solve(root, (x - mean)[..., shown, None])[..., 0]
+        (mean, cov), observed = self.moments(cells), _shown(x)
+        root = np.linalg.cholesky(cov[..., observed[:, None], observed])
+        z = np.linalg.solve(root, (x - mean)[..., observed, None])[..., 0]
         with np.errstate(over="ignore"):
             terms = (z * z + np.log(2 * np.pi)) / 2 + np.log(np.diagonal(root, axis1=-2, axis2=-1))
             return np.array(-np.minimum(terms.sum(axis=-1), 1e290))
 
     def conditioned(self, cells: Floats, x: Floats) -> Floats:
         """Given components o: mean = m + C_.o C_oo^-1 (x_o - m_o), and cov = C - C_.o C_oo^-1 C_o."""
-        (mean, cov), shown = self.moments(cells), _shown(x)
-        if not len(shown):
+        (mean, cov), observed = self.moments(cells), _shown(x)
+        if not len(observed):
             return cells
-        gain = np.linalg.solve(cov[..., shown[:, None], shown], cov[..., shown, :]).swapaxes(-1, -2)
-        mean = mean + (gain @ (x - mean)[..., shown, None])[..., 0]
-        cov = cov - gain @ cov[..., shown, :]
-        mean[..., shown], cov[..., shown, :], cov[..., shown] = x[..., shown], 0, 0
+        gain = np.linalg.solve(cov[..., observed[:, None], observed], cov[..., observed, :]).swapaxes(-1, -2)
+        mean = mean + (gain @ (x - mean)[..., observed, None])[..., 0]
+        cov = cov - gain @ cov[..., observed, :]
+        mean[..., observed], cov[..., observed, :], cov[..., observed] = x[..., observed], 0, 0
         return np.concatenate(
             [mean, np.broadcast_to(cov, (*mean.shape, x.shape[-1])).reshape(*mean.shape[:-1], -1)], -1
         )

@@ -27,6 +27,8 @@ _NO_WEIGHT = 1e-280
 
 
 class Findings:
+    """A solution, read as a report and as the model's learned numbers."""
+
     def __init__(self, problem: FitProblem, solution: Solution) -> None:
         self.problem, self.solution = problem, solution
         self.layout, self.parameters = problem.layout, problem.layout.parameters
@@ -157,7 +159,7 @@ class Findings:
         covariance = posteriors.get(COVARIANCE)
         jointly = tuple(p.name for p in m_step.scoring.params) if m_step.scoring and covariance is not None else ()
         return Learned(
-            tables, params, jointly, covariance, {scope: np.exp(own - own.max()) for scope, own in logs.items()}
+            tables, params, jointly, covariance, {scope: np.exp(log - log.max()) for scope, log in logs.items()}
         )
 
 

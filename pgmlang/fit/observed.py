@@ -135,8 +135,8 @@ class ObservedInformation:
         sizes = np.where(sd > 0, np.abs(ridges) / sd, 0).max(axis=0, initial=0)
         floors = self._moves(z + is_held, 1.0 * (np.arange(len(z))[:, None] == np.flatnonzero(is_held)))
         flat = np.column_stack([moves[:, is_flat], ridges / np.where(sizes > 0, sizes, 1), floors])
-        own, is_unseen = self._moves(z, np.column_stack([np.nan_to_num(spread, posinf=0), np.isinf(spread)])).T
-        return root, flat, np.where(is_unseen != 0, np.inf, np.abs(own))
+        spread_moves, is_unseen = self._moves(z, np.column_stack([np.nan_to_num(spread, posinf=0), np.isinf(spread)])).T
+        return root, flat, np.where(is_unseen != 0, np.inf, np.abs(spread_moves))
 
     def _group_effects(self, curvature: Curvature) -> tuple[Bools, Floats]:
         """The coordinates of a large param of which no row uses two, if there is one; and their variances given the

@@ -37,7 +37,7 @@ _SUMMED_AT_ONCE = 1 << 16
 
 
 class Solution(NamedTuple):
-    """`fields` are the method's own part of the report. `loglik` is None if it is out of reach.
+    """A method's result. `fields` are its own part of the report. `loglik` is None if it is out of reach.
 
     `statistics` are those of the last pass, if it left out barren variables.
     """
@@ -238,6 +238,6 @@ def _sums(rows: Rows, columns: list[int], centre: Floats, power: int) -> Floats:
     sums = np.zeros((2, len(columns)))
     for chunk in (rows.take(slice(at, at + _SUMMED_AT_ONCE)) for at in range(0, rows.size, _SUMMED_AT_ONCE)):
         terms = (chunk.reals[columns] - centre[:, None]) ** power
-        is_shown = ~np.isnan(terms)
-        sums += [np.einsum("cr,r->c", part, chunk.weights) for part in (np.where(is_shown, terms, 0), is_shown)]
+        is_observed = ~np.isnan(terms)
+        sums += [np.einsum("cr,r->c", part, chunk.weights) for part in (np.where(is_observed, terms, 0), is_observed)]
     return sums

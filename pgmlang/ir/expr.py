@@ -32,7 +32,7 @@ class Var:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Lookup:
-    """`table[index]` or, given sorted whole `keys`, the entry beside the key equal to `index`."""
+    """A table look-up: `table[index]` or, given sorted whole `keys`, the entry beside the key equal to `index`."""
 
     table: Floats
     index: Expr
@@ -41,7 +41,7 @@ class Lookup:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Theta:
-    """`theta[index]`, where theta is every param of the model end to end."""
+    """Entries of params: `theta[index]`, where theta is every param of the model end to end."""
 
     index: Expr
 
@@ -54,7 +54,7 @@ class Apply:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Reduce:
-    """Lane i combines the operand's lanes `i * width` up to `(i + 1) * width`."""
+    """A reduction: lane i combines the operand's lanes `i * width` up to `(i + 1) * width`."""
 
     op: str
     operand: Expr

@@ -15,7 +15,7 @@ from pgmlang.passes.tabulate import EAGER_CELLS, BadCell, at_rows, with_cells
 
 
 class Binding(NamedTuple):
-    """`known` has each variable's state or value, or NaN."""
+    """The numbers that a query gives: `known` has each variable's state or value, or NaN."""
 
     variables: Variables
     known: Floats

@@ -22,6 +22,8 @@ class TooCostly(Error):
 
 
 class Budget(NamedTuple):
+    """The memory and the operations that a query may use."""
+
     memory_bytes: float = DEFAULT_MEMORY
     operations: float = DEFAULT_OPERATIONS
 
@@ -48,11 +50,11 @@ class Budget(NamedTuple):
 
 def parse_bytes(text: str) -> int:
     """`4GB`, `512 MiB` or a plain count."""
-    found = re.fullmatch(r"\s*(\d{1,15}\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", text.lower())
-    if found is None or float(found[1]) == 0:
+    match = re.fullmatch(r"\s*(\d{1,15}\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", text.lower())
+    if match is None or float(match[1]) == 0:
         raise Error(f"{text!r} is not an amount of memory", None, "write it as 4GB or 500MB")
-    unit = 1024 ** list(_UNITS).index(found[2]) if found[3] else _UNITS[found[2] or ""]
-    return int(float(found[1]) * unit)
+    unit = 1024 ** list(_UNITS).index(match[2]) if match[3] else _UNITS[match[2] or ""]
+    return int(float(match[1]) * unit)
 
 
 def format_bytes(amount: float) -> str:

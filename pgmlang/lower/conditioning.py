@@ -113,12 +113,12 @@ class Slice(NamedTuple):
         return ancestry(self.graph, self.usable, np.concatenate([targets, np.flatnonzero(self.seen >= 0)]))
 
 
-def _indicators(finding: ev.Predicate, wiring: Decomposer, network: Network) -> list[Plate]:
+def _indicators(finding: ev.Predicate, decomposer: Decomposer, network: Network) -> list[Plate]:
     """A factor for each part of a conjunction; or one for the whole, where a part guards another."""
     with suppress(tabulate.BadCell):
-        return [plate for part in conjuncts(finding.expr) for plate in wiring.plates(Kind.FACTOR, part)]
+        return [plate for part in conjuncts(finding.expr) for plate in decomposer.plates(Kind.FACTOR, part)]
     try:
-        return wiring.plates(Kind.FACTOR, finding.expr)
+        return decomposer.plates(Kind.FACTOR, finding.expr)
     except tabulate.BadCell as bad:
         raise bad.error(network.variables, finding.span, "condition") from None
 

@@ -45,7 +45,7 @@ class ModelContext(NamedTuple):
 
 
 class FitOptions(NamedTuple):
-    """`freed` are the variables whose written tables are learned too. `settings` are the method's own options."""
+    """A fit's options. The written tables of the `freed` variables are learned too. `settings` are the method's."""
 
     estimate: str | None = None
     method: str | None = None

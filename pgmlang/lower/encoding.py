@@ -67,11 +67,11 @@ class EncodedData(NamedTuple):
         """By id: the weight of the rows that lack the variable."""
         if self.parts:
             return self.parts.holes
-        rows, found = self.rows, np.full(len(self.source), self.rows.weights.sum())
+        rows, missing = self.rows, np.full(len(self.source), self.rows.weights.sum())
         for variable in np.flatnonzero(self.source >= 0).tolist():
             at, is_real = self.column_of[variable], self.is_real[variable]
-            found[variable] = rows.weights[np.isnan(rows.reals[at]) if is_real else rows.codes[at] < 0].sum()
-        return found
+            missing[variable] = rows.weights[np.isnan(rows.reals[at]) if is_real else rows.codes[at] < 0].sum()
+        return missing
 
     def cells(self, steps: Steps, ids: Ints, rows: Ints | None = None) -> Floats:
         """(ids, rows): each variable's state or value, or NaN. A first step's lags mean nothing."""
@@ -216,16 +216,16 @@ def _as_series(encoded: EncodedData, statics: list[int]) -> EncodedData:
         series = series[encoded.places]
     rows = encoded.rows._replace(is_first=np.diff(series, prepend=-1) > 0)
 
-    def constant(cells: Floats, is_shown: NDArray[np.bool_], column: int) -> Floats:
+    def constant(cells: Floats, is_observed: NDArray[np.bool_], column: int) -> Floats:
         """Each series' one value on all its rows."""
-        own = np.full(series[-1] + 1, np.nan)
-        own[series[is_shown][::-1]] = cells[is_shown][::-1]
-        if (differs := is_shown & (cells != own[series])).any():
+        by_series = np.full(series[-1] + 1, np.nan)
+        by_series[series[is_observed][::-1]] = cells[is_observed][::-1]
+        if (differs := is_observed & (cells != by_series[series])).any():
             hint = "a weight, or a variable with no [t], has one value for a whole series"
             raise bad_cell(
                 data, data.columns[column], encoded.in_file_order(differs), "differs from the rest of its series", hint
             )
-        return own[series]
+        return by_series[series]
 
     if data.weight is not None:
         constant(rows.weights, np.ones(rows.size, bool), list(data.names).index(data.weight))

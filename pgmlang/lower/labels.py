@@ -28,22 +28,22 @@ def targets_in(model: Model, encoded: EncodedData, asked: list[int], sees_other_
     """
     if not model.variables.has_time:
         return [Target(variable) for variable in asked]
-    variables, is_shown = model.variables, encoded._replace(rows=_unweighted(encoded.rows)).holes() < encoded.rows.size
-    shown = set(variables.heads(np.flatnonzero(is_shown)).tolist())
-    definitions = _Definitions(model, shown)
+    variables, has_data = model.variables, encoded._replace(rows=_unweighted(encoded.rows)).holes() < encoded.rows.size
+    observed = set(variables.heads(np.flatnonzero(has_data)).tolist())
+    definitions = _Definitions(model, observed)
 
     def hidden(target: int) -> set[int]:
         if not sees_other_steps:
             array = {v for v in asked if variables.block_of(v) is variables.block_of(target)}
             for labels in (set(asked), array):
-                if shown - (withheld := labels | definitions.copies(labels)):
+                if observed - (withheld := labels | definitions.copies(labels)):
                     return withheld
-            if shown - (withheld := array | definitions.lagged(array)):
+            if observed - (withheld := array | definitions.lagged(array)):
                 return withheld
         copies = definitions.copies({target})
-        return (copies if shown - copies - {target} else definitions.lagged({target})) - {target}
+        return (copies if observed - copies - {target} else definitions.lagged({target})) - {target}
 
-    return [Target(variable, frozenset(hidden(variable) & shown)) for variable in asked]
+    return [Target(variable, frozenset(hidden(variable) & observed)) for variable in asked]
 
 
 def _unweighted(rows: Rows) -> Rows:
@@ -74,7 +74,7 @@ def only_given(encoded: EncodedData) -> Rows:
 class _Definitions:
     """The `:=` statements whose values follow from the data alone. One with an unobserved input is a measurement."""
 
-    def __init__(self, model: Model, shown: set[int]) -> None:
+    def __init__(self, model: Model, observed: set[int]) -> None:
         steps = Steps(model.variables)
         scopes = [scope for plate in model.plates if plate.is_function for scope in plate.scopes]
         self.edges = [
@@ -82,7 +82,7 @@ class _Definitions:
             for scope in scopes
             for parent in scope[:-1]
         ]
-        self.unobserved = {parent for parent, _, _ in self.edges} - shown - {int(steps.now[s[-1]]) for s in scopes}
+        self.unobserved = {parent for parent, _, _ in self.edges} - observed - {int(steps.now[s[-1]]) for s in scopes}
 
     def _with_descendants(self, variables: set[int]) -> set[int]:
         while more := {child for parent, child, _ in self.edges if parent in variables} - variables:

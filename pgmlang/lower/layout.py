@@ -132,8 +132,8 @@ class Layout:
             return True
         if not isinstance(plate.values, Formula) or (plate.family and plate.shape[-1] > 2):
             return False
-        cells, is_shown = prod(plate.shape), self._is_shown[self.steps.now[plate.scopes[0]]]
-        if prod(card for card, shown in zip(plate.shape[:-1], is_shown, strict=False) if shown) < _FEWEST_SETTINGS:
+        cells, is_observed = prod(plate.shape), self._is_shown[self.steps.now[plate.scopes[0]]]
+        if prod(card for card, seen in zip(plate.shape[:-1], is_observed, strict=False) if seen) < _FEWEST_SETTINGS:
             return False
         if cells > tabulate.EAGER_CELLS or self.in_factors.any():  # samplers need a table
             return cells > tabulate.EAGER_CELLS

@@ -30,7 +30,7 @@ class Role(Enum):
 
 
 class Table(NamedTuple):
-    """`rows` x `width` cells from `offset`. A Gaussian has its `columns` of real numbers."""
+    """A table's place: `rows` x `width` cells from `offset`. A Gaussian has its `columns` of real numbers."""
 
     offset: int
     rows: int

@@ -23,13 +23,13 @@ def encode_in_parts(model: Model, data: Data, is_blank: bool = False) -> Encoded
         return encode(model, data)
     columns, executor = encode(model, data.head), data.executor
     chunks = data.hold(_chunk, executor.shared(model), is_blank)
-    sizes, weights, holes, typical = [], [], np.zeros(len(columns.source)), columns.rows.take(NO_INTS)
-    for size, weight, piece_holes, some in executor.map(_surveyed, chunks, executor.shared(columns)):
+    sizes, weights, missing, typical = [], [], np.zeros(len(columns.source)), columns.rows.take(NO_INTS)
+    for size, weight, piece_missing, some in executor.map(_surveyed, chunks, executor.shared(columns)):
         sizes.append(size)
         weights.append(weight)
-        holes, typical = holes + piece_holes, _typical(Rows.joined([typical, some]))
+        missing, typical = missing + piece_missing, _typical(Rows.joined([typical, some]))
     typical = typical._replace(weights=np.append(sum(weights), np.zeros(typical.size))[: typical.size])
-    parts = Partitions(executor, chunks, starts_of(np.array(sizes)), data.starts, np.array(weights), holes)
+    parts = Partitions(executor, chunks, starts_of(np.array(sizes)), data.starts, np.array(weights), missing)
     return columns._replace(data=data, rows=typical, places=NO_INTS, parts=parts)
 
 

@@ -27,6 +27,6 @@ def _cycle(model: Model, cycle: list[int], parents: dict[int, dict[int, Span]]) 
     spans = [parents[child][cycle[at - 1]] for at, child in enumerate(cycle)]
     last = max(range(len(spans)), key=lambda at: (spans[at].source.number, spans[at].start))
     names = [model.variables.name(variable) for variable in (*cycle[last:], *cycle[: last + 1])]
-    shown = names if len(names) <= 20 else [*names[:10], "...", *names[-10:]]
+    listed = names if len(names) <= 20 else [*names[:10], "...", *names[-10:]]
     hint = f"remove an edge among {listing(names[:-1])}; for mutual influence, use -- and a factor"
-    return Error(f"the edges form a cycle: {' -> '.join(shown)}", spans[last], hint)
+    return Error(f"the edges form a cycle: {' -> '.join(listed)}", spans[last], hint)

@@ -83,7 +83,7 @@ def _add_first_steps(model: Model, has_table: Bools, parents: dict[int, dict[int
     """A variable with a parent a step before needs a second table, over its other parents, for step 1."""
     steps = Steps(model.variables)
     scopes = [scope for p in model.plates if p.kind.has_child for scope in p.scopes.tolist()]
-    for *above, child in [*scopes, *([*own, child] for child, own in parents.items())]:
+    for *above, child in [*scopes, *([*its_parents, child] for child, its_parents in parents.items())]:
         first = int(steps.first[child])
         if (
             steps.copy[child] == NOW
@@ -112,16 +112,16 @@ def _free_links(model: Model) -> Iterator[Plate]:
 
 def learned_table(plate: Plate, member: int, learned: Learned) -> LearnedTable | None:
     """What was learned for this member, if it still holds."""
-    found = learned.tables.get(int(plate.scopes[member, -1])) if plate.kind.has_child else None
-    holds = found and found.scope == tuple(plate.scopes[member].tolist())
-    return found if found and holds and found.replaces == (None if plate.values is None else plate.span) else None
+    table = learned.tables.get(int(plate.scopes[member, -1])) if plate.kind.has_child else None
+    holds = table and table.scope == tuple(plate.scopes[member].tolist())
+    return table if table and holds and table.replaces == (None if plate.values is None else plate.span) else None
 
 
 def current_tables(model: Model, learned: Learned) -> dict[int, LearnedTable]:
     """What has been learned and still holds, by child."""
     plates = all_plates(model, learned) if learned.tables else []
-    found = (learned_table(plate, at, learned) for plate in plates for at in range(len(plate.scopes)))
-    return {table.scope[-1]: table for table in found if table}
+    tables = (learned_table(plate, at, learned) for plate in plates for at in range(len(plate.scopes)))
+    return {table.scope[-1]: table for table in tables if table}
 
 
 def placeholders_of(model: Model, learned: Learned) -> dict[int, LearnedTable]:
@@ -131,8 +131,8 @@ def placeholders_of(model: Model, learned: Learned) -> dict[int, LearnedTable]:
 
 
 def learned_params(model: Model, learned: Learned) -> dict[str, LearnedParam]:
-    found = ((param, learned.params.get(param.name)) for param in model.params)
-    return {p.name: own for p, own in found if own and own.span == p.span and own.values.shape == p.shape}
+    pairs = ((param, learned.params.get(param.name)) for param in model.params)
+    return {p.name: fit for p, fit in pairs if fit and fit.span == p.span and fit.values.shape == p.shape}
 
 
 def theta_of(params: Sequence[Param], known: dict[str, Floats]) -> Floats:
@@ -143,14 +143,14 @@ def theta_of(params: Sequence[Param], known: dict[str, Floats]) -> Floats:
 
 
 def present_theta(model: Model, learned: Learned) -> Floats:
-    return theta_of(model.params, {name: own.values for name, own in learned_params(model, learned).items()})
+    return theta_of(model.params, {name: param.values for name, param in learned_params(model, learned).items()})
 
 
 def with_factors(plates: list[Plate], learned: Learned) -> list[Plate]:
     """With what was learned for the free factors. The first on a scope takes all of it."""
     if not learned.factors:
         return plates
-    found, left = [], dict(learned.factors)
+    updated, left = [], dict(learned.factors)
     for plate in plates:
         scopes = list(map(tuple, plate.scopes.tolist())) if plate.kind is Kind.FACTOR and plate.values is None else []
         if scopes and all(scope in left and left[scope].shape == plate.shape for scope in scopes):
@@ -158,8 +158,8 @@ def with_factors(plates: list[Plate], learned: Learned) -> list[Plate]:
             for at, scope in enumerate(scopes):
                 cells[at], left[scope] = left[scope], np.ones(plate.shape)
             plate = plate._replace(values=cells)
-        found.append(plate)
-    return found
+        updated.append(plate)
+    return updated
 
 
 def with_values(plate: Plate, values: Floats) -> Plate:
@@ -171,14 +171,14 @@ def with_tables(model: Model, learned: Learned) -> list[Plate]:
     """Every plate, with the tables and factors that have been learned."""
     plates: list[Plate] = []
     for plate in with_factors(all_plates(model, learned), learned):
-        found = [learned_table(plate, at, learned) for at in range(len(plate.scopes))] if learned.tables else []
+        tables = [learned_table(plate, at, learned) for at in range(len(plate.scopes))] if learned.tables else []
         plates += [
-            with_values(plate._replace(scopes=plate.scopes[at : at + 1]), own.values)
-            for at, own in enumerate(found)
-            if own
+            with_values(plate._replace(scopes=plate.scopes[at : at + 1]), table.values)
+            for at, table in enumerate(tables)
+            if table
         ]
-        rest = np.flatnonzero([own is None for own in found])
-        plates += [plate] if not any(found) else [plate.members(rest)] if len(rest) else []
+        rest = np.flatnonzero([table is None for table in tables])
+        plates += [plate] if not any(tables) else [plate.members(rest)] if len(rest) else []
     return plates
 
 

@@ -27,7 +27,7 @@ class _NoGain(Exception):
 
 
 class Decomposer:
-    """Builds plates, and adds to `cards` the helpers that they need."""
+    """A builder of plates, which adds to `cards` the auxiliary variables that they need."""
 
     def __init__(
         self, cards: list[int], span: Span, most_cells: float = limits.STATEMENT_CELLS, reals: Set[int] = frozenset()

@@ -30,14 +30,14 @@ class OutOfScope(Exception):
 
 
 class BadCell(Exception):
-    """In `scope` at `states`, `value` is wrong. With one state too few, it is a row's sum."""
+    """A wrong `value`, in `scope` at `states`. With one state too few, it is a row's sum."""
 
     def __init__(self, kind: Kind, scope: list[int], states: list[int], value: float, family: str = "") -> None:
         self.kind, self.scope, self.states, self.value, self.family = kind, scope, states, value, family
 
     def error(self, variables: Variables, span: Span, what: str | None = None) -> Error:
-        shown = len(self.scope) - 1 if self.family else len(self.states)
-        setting = variables.setting(self.scope[:shown], self.states[:shown])
+        n_named = len(self.scope) - 1 if self.family else len(self.states)
+        setting = variables.setting(self.scope[:n_named], self.states[:n_named])
         when = f" when {listing(setting)}" if setting else ""
         if self.family == "point":
             return Error(f"{variables.name(self.scope[-1])} is undefined{when}", span, _UNDEFINED_HINT)
@@ -214,10 +214,10 @@ def _lacks_values(expr: ex.Expr, theta: Floats) -> bool:
 def checked(kind: Kind, values: Floats, scopes: Ints, family: str = "") -> Floats:
     """The (members, *shape) values, with a table's rows normalised; or BadCell."""
 
-    def refuse(wrong: Bools, shown: Floats) -> None:
+    def refuse(wrong: Bools, reported: Floats) -> None:
         if wrong.any():
             member, *states = np.unravel_index(wrong.argmax(), wrong.shape)
-            value = float(shown[member, *states])
+            value = float(reported[member, *states])
             raise BadCell(kind, scopes[member].tolist(), [int(state) for state in states], value, family)
 
     if kind is Kind.ENERGY:

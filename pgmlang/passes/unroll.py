@@ -24,9 +24,9 @@ class Steps:
         self.now, self.first = np.arange(len(self.copy)), np.arange(len(self.copy))
         for block in variables.blocks:
             if block.is_series:
-                own = slice(block.ids.start, block.ids.stop)
-                self.copy[own], at = np.divmod(np.arange(3 * block.size), block.size)
-                self.now[own], self.first[own] = block.first + at, block.first + FIRST * block.size + at
+                in_block = slice(block.ids.start, block.ids.stop)
+                self.copy[in_block], at = np.divmod(np.arange(3 * block.size), block.size)
+                self.now[in_block], self.first[in_block] = block.first + at, block.first + FIRST * block.size + at
 
     def require_valid(self, model: Model) -> None:
         groups = [(plate.scopes, plate.kind.has_child, plate.span) for plate in model.plates]
@@ -99,16 +99,16 @@ class Unrolling:
 
     def of_query(self, ids: Ints) -> Ints:
         """The ids for those that a query's text gives."""
-        steps, own = np.divmod(ids, 1 << STEP_SHIFT)
+        steps, series_ids = np.divmod(ids, 1 << STEP_SHIFT)
         if steps.max(initial=0) > self.steps:
             raise HorizonTooShort(int(steps.max()))
-        dense: Ints = self._base[own] + (steps - 1) * self._stride[own]
+        dense: Ints = self._base[series_ids] + (steps - 1) * self._stride[series_ids]
         return dense
 
     def marks(self, marks: Bools) -> Bools:
-        found = np.zeros(self._count, bool)
-        found[self._at(np.flatnonzero(marks & (self._copies.copy <= NOW)), np.arange(self.steps))] = True
-        return found
+        unrolled = np.zeros(self._count, bool)
+        unrolled[self._at(np.flatnonzero(marks & (self._copies.copy <= NOW)), np.arange(self.steps))] = True
+        return unrolled
 
     def _at(self, ids: Ints, steps: Ints) -> Ints:
         """(steps, *ids.shape), for steps from 0."""

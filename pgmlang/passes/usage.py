@@ -29,12 +29,10 @@ def entries_in(expr: ex.Expr, cards: list[int], smoothly: bool = True) -> Ints:
             case ex.Reduce(_, operand, width):
                 return walk(operand, np.repeat(is_live, width))
             case ex.Merge(parts):
-                return [
-                    found for part, at in zip(parts, expr.places(), strict=True) for found in walk(part, is_live[at])
-                ]
+                return [used for part, at in zip(parts, expr.places(), strict=True) for used in walk(part, is_live[at])]
             case ex.Lookup() if smoothly:
                 return []
-        return [found for operand in ex.operands(expr) for found in walk(operand, is_live)]
+        return [used for operand in ex.operands(expr) for used in walk(operand, is_live)]
 
     return np.concatenate([NO_INTS, *walk(expr, np.ones(ex.lane_count(expr), bool))])
 

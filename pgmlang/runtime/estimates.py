@@ -93,8 +93,8 @@ def standard_errors(estimates: Estimates, errors: Errors) -> Floats:
         if errors.counts is not None:
             sd = np.sqrt(slopes / np.repeat(errors.counts, len(slopes) // len(errors.counts)))
         elif errors.root is not None and errors.flat is not None:
-            own = 0 if errors.spread is None else errors.spread
-            sd = determined(np.hypot(np.linalg.norm(errors.root, axis=1), own), errors.flat)
+            spread = 0 if errors.spread is None else errors.spread
+            sd = determined(np.hypot(np.linalg.norm(errors.root, axis=1), spread), errors.flat)
         return np.where((sd > 0) & (sd < np.where(estimates.links == IDENTITY, np.inf, 20 * slopes)), sd, np.nan)
 
 

@@ -40,6 +40,8 @@ class State(NamedTuple):
 
 
 class Settings(NamedTuple):
+    """What a session's statements run with."""
+
     planner: Planner
     budget: Budget
     seed: int

@@ -99,10 +99,10 @@ def _asserted(node: tree.Expr, evaluator: Tracer) -> Answer:
 
 def _false_assertion(node: tree.Expr, compared: list[tuple[tree.Expr, Value]]) -> Error:
     sides = [(side, value) for side, value in compared[-4:] if values.is_plain(value)]
-    shown = [f"{side.span.brief} is {_brief(value)}" for side, value in sides if not isinstance(side, tree.Number)]
+    details = [f"{side.span.brief} is {_brief(value)}" for side, value in sides if not isinstance(side, tree.Number)]
     is_equality = isinstance(node, tree.Comparison) and node.op == "=="
     hint = "to allow a margin, write abs(a - b) < 1e-6" if is_equality else "mend the model, or the claim"
-    return Error(f"the assertion is false{': ' if shown else ''}{listing(shown)}", node.span, hint)
+    return Error(f"the assertion is false{': ' if details else ''}{listing(details)}", node.span, hint)
 
 
 def _brief(value: Value) -> str:

@@ -27,7 +27,7 @@ class SearchSpace(NamedTuple):
 
 
 class Move(NamedTuple):
-    """Toggles the edge from `parent` to `child`; and if it `reverses`, the opposite edge too."""
+    """A step of a search: it toggles the edge from `parent` to `child`; and if it `reverses`, the opposite one."""
 
     gain: float
     child: int
