@@ -17,7 +17,6 @@ from pgmlang.ir.arrays import Floats, Ints
 
 _RESOLUTION = 1e-13  # of the objective: a smaller gain is lost in its rounding
 _NEGLIGIBLE = 1e-4  # a gain that is not worth finding, where no step does find it
-_SETTLED, _FAST = 1e-6, 0.01  # a gain that needs no check, if it is at most this share of the one before
 _SLOW = 0.05  # the ratio of one gain to the one before, which falls to 0 at a regular maximum
 
 
@@ -51,7 +50,7 @@ def newton(
         step = solved(here.root, here.gradient)
         gain = float(here.gradient @ step) / 2
         drift = step if gain > _SLOW * last_gain or last_gain == np.inf else None
-        if gain <= max(_RESOLUTION * (1 + abs(here.value)), _SETTLED * (gain < _FAST * last_gain < np.inf)):
+        if gain <= _RESOLUTION * (1 + abs(here.value)):
             return Optimum(objective.moved(z, step) if drift is None else z, here.value, True, trace, drift)
         trial = objective.moved(z, step)
         there = objective.quadratic(trial)
