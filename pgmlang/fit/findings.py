@@ -72,10 +72,9 @@ class Findings:
     def _dimension(self) -> int:
         """Free factors span one function for each state but the first of each variable in each part of a scope."""
         is_used, cards, parts = self.parameters.is_used, self.layout.model.variables.cards, set[tuple[int, ...]]()
-        lost = sum(
-            int(p.of(is_used * 1.0).all(axis=1).sum()) * p.constraint.lost_per_row for p in self.parameters.params
-        )
-        total = int(is_used.sum()) - lost
+        total = int(is_used.sum())
+        for param in self.parameters.params:
+            total -= param.constraint.lost_per_row * int(param.of(is_used.astype(float)).all(axis=1).sum())
         for member, table in self.free:
             if table.kind is Kind.FACTOR:
                 scope = sorted(member.plate.scopes[0].tolist())
