@@ -287,6 +287,8 @@ def _fitted(declared: Declared) -> Iterator[str]:
     params = learned_params(declared.model, learned)
     for name, param in params.items():
         yield f"fitted {spelt_name(name)} = {_literal(param.values.tolist())}"
+        if param.placeholders is not None:
+            yield f"fitted unseen({spelt_name(name)}) = {_literal(param.placeholders.astype(int).tolist())}"
         if param.posterior is not None:
             yield f"fitted posterior({spelt_name(name)}) = {_literal(param.posterior.tolist())}"
     if learned.covariance is not None and params.keys() >= set(learned.jointly_normal):

@@ -23,7 +23,7 @@ from pgmlang.passes.complete import learned_params
 from pgmlang.runtime import bases
 from pgmlang.runtime.call import Invocation
 from pgmlang.runtime.declared import Declared
-from pgmlang.runtime.estimates import LOG, Estimates, estimates_of, param_names, standard_errors, table_names
+from pgmlang.runtime.estimates import LOG, Estimates, estimates_of, standard_errors, table_names
 from pgmlang.runtime.registry import built_in
 from pgmlang.runtime.signatures import Takes
 from pgmlang.syntax import tree
@@ -172,11 +172,13 @@ def _of_all(call: Invocation, level: float, only: str | None = None) -> Answer:
         if isinstance(key, tuple) or only not in (None, key):
             continue
         table = None if isinstance(key, str) else declared.learned_tables[key]
-        names = table_names(variables, table) if table else param_names(params[str(key)])
+        names = table_names(variables, table) if table else params[str(key)].names()
         is_variance = (estimates.links == LOG) & bool(table and table.family == "normal" and not table.numeric)
         columns, kind = _of_estimates(call, estimates, is_variance, level)
         if table and table.placeholders is not None:
             columns[:, np.repeat(table.placeholders.ravel(), table.values.shape[-1])] = np.nan
+        if isinstance(key, str) and (unseen := declared.learned.params[key].placeholders) is not None:
+            columns[:, unseen.ravel()] = np.nan
         rows |= {name: row for name, row in zip(names, _rows(columns), strict=True) if name}
         kinds.append(Answer(None, *kind))
     if not kinds:

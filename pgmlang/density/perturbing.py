@@ -11,13 +11,15 @@ import numpy as np
 from pgmlang.density.choice import as_tables
 from pgmlang.density.tables import TableMarginalizer
 from pgmlang.engines.rows.model import Emission, EmissionBatch, Factor, Potentials, Requested, RowModel, TimeSlice
+from pgmlang.families.constraints import PARAM_KINDS
 from pgmlang.ir.arrays import Bools, Floats, plain_number
-from pgmlang.ir.learned import PLACEHOLDER_HINT, LearnedTable
+from pgmlang.ir.learned import PLACEHOLDER_HINT, Learned, LearnedTable
+from pgmlang.ir.model import Model
 from pgmlang.ir.rows import Rows
 from pgmlang.lower.context import ModelContext
 from pgmlang.lower.encoding import EncodedData
 from pgmlang.lower.labels import without
-from pgmlang.passes.complete import placeholders_of
+from pgmlang.passes.complete import learned_params, placeholders_of
 
 
 def resting(subject: str) -> str:
@@ -44,7 +46,22 @@ def perturbed(context: ModelContext) -> ModelContext | None:
             rows /= rows.sum(axis=1, keepdims=True)
         values[table.placeholders] = rows
         tables[child] = table._replace(values=values)
-    return context._replace(learned=learned._replace(tables={**learned.tables, **tables})) if tables else None
+    if (learned := with_other_entries(context.model, learned) or learned) is context.learned and not tables:
+        return None
+    return context._replace(learned=learned._replace(tables={**learned.tables, **tables}))
+
+
+def with_other_entries(model: Model, learned: Learned) -> Learned | None:
+    """With random numbers in the params' placeholders; None if there are none."""
+    params = {name: param for name, param in learned_params(model, learned).items() if param.placeholders is not None}
+    for declared in (declared for declared in model.params if declared.name in params):
+        param, constraint = params[declared.name], PARAM_KINDS[declared.kind]
+        z = constraint.unconstrain(
+            param.values.reshape(-1, param.values.shape[-1] if constraint.joins_last_axis else 1)
+        )
+        moved = constraint.constrain(z + np.random.default_rng(0).uniform(0.05, 0.1, z.shape)).reshape(declared.shape)
+        params[declared.name] = param._replace(values=np.where(np.array(param.placeholders), moved, param.values))
+    return learned._replace(params={**learned.params, **params}) if params else None
 
 
 def differ(one: Floats | float, other: Floats | float) -> Bools:

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from functools import cached_property
-from itertools import combinations
+from itertools import combinations, compress
 from math import log, prod
 from typing import Any
 
 import numpy as np
 
 from pgmlang.density.coordinates import Coordinates
+from pgmlang.density.information import formula_root
 from pgmlang.density.statistics import Statistics
 from pgmlang.density.tables import TableMarginalizer
 from pgmlang.fit.identify import identifiable, is_multimodal
-from pgmlang.fit.m_step import BAYES, COVARIANCE, MAP
+from pgmlang.fit.m_step import BAYES, COVARIANCE, MAP, MLE
 from pgmlang.fit.problem import FitProblem, Solution
-from pgmlang.ir.arrays import Bools, Floats, plain_number
+from pgmlang.ir.arrays import NO_INTS, Bools, Floats, plain_number
 from pgmlang.ir.learned import Learned, LearnedParam, LearnedTable
 from pgmlang.ir.model import Kind
 from pgmlang.lower.members import Member
@@ -85,28 +86,48 @@ class Findings:
         return total + sum(prod((cards[list(part)] - 1).tolist()) for part in parts if not is_input[list(part)].all())
 
     @cached_property
-    def _unseen(self) -> dict[int, Bools]:
-        """By child, for each free table with any: which settings of its parents no row that shows it can have."""
-        tables, marginalizer = [pair for pair in self.free if pair[1].kind.has_child], self.problem.lowered.marginalizer
-        if not (tables or self.free_terms) or not isinstance(marginalizer, TableMarginalizer):
-            return {}
+    def _support(self) -> tuple[dict[int, Floats], Floats]:
+        """By offset, each table's weight of rows in each setting; and the information in each entry of theta."""
+        marginalizer, layout = self.problem.lowered.marginalizer, self.parameters
+        assert isinstance(marginalizer, TableMarginalizer)
         statistics, potentials = self.solution.statistics, self.solution.estimate.potentials
-        entries = Coordinates([param for param in self.parameters.params if param.child is not None]).entries
-        has_root = statistics and statistics.rows.root is not None and np.array_equal(entries, potentials.entries)
-        if statistics is None or (len(entries) and not (has_root and _sizes(statistics).all())):
-            potentials = potentials._replace(entries=entries)
-            rows = marginalizer.data.rows
+        entries = Coordinates(layout.params).entries
+        by_row = entries if layout.has_row_params else NO_INTS
+        is_known = statistics and np.array_equal(by_row, potentials.entries) and _sizes(statistics.rows.root).all()
+        if statistics is None or (len(by_row) and not is_known):
+            potentials, rows = potentials._replace(entries=by_row), marginalizer.data.rows
             engine = marginalizer.engine if marginalizer.prunes else marginalizer.engine_for(rows, prunes=True)
             statistics = Statistics.of(engine.run(potentials)[0], potentials)
-        moments = dict(zip((table.offset for table in self.parameters.gaussians), statistics.moments, strict=True))
-        weights = {
-            member.child: moments[table.offset].weight if table.columns else table.of(statistics.counts).sum(axis=1)
-            for member, table in tables
-        }
-        sizes = np.zeros(len(potentials.theta))
-        sizes[entries] = _sizes(statistics) if len(entries) else 0
+        weights = {table.offset: table.of(statistics.counts).sum(axis=1) for table in layout.tables}
+        weights |= {table.offset: m.weight for table, m in zip(layout.gaussians, statistics.moments, strict=True)}
+        sizes, logs = np.zeros(len(potentials.theta)), layout.logs(*self.solution.estimate[:2])
+        sizes[entries] = formula_root(
+            layout, logs, lambda table: weights[table.offset], entries, np.zeros(len(entries))
+        )
+        sizes[by_row] += _sizes(statistics.rows.root) if len(by_row) else 0
+        return weights, sizes
+
+    @cached_property
+    def _unseen(self) -> dict[int, Bools]:
+        """By child, for each free table with any: which settings of its parents no row that shows it can have."""
+        tables = [pair for pair in self.free if pair[1].kind.has_child]
+        if not (tables or self.free_terms) or not isinstance(self.problem.lowered.marginalizer, TableMarginalizer):
+            return {}
+        by_offset, sizes = self._support
+        weights = {member.child: by_offset[table.offset] for member, table in tables}
         weights |= {member.child: self._of_term(member, sizes).sum(axis=-1).ravel() for member in self.free_terms}
         return {child: is_unseen for child, weight in weights.items() if (is_unseen := weight < _NO_WEIGHT).any()}
+
+    @cached_property
+    def _unseen_entries(self) -> dict[str, Bools]:
+        """By name, for each param of a table that has any: the entries with no data, no prior and no start value."""
+        unseen, target = {}, self.problem.m_step.target
+        unstarted = {param.name for param in self.layout.model.params if param.start is None}
+        for param in self.parameters.params if not self.problem.changes_z else ():
+            if param.name in unstarted and param.is_directed and (target == MLE or (target == MAP and not param.prior)):
+                is_idle = (param.of(self._support[1]) == 0).all(axis=1).repeat(param.width)
+                unseen[param.name] = (is_idle & self.parameters.is_used[param.entries]).reshape(param.shape)
+        return {name: is_unseen for name, is_unseen in unseen.items() if is_unseen.any()}
 
     def _of_term(self, member: Member, theta: Floats) -> Floats:
         """A free row term's numbers, with an axis for each discrete parent."""
@@ -121,6 +142,9 @@ class Findings:
                 total += len(rows := np.flatnonzero(self._unseen[member.child]))
                 scope, room = member.plate.scopes[0].tolist(), _MOST_UNSEEN - len(names)
                 names += [variables.row_name(scope, row) for row in rows[:room].tolist()]
+        for param in (param for param in self.layout.model.params if param.name in self._unseen_entries):
+            total += len(entries := list(compress(param.names(), self._unseen_entries[param.name].flat)))
+            names += entries[: _MOST_UNSEEN - len(names)]
         return names + [f"and {total - len(names):,} more"] * (total > len(names))
 
     def _table(self, member: Member, values: Floats, posterior: Floats | None, has_prior: bool) -> LearnedTable:
@@ -151,7 +175,12 @@ class Findings:
         }
         spans = {param.name: param.span for param in self.layout.model.params}
         params = {
-            p.name: LearnedParam(theta[p.entries].reshape(p.shape), posteriors.get(p.name), spans[p.name])
+            p.name: LearnedParam(
+                theta[p.entries].reshape(p.shape),
+                posteriors.get(p.name),
+                spans[p.name],
+                self._unseen_entries.get(p.name),
+            )
             for p in self.parameters.params
             if p.child is None
         }
@@ -162,7 +191,6 @@ class Findings:
         )
 
 
-def _sizes(statistics: Statistics) -> Floats:
+def _sizes(root: Floats | None) -> Floats:
     """Of the information in each entry that the row terms were asked about."""
-    root = statistics.rows.root
     return np.zeros(1) if root is None else root if root.ndim == 1 else np.abs(root).sum(axis=0)

@@ -36,6 +36,7 @@ class LearnedParam(NamedTuple):
     values: Floats
     posterior: Floats | None
     span: Span
+    placeholders: Bools | None = None  # the entries that had no data and no prior, if there are any
 
 
 class LearnedEdges(NamedTuple):

@@ -255,6 +255,12 @@ class Param(NamedTuple):
     def cells(self) -> slice:
         return slice(self.first, self.first + prod(self.shape))
 
+    def names(self) -> list[str]:
+        """One for each entry, by the states of the axes that have them."""
+        pairs = zip(self.axes, self.shape, strict=True)
+        axes = (axis.keys if axis else map(str, range(1, length + 1)) for axis, length in pairs)
+        return [f"{self.name}[{','.join(index)}]" if index else self.name for index in product(*axes)]
+
 
 class Site(NamedTuple):
     """`child ~ family(arguments)`, for each lane of the child: entries of a param, or a numeric variable.

@@ -13,7 +13,7 @@ from pgmlang.families.registry import FAMILIES
 from pgmlang.ir.arrays import Floats, Ints
 from pgmlang.ir.domain import spell
 from pgmlang.ir.learned import Errors, Key, Learned, LearnedTable
-from pgmlang.ir.model import Param, Variables
+from pgmlang.ir.model import Variables
 from pgmlang.passes.complete import learned_params
 from pgmlang.runtime.declared import Declared
 
@@ -101,11 +101,6 @@ def standard_errors(estimates: Estimates, errors: Errors) -> Floats:
 def determined(sd: Floats, flat: Floats) -> Floats:
     """NaN for each number that the (numbers, directions) in which the likelihood is flat would change."""
     return np.where((sd > 0) & (np.linalg.norm(flat, axis=1) <= 3e-3 * sd), sd, np.nan)
-
-
-def param_names(param: Param) -> list[str]:
-    axes = (axis.keys if axis else map(str, range(1, n + 1)) for axis, n in zip(param.axes, param.shape, strict=True))
-    return [f"{param.name}[{','.join(index)}]" if index else param.name for index in product(*axes)]
 
 
 def table_names(variables: Variables, table: LearnedTable) -> list[str]:

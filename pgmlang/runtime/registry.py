@@ -13,7 +13,7 @@ from pgmlang.ir.answer import Answer
 from pgmlang.ir.model import HorizonTooShort
 from pgmlang.query import choosing
 from pgmlang.query.query import Query, Task
-from pgmlang.runtime import bases
+from pgmlang.runtime import bases, unseen
 from pgmlang.runtime.call import Invocation
 from pgmlang.runtime.signatures import SIGNATURES, ArgumentType, Signature
 from pgmlang.runtime.tracing import Tracer
@@ -119,6 +119,9 @@ def answer_call(node: tree.Call, evaluator: Tracer) -> Answer:
     query = problem.query if isinstance(problem, LabelledQuery) else None
     is_draws = query.task is Task.DRAWS if query else call.signature.gives == "query"
     answer, inputs = answer or Answer(None, is_inferred=False), call.take_readings()
+    if query:
+        again = lambda runtime: answer_call(node, Tracer.of(runtime, evaluator.ask, evaluator.scope))  # noqa: E731
+        answer = unseen.vetted(answer, call.runtime, None if is_draws else again)
     for note in answer.notes:
         call.remark(note)
     if call.standing:

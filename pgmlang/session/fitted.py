@@ -69,6 +69,12 @@ def _numbers(statement: tree.Fitted, evaluator: Evaluator, declared: Declared) -
         raise Error("this is not something that a fit finds", target.span, _USAGE)
     if call == "errors":
         return _with_errors(evaluator, declared, target.arguments[0], statement.value)
+    if call == "unseen" and (param := params.param_named(evaluator, target.arguments[0])):
+        if param.name not in learned.params:
+            raise Error("this follows its param's fitted values", target.span, _USAGE)
+        marks = _array(evaluator.value(statement.value), param.shape, statement.value) > 0
+        marked = learned.params[param.name]._replace(placeholders=np.array(marks) if marks.any() else None)
+        return learned._replace(params={**learned.params, param.name: marked})
     if call == "posterior" and params.param_named(evaluator, target.arguments[0]):
         return _param_posterior(evaluator, declared, target, statement.value)
 

@@ -109,3 +109,29 @@ def test_only_the_missing_bits_of_each_row_are_summed():
     report, w = session.run("fit(d)").value, np.array(session.run("w").value)
     assert_allclose(w, best, atol=2e-3)
     assert_allclose([report["loglik"], session.run("loglik(d)").value["total"]], loglik(w))
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "param T[A, 2] : simplex; P(B | A) = T",
+        "param e[A]; P(B = 1 | A) = sigmoid(e[A])",
+        "param p[A] : unit; P(B = 1 | A) = p[A]",
+        "input x : real; param e[A]; P(B = 1 | A, x) = sigmoid(e[A] * x); observe(x = 1)",
+    ],
+)
+def test_an_entry_of_a_param_with_no_data_is_a_placeholder(table, folder):
+    rows, new = {"A": [1, 1, 2, 2, 2], "B": [0, 1, 1, 0, 1], "x": [1.0] * 5}, {"A": [2, 3], "B": [1, 1], "x": [1.0] * 2}
+    session = session_with(f"var A : 1..3; var B : bit; P(A) = [0.5, 0.499, 0.001]; {table}", d=rows, new=new)
+    assert "[3" in session.run("fit(d)").value["unseen"][0]
+    session.run('save("m.pgm")')
+    for one in (session, session_with('import "m.pgm"' + "; observe(x = 1)" * ("input" in table), d=rows, new=new)):
+        assert (one.run("P(B = 1 | A = 2)").quality, one.run("P(B = 1)").quality) == ("exact", "approximate")
+        assert (one.run("loglik(d)").quality, one.run("predict(new, B)").quality) == ("exact", "approximate")
+        with pytest.raises(pgmlang.Error, match="no data for"):
+            one.run("P(B = 1 | A = 3)")
+
+
+def test_a_param_at_the_edge_of_its_range_has_had_data():
+    model = "var A, B : bit; var k : count; param p[A] : unit; param m[A] : positive; P(B = 1 | A) = p[A]; P(k | A) = poisson(m[A])"
+    assert session_with(model, d={"A": [0, 1], "B": [0, 1], "k": [0, 3]}).run("fit(d)").value["unseen"] == []
