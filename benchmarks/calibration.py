@@ -111,7 +111,7 @@ def ordinary() -> None:
         for (name, method), hits in covered.items()
     ]
     table(["Query", "Method", f"Answered, of {MODELS}", "Covered"], rows)
-    target("answers, at fewest", min(map(len, covered.values())), at_least=200)
+    target("answers, at fewest", min(map(len, covered.values())), at_least=2 * MODELS // 3)
     target("per cent covered, at worst", min(100 * np.mean(hits) for hits in covered.values()), at_least=90)
 
 
