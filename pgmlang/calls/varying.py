@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from math import isqrt
 from typing import Any
 
@@ -15,14 +14,13 @@ from pgmlang.elaborate import values
 from pgmlang.errors import Error
 from pgmlang.families.dirichlet import Dirichlet
 from pgmlang.families.normal_wishart import NormalWishart
-from pgmlang.ir.answer import Answer
+from pgmlang.ir.answer import Answer, leaves_of
 from pgmlang.ir.arrays import Floats, Ints
 from pgmlang.ir.learned import Errors, Key, Learned
 from pgmlang.passes.complete import learned_params
 from pgmlang.runtime.call import Invocation
 from pgmlang.runtime.declared import Declared
 from pgmlang.runtime.estimates import Move, determined, estimates_of, multinomial_moves, with_move
-from pgmlang.runtime.state import Draw
 from pgmlang.runtime.tracing import Tracer
 from pgmlang.syntax import tree
 
@@ -31,15 +29,10 @@ _STEP = 0.01  # standard errors
 
 def numbers_of(plain: Any, node: tree.Expr) -> list[float]:
     """Those of a value, in order. An impossible row has none."""
-    if isinstance(plain, dict | list):
-        return [
-            one for item in (plain.values() if isinstance(plain, dict) else plain) for one in numbers_of(item, node)
-        ]
-    if isinstance(plain, str):
-        raise Error(
-            f"expected numbers, but this holds the text {plain}", node.span, "pick a number with .name or [key]"
-        )
-    return [] if plain is None else [plain]
+    leaves = [leaf for leaf in leaves_of(plain) if leaf is not None]
+    for text in (leaf for leaf in leaves if isinstance(leaf, str)):
+        raise Error(f"expected numbers, but this holds the text {text}", node.span, "pick a number with .name or [key]")
+    return leaves
 
 
 def shaped(plain: Any, numbers: Iterator[Any]) -> Any:
@@ -101,9 +94,8 @@ class Varying:
 
     def at(self, learned: Learned) -> Floats:
         """Its numbers, with others in the place of the fitted ones."""
-        call, span, declared = self.call, self.node.span, self.declared.with_draw(learned)
-        state, draw = call.runtime.state._replace(declared=declared), Draw(self.declared.learned, learned, {})
-        rerun = replace(call.runtime, state=state, draw=draw, remark=lambda text, span: None)
+        call, span, rerun = self.call, self.node.span, self.call.runtime.with_numbers(learned)
+        declared = rerun.state.declared
         result = Tracer.of(rerun, call.evaluator.ask, call.evaluator.scope).answer(self.node)
         self._refuse_fixed(result)
         if rerun.state.declared is not declared:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from pgmlang.density.choice import as_tables
-from pgmlang.density.perturbing import rests_on_placeholders, rows_resting
+from pgmlang.density.perturbing import perturbed, rests_on_placeholders, rows_resting
 from pgmlang.density.tables import TableMarginalizer
 from pgmlang.families.registry import FAMILIES
 from pgmlang.ir.answer import Answer
@@ -66,7 +66,8 @@ def simulate(context: ModelContext, data: Data, names: dict[int, str], random: n
             Column.of_numbers(name, drawn) if domain.dims else Column.of_states(name, drawn.astype(np.int64), domain)
         )
     data = encoded.data.with_columns(columns)
-    notes = rows_resting(rests_on_placeholders(context, encode(context.model, data)).sum())
+    resting = rests_on_placeholders(context, encode(context.model, data)).sum() if perturbed(context) else 0
+    notes = rows_resting(resting)
     return Answer(data, quality="approximate" if notes else "exact", notes=tuple(notes))
 
 

@@ -70,6 +70,11 @@ class ObservedInformation:
         return LogDensity(point, self.marginalizer, self.target != MLE)
 
     @cached_property
+    def _scoring(self) -> FisherScoring:
+        """Over every param, those with a closed form too."""
+        return FisherScoring(self.layout, self.layout.params, self.target != MLE)
+
+    @cached_property
     def _statistics(self) -> Statistics:
         """With the row terms' information about every param."""
         statistics, entries = self.solution.statistics, self.density.parameterization.coordinates.entries
@@ -107,7 +112,7 @@ class ObservedInformation:
         point, statistics = self.density.parameterization, self._statistics
         if point.blocks or self.target == BAYES or not np.array_equal(statistics.rows.theta, point.theta):
             return self._gradient(point.start)
-        return FisherScoring(self.layout, self.layout.params, self.target != MLE).gradient(point.theta, statistics)
+        return self._scoring.gradient(point.theta, statistics)
 
     def _objective(self, z: Floats) -> tuple[float, Floats]:
         return self.density.value_and_grad(z, jacobian=self.target == BAYES)
@@ -181,7 +186,7 @@ class ObservedInformation:
             return np.zeros((0, 0))
         if not self.problem.counts:
             return np.array(self.density.information_root(point.start) * np.sqrt(self.marginalizer.total))
-        return FisherScoring(self.layout, self.layout.params, self.target != MLE).root(point.theta, self._statistics)
+        return self._scoring.root(point.theta, self._statistics)
 
     def _bases(self, is_held: Bools) -> tuple[Floats, Floats]:
         """Of z: the directions that complete data would inform, at one standard error each; and the others."""

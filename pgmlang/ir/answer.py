@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pgmlang.errors import Span
@@ -10,7 +10,6 @@ from pgmlang.ir.evidence import Evidence
 from pgmlang.ir.model import Variables
 
 Given = tuple[Evidence, Variables]
-QUALITIES = ("exact", "bounds", "lower_bound", "estimate", "approximate")  # best first
 FIELDS = ("estimate", "std_error", "low", "high")  # of each number in a summary
 
 
@@ -29,7 +28,7 @@ class Answer(NamedTuple):
 
     value: Any
     method: str = "exact"  # several are joined by " + "
-    quality: str = "exact"
+    quality: str = "exact"  # or bounds, lower_bound, estimate or approximate
     diagnostics: Mapping[str, Any] = {}
     std_error: Any = None  # shaped like the value, with None for a part that has none
     why: str | None = None  # the method was chosen
@@ -73,6 +72,15 @@ class Answer(NamedTuple):
         answer = self._replace(method=whole.method, is_fitted=whole.is_fitted, fixed_at=whole.fixed_at)
         is_sound = all(one.is_exact for one in inputs)
         return answer if is_sound else answer._replace(quality="approximate", std_error=None)
+
+
+def leaves_of(plain: Any) -> Iterator[Any]:
+    """The numbers, texts and nulls of a plain value, in order."""
+    if isinstance(plain, dict | list):
+        for item in plain.values() if isinstance(plain, dict) else plain:
+            yield from leaves_of(item)
+    else:
+        yield plain
 
 
 def collected(value: Any, parts: Sequence[Answer], std_error: Any = None) -> Answer:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -101,3 +101,9 @@ class Runtime:
                 )
         lets = {name: value for name, value in state.lets.items() if name not in lost}
         self.state = state._replace(evidence=ev.without(state.evidence, dead), lets=lets)
+
+    def with_numbers(self, learned: Learned) -> Runtime:
+        """A silent one, in which to compute an answer again with others in the place of the fitted numbers."""
+        declared = self.state.declared
+        state, draw = self.state._replace(declared=declared.with_draw(learned)), Draw(declared.learned, learned, {})
+        return replace(self, state=state, draw=draw, remark=lambda text, span: None)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 from itertools import compress
 from typing import Any
 
@@ -11,9 +10,9 @@ import numpy as np
 
 from pgmlang.density.perturbing import with_other_entries
 from pgmlang.errors import Error, listing
-from pgmlang.ir.answer import Answer
+from pgmlang.ir.answer import Answer, leaves_of
 from pgmlang.passes.complete import learned_params
-from pgmlang.runtime.state import Draw, Runtime
+from pgmlang.runtime.state import Runtime
 
 _MOST_CHANGE = 2e-4  # about what the nudge makes of a probability, with a 1% chance of passing through an entry
 
@@ -27,8 +26,7 @@ def vetted(answer: Answer, runtime: Runtime, again: Callable[[Runtime], Answer] 
     unseen = ((param, marks.get(param.name)) for param in declared.model.params)
     names = listing(name for param, mask in unseen if mask is not None for name in compress(param.names(), mask.flat))
     if again and answer.is_exact:
-        state = runtime.state._replace(declared=declared.with_draw(other))
-        nudged = again(replace(runtime, state=state, draw=Draw(declared.learned, other, {}), remark=lambda *_: None))
+        nudged = again(runtime.with_numbers(other))
         before, after = (np.array(_numbers(one.value), float) for one in (answer, nudged))
         if before.shape != after.shape or not np.allclose(before, after, 0, _MOST_CHANGE, equal_nan=True):
             hint = "fit more data, or give the param a prior"
@@ -40,6 +38,4 @@ def vetted(answer: Answer, runtime: Runtime, again: Callable[[Runtime], Answer] 
 
 
 def _numbers(plain: Any) -> list[Any]:
-    if isinstance(plain, dict | list):
-        return [one for item in (plain.values() if isinstance(plain, dict) else plain) for one in _numbers(item)]
-    return [hash(plain)] if isinstance(plain, str) else [plain]
+    return [hash(leaf) if isinstance(leaf, str) else leaf for leaf in leaves_of(plain)]
